@@ -1,0 +1,325 @@
+//! The applications at both ends. Every byte is a function of its flow and offset, so a lost,
+//! doubled or reordered one shows at once.
+
+use minimalt_proto::{
+    ConnectionKey, Delivery, Endpoint, Event, Failure, Framing, Identity, Incoming, Request,
+    ResetCode, SendState, SessionId, Time,
+};
+use std::collections::BTreeMap;
+use std::ops::Index;
+use std::time::Duration;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct FlowId(usize);
+
+/// A request starts with its flow's number.
+const TAG_LEN: usize = 4;
+
+#[derive(Debug, Clone, Copy)]
+pub struct Plan {
+    /// The server refuses all but "echo".
+    pub service: &'static str,
+    pub request: usize,
+    pub response: usize,
+    /// The service answers only after the client's half-close.
+    pub answers_after_end: bool,
+    /// The client reads nothing for this long.
+    pub stall: Duration,
+    /// The client holds its end back for this long.
+    pub linger: Duration,
+    pub abort_after: Option<Duration>,
+    pub with_user: bool,
+    pub own_tunnel: bool,
+}
+
+impl Plan {
+    /// The paper's 28-byte request and 58-byte reply.
+    pub fn exchange() -> Self {
+        Self::sized(28, 58)
+    }
+
+    pub fn sized(request: usize, response: usize) -> Self {
+        Self {
+            service: "echo",
+            request: request.max(TAG_LEN),
+            response,
+            answers_after_end: false,
+            stall: Duration::ZERO,
+            linger: Duration::ZERO,
+            abort_after: None,
+            with_user: false,
+            own_tunnel: false,
+        }
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Outcome {
+    Clean,
+    Aborted,
+    Failed(Failure),
+}
+
+#[derive(Debug)]
+pub struct Flow {
+    pub plan: Plan,
+    pub started: Time,
+    pub answered: Option<Time>,
+    pub outcome: Option<Outcome>,
+    /// How often the service was handed the request.
+    pub deliveries: u32,
+    pub caller: Option<Identity>,
+    /// As the client and the service saw it.
+    pub sessions: [Option<SessionId>; 2],
+}
+
+impl Flow {
+    /// From the request to the end of the response.
+    pub fn latency(&self) -> Duration {
+        self.answered.expect("the flow was answered") - self.started
+    }
+}
+
+/// One end of a flow.
+#[derive(Default)]
+struct End {
+    flow: Option<usize>,
+    incoming: Option<Incoming>,
+    tag: Vec<u8>,
+    written: usize,
+    read: usize,
+    finished: bool,
+    saw_end: bool,
+}
+
+#[derive(Default)]
+pub struct Flows {
+    flows: Vec<Flow>,
+    /// The client's ends, then the server's.
+    ends: [BTreeMap<ConnectionKey, End>; 2],
+    /// When a client end has something planned.
+    alarms: Vec<(Time, ConnectionKey)>,
+}
+
+fn content(flow: usize, from_server: bool, offset: usize) -> u8 {
+    if !from_server && offset < TAG_LEN {
+        return flow.to_le_bytes()[offset];
+    }
+    let mixed = (offset as u64 + ((flow as u64) << 33) + (u64::from(from_server) << 32))
+        .wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    (mixed >> 56) as u8
+}
+
+impl Index<FlowId> for Flows {
+    type Output = Flow;
+
+    fn index(&self, id: FlowId) -> &Flow {
+        &self.flows[id.0]
+    }
+}
+
+impl Flows {
+    pub fn iter(&self) -> impl Iterator<Item = &Flow> {
+        self.flows.iter()
+    }
+
+    pub(crate) fn start(
+        &mut self,
+        endpoint: &mut Endpoint,
+        request: Request,
+        plan: Plan,
+        now: Time,
+    ) -> FlowId {
+        let id = self.flows.len();
+        self.flows.push(Flow {
+            plan,
+            started: now,
+            answered: None,
+            outcome: None,
+            deliveries: 0,
+            caller: None,
+            sessions: [None; 2],
+        });
+        match endpoint.connect(request) {
+            Err(failure) => self.flows[id].outcome = Some(Outcome::Failed(failure)),
+            Ok(key) => {
+                self.ends[0].insert(key, End { flow: Some(id), ..End::default() });
+                let spans = [plan.stall, plan.linger].into_iter().chain(plan.abort_after);
+                self.alarms
+                    .extend(spans.filter(|span| !span.is_zero()).map(|span| (now + span, key)));
+                self.pump(endpoint, false, key, now);
+            }
+        }
+        FlowId(id)
+    }
+
+    pub(crate) fn on_event(
+        &mut self,
+        endpoint: &mut Endpoint,
+        is_server: bool,
+        event: Event,
+        now: Time,
+    ) {
+        match event {
+            Event::Incoming(incoming) if incoming.service.as_str() == "echo" => {
+                endpoint.accept(incoming.connection);
+                self.ends[1].insert(
+                    incoming.connection,
+                    End { incoming: Some(incoming), ..End::default() },
+                );
+                self.pump(endpoint, true, incoming.connection, now);
+            }
+            Event::Incoming(incoming) => {
+                endpoint.reset(incoming.connection, ResetCode::NoSuchService);
+                endpoint.release(incoming.connection);
+            }
+            Event::Changed(key) => self.pump(endpoint, is_server, key, now),
+            other => panic!("unexpected {other:?}"),
+        }
+    }
+
+    pub(crate) fn wake_at(&self, now: Time) -> Time {
+        self.alarms.iter().map(|(at, _)| *at).filter(|at| *at > now).min().unwrap_or(Time::NEVER)
+    }
+
+    pub(crate) fn resume(&mut self, endpoint: &mut Endpoint, is_server: bool, now: Time) {
+        let due: Vec<_> = self.alarms.extract_if(.., |(at, _)| !is_server && *at <= now).collect();
+        for (_, key) in due {
+            if self.ends[0].contains_key(&key) {
+                self.pump(endpoint, false, key, now);
+            }
+        }
+    }
+
+    pub(crate) fn forget_server_side(&mut self) {
+        self.ends[1].clear();
+    }
+
+    fn pump(&mut self, endpoint: &mut Endpoint, is_server: bool, key: ConnectionKey, now: Time) {
+        let ends = &mut self.ends[usize::from(is_server)];
+        let end = ends.get_mut(&key).expect("events are only for held connections");
+        let client_plan =
+            end.flow.filter(|_| !is_server).map(|id| (self.flows[id].plan, self.flows[id].started));
+        let after = |span: fn(&Plan) -> Duration| {
+            client_plan.is_none_or(|(plan, start)| now >= start + span(&plan))
+        };
+        if after(|plan| plan.stall) {
+            end.read(endpoint, key, &mut self.flows, now);
+        }
+        if let Some(id) = end.flow {
+            end.write(endpoint, key, id, &self.flows[id].plan, after(|plan| plan.linger));
+        }
+        let status = endpoint.status(key);
+        let outcome = match status.failure {
+            Some(failure) => Outcome::Failed(failure),
+            None if !is_server && after(|plan| plan.abort_after.unwrap_or(Duration::MAX)) => {
+                Outcome::Aborted
+            }
+            None if end.finished
+                && end.saw_end
+                && endpoint.send_state(key) == SendState::Flushed =>
+            {
+                Outcome::Clean
+            }
+            None => return,
+        };
+        if let Some(id) = end.flow.filter(|_| !is_server) {
+            (self.flows[id].outcome, self.flows[id].sessions[0]) = (Some(outcome), status.session);
+        }
+        ends.remove(&key);
+        endpoint.release(key);
+    }
+
+    pub(crate) fn check_outcomes(&self) {
+        assert!(
+            self.ends.iter().all(BTreeMap::is_empty),
+            "an application was never told of an end"
+        );
+        for flow in &self.flows {
+            match flow.outcome.expect("every flow ends") {
+                Outcome::Clean => {
+                    assert_eq!(flow.sessions[0], flow.sessions[1], "session IDs differ")
+                }
+                Outcome::Failed(failure) if !failure.may_have_delivered() => {
+                    assert_eq!(
+                        flow.deliveries, 0,
+                        "{failure:?} promised that nothing was delivered"
+                    );
+                }
+                _ => {}
+            }
+        }
+    }
+}
+
+impl End {
+    fn read(&mut self, endpoint: &mut Endpoint, key: ConnectionKey, flows: &mut [Flow], now: Time) {
+        let mut arrived = Vec::new();
+        let delivery = endpoint.deliver(key, Framing::Raw, |slices| {
+            slices
+                .iter()
+                .inspect(|slice| arrived.extend_from_slice(slice))
+                .map(|slice| slice.len())
+                .sum()
+        });
+        for byte in arrived {
+            match (self.flow, self.incoming) {
+                (Some(id), incoming) => {
+                    assert_eq!(byte, content(id, incoming.is_none(), self.read), "a wrong byte");
+                }
+                (None, incoming) => self.learn_flow(byte, incoming.expect("a server end"), flows),
+            }
+            self.read += 1;
+        }
+        self.saw_end = delivery == Delivery::End;
+        let flow = self.flow.map(|id| &mut flows[id]);
+        let length =
+            |plan: Plan| if self.incoming.is_some() { plan.request } else { plan.response };
+        let expected = flow.as_ref().map_or(usize::MAX, |flow| length(flow.plan));
+        assert!(self.read <= expected, "more bytes than were sent");
+        assert!(!self.saw_end || self.read == expected, "a cut stream passed for a clean end");
+        if let Some(flow) = flow.filter(|_| self.saw_end && self.incoming.is_none()) {
+            flow.answered.get_or_insert(now);
+        }
+    }
+
+    fn learn_flow(&mut self, byte: u8, incoming: Incoming, flows: &mut [Flow]) {
+        self.tag.push(byte);
+        if let Ok(tag) = <[u8; TAG_LEN]>::try_from(&self.tag[..]) {
+            let id = *self.flow.insert(u32::from_le_bytes(tag) as usize);
+            let flow = &mut flows[id];
+            flow.deliveries += 1;
+            assert_eq!(flow.deliveries, 1, "a request reached the service twice");
+            (flow.caller, flow.sessions[1]) = (incoming.user, Some(incoming.session));
+        }
+    }
+
+    fn write(
+        &mut self,
+        endpoint: &mut Endpoint,
+        key: ConnectionKey,
+        id: usize,
+        plan: &Plan,
+        may_end: bool,
+    ) {
+        let is_server = self.incoming.is_some();
+        if self.finished || (is_server && plan.answers_after_end && !self.saw_end) {
+            return;
+        }
+        let total = if is_server { plan.response } else { plan.request };
+        while self.written < total {
+            let Some(room) = endpoint.send_space(key).checked_sub(7) else { return };
+            let len =
+                room.min(total - self.written).min(1 + (id * 7919 + self.written) % 30_000 + 1200);
+            let bytes: Vec<_> =
+                (self.written..self.written + len).map(|at| content(id, is_server, at)).collect();
+            endpoint.begin_message(key, 0, len);
+            endpoint.write(key, &bytes);
+            self.written += len;
+        }
+        if may_end {
+            endpoint.finish(key);
+            self.finished = true;
+        }
+    }
+}

@@ -1,0 +1,213 @@
+//! An endpoint with what a daemon puts around it: a clock, a gate and rotating keys.
+
+use crate::Packet;
+use minimalt_proto::wire::boxing::Version;
+use minimalt_proto::wire::header::{FirstFields, GateKey, Header, Kind, TunnelId};
+use minimalt_proto::wire::puzzle::Solution;
+use minimalt_proto::{Config, Endpoint, HostKeys, PacketSink, Path, Platform, Time};
+use minimalt_sodium::{Secret, SigningKey};
+use std::cell::RefCell;
+use std::collections::HashSet;
+use std::net::{IpAddr, SocketAddr};
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+/// Keeps what an endpoint sends.
+#[derive(Default)]
+pub struct Collector {
+    pub packets: Vec<(Path, Vec<u8>)>,
+}
+
+impl PacketSink for Collector {
+    fn reserve(&mut self, path: Path, len: usize) -> &mut [u8] {
+        // Not zeros, so that a byte left unwritten shows.
+        &mut self.packets.push_mut((path, vec![0xa5; len])).1
+    }
+
+    fn commit(&mut self, len: usize) {
+        self.packets.last_mut().expect("a packet was reserved").1.truncate(len);
+    }
+}
+
+struct Surroundings {
+    rng: fastrand::Rng,
+    keys: Option<Arc<HostKeys>>,
+    address: IpAddr,
+    ids: HashSet<GateKey>,
+}
+
+#[derive(Clone)]
+struct Shared(Rc<RefCell<Surroundings>>);
+
+impl Platform for Shared {
+    fn fill_random(&mut self, bytes: &mut [u8]) {
+        self.0.borrow_mut().rng.fill(bytes);
+    }
+
+    fn host_keys(&self) -> Option<Arc<HostKeys>> {
+        self.0.borrow().keys.clone()
+    }
+
+    fn source_for(&mut self, remote: SocketAddr) -> Option<IpAddr> {
+        Some(self.0.borrow().address).filter(|own| own.is_ipv6() == remote.is_ipv6())
+    }
+
+    fn claim(&mut self, key: GateKey, _: SocketAddr) -> bool {
+        self.0.borrow_mut().ids.insert(key)
+    }
+
+    fn update(&mut self, key: GateKey, _: SocketAddr, _: bool) {
+        assert!(self.0.borrow().ids.contains(&key), "an unclaimed ID was updated");
+    }
+
+    fn release(&mut self, key: GateKey) {
+        assert!(self.0.borrow_mut().ids.remove(&key), "an unclaimed ID was released");
+    }
+
+    fn other_owner(&self, _: TunnelId) -> Option<usize> {
+        None
+    }
+}
+
+pub struct Host {
+    pub endpoint: Endpoint,
+    pub config: Config,
+    /// As the other host sees it.
+    pub address: SocketAddr,
+    /// While suspended or down, it hears and does nothing.
+    pub asleep_until: Time,
+    /// How much faster than true time its clock runs.
+    pub drift_ppm: u64,
+    /// The date that it believes it is.
+    pub wall: Duration,
+    /// Makes its gate demand puzzles.
+    pub puzzle_bits: Option<u8>,
+    identity: Option<(SigningKey, Vec<Version>)>,
+    shared: Shared,
+    restarting: bool,
+    tidy_at: Time,
+}
+
+impl Host {
+    pub fn new(
+        config: Config,
+        address: SocketAddr,
+        identity: Option<(SigningKey, Vec<Version>)>,
+        rng: fastrand::Rng,
+    ) -> Self {
+        let surroundings =
+            Surroundings { rng, keys: None, address: address.ip(), ids: HashSet::new() };
+        let shared = Shared(Rc::new(RefCell::new(surroundings)));
+        Self {
+            endpoint: Endpoint::new(config.clone(), Box::new(shared.clone()), Time::ZERO),
+            config,
+            address,
+            asleep_until: Time::ZERO,
+            drift_ppm: 0,
+            wall: Duration::from_secs(1_800_000_000),
+            puzzle_bits: None,
+            identity,
+            shared,
+            restarting: true,
+            tidy_at: Time::ZERO,
+        }
+    }
+
+    fn clock(&self, now: Time) -> Time {
+        now + Duration::from_nanos(now.as_nanos() / 1000 * self.drift_ppm / 1000)
+    }
+
+    /// A true time by which the clock shows `reading`.
+    fn when(&self, reading: Time) -> Time {
+        let nanos =
+            u128::from(reading.as_nanos()) * 1_000_000 / u128::from(1_000_000 + self.drift_ppm);
+        let slack = Duration::from_nanos(if self.drift_ppm > 0 && nanos > 0 { 10 } else { 0 });
+        Time::from_nanos(nanos as u64) + slack
+    }
+
+    pub fn endpoint_at(&mut self, now: Time) -> &mut Endpoint {
+        self.endpoint.set_time(self.clock(now));
+        &mut self.endpoint
+    }
+
+    pub fn source(&self, local: IpAddr) -> SocketAddr {
+        SocketAddr::new(local, self.address.port())
+    }
+
+    pub fn claimed_ids(&self) -> usize {
+        self.shared.0.borrow().ids.len()
+    }
+
+    pub fn wake_at(&self) -> Time {
+        let rotation = self.shared.host_keys().map_or(Time::NEVER, |keys| keys.rotate_at());
+        let due = if self.restarting { Time::ZERO } else { self.endpoint.deadline().min(rotation) };
+        self.when(due).max(self.asleep_until)
+    }
+
+    pub fn restart(&mut self, at: Time) {
+        (self.restarting, self.asleep_until) = (true, at);
+    }
+
+    pub fn move_to(&mut self, address: SocketAddr, now: Time) {
+        self.address = address;
+        self.shared.0.borrow_mut().address = address.ip();
+        self.endpoint_at(now).network_changed(false);
+    }
+
+    /// Brings the host up to date. False if it is asleep.
+    pub fn tick(&mut self, now: Time) -> bool {
+        if now < self.asleep_until {
+            return false;
+        }
+        let clock = self.clock(now);
+        let ephemeral = || Secret::filled_by(|bytes| self.shared.0.borrow_mut().rng.fill(bytes));
+        let keys = match (&self.identity, self.shared.host_keys()) {
+            (Some((key, versions)), _) if self.restarting => {
+                let interval = self.config.ephemeral_interval;
+                Some(HostKeys::new(key.clone(), versions, interval, ephemeral(), clock, self.wall))
+            }
+            (_, Some(keys)) if clock >= keys.rotate_at() => {
+                Some(keys.rotated(ephemeral(), clock, self.wall))
+            }
+            _ => None,
+        };
+        if std::mem::take(&mut self.restarting) && now > Time::ZERO {
+            self.shared.0.borrow_mut().ids.clear();
+            self.endpoint =
+                Endpoint::new(self.config.clone(), Box::new(self.shared.clone()), clock);
+        }
+        self.endpoint.set_time(clock);
+        if let Some(keys) = keys {
+            self.shared.0.borrow_mut().keys = Some(Arc::new(keys));
+            self.tidy_at = now;
+        }
+        if now >= self.tidy_at {
+            self.endpoint.tidy();
+            self.tidy_at = now + Duration::from_secs(1);
+        }
+        true
+    }
+
+    /// Returns the gate's puzzle, if it poses one.
+    pub fn receive(&mut self, packet: &Packet, now: Time) -> Option<Packet> {
+        if !self.tick(now) {
+            return None;
+        }
+        if let (Some(bits), Some(header)) = (self.puzzle_bits, Header::parse(&packet.bytes))
+            && header.kind == Kind::First
+            && self.endpoint.is_costly(&packet.bytes)
+        {
+            let fields = FirstFields::read(&packet.bytes);
+            let wanted =
+                Solution::for_sender(&[7; 16], header.id, &fields.key, packet.from, bits, 0);
+            if fields.solution != Some(wanted) {
+                let bytes = wanted.puzzle().to_packet(header.id).to_vec();
+                return Some(Packet { from: packet.to, to: packet.from, bytes, sent: now });
+            }
+        }
+        let path = Path { local: packet.to.ip(), remote: packet.from };
+        self.endpoint.receive(path, &mut packet.bytes.clone());
+        None
+    }
+}

@@ -1,0 +1,229 @@
+//! A client and a server joined by a bad network, in virtual time. Everything follows from a seed,
+//! and the protocol's promises are checked after every step.
+
+mod flows;
+mod host;
+mod network;
+mod promises;
+pub mod scenario;
+
+pub use flows::{Flow, FlowId, Outcome, Plan};
+pub use host::{Collector, Host};
+pub use network::{Packet, Weather};
+
+use flows::Flows;
+use minimalt_proto::wire::boxing::Version;
+use minimalt_proto::{Config, Event, Identity, Request, Target, Time};
+use minimalt_sodium::{Secret, SigningKey};
+use network::Network;
+use promises::Promises;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::sync::Arc;
+use std::time::Duration;
+
+pub const SERVER: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::new(10, 0, 0, 1)), 7400);
+pub const SERVER_V6: SocketAddr =
+    SocketAddr::new(IpAddr::V6(Ipv6Addr::new(0xfd00, 0, 0, 0, 0, 0, 0, 1)), 7400);
+/// An address that forged packets name, and that never answers.
+pub const VICTIM: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::new(10, 9, 9, 9)), 53);
+
+/// More steps than this without time passing is a busy loop.
+const MAX_STEPS_PER_INSTANT: u32 = 100_000;
+
+pub struct Sim {
+    pub client: Host,
+    pub server: Host,
+    pub network: Network,
+    pub flows: Flows,
+    pub target: Arc<Target>,
+    pub user: Arc<SigningKey>,
+    pub rng: fastrand::Rng,
+    promises: Promises,
+    now: Time,
+    moves: u16,
+}
+
+fn signing_key(rng: &mut fastrand::Rng) -> SigningKey {
+    SigningKey::from_seed(Secret::filled_by(|bytes| rng.fill(bytes)))
+}
+
+impl Sim {
+    /// Default settings on a clean path with a 20 ms round trip.
+    pub fn pair() -> Self {
+        Self::with(Config::default())
+    }
+
+    pub fn with(config: Config) -> Self {
+        Self::new(0, config.clone(), config, &Version::ALL)
+    }
+
+    pub fn new(seed: u64, client: Config, server: Config, versions: &[Version]) -> Self {
+        let mut rng = fastrand::Rng::with_seed(seed);
+        let key = signing_key(&mut rng);
+        let target = Target { identity: Identity::of(&key), addresses: vec![SERVER, SERVER_V6] };
+        Self {
+            client: Host::new(client, client_address(0, false), None, rng.fork()),
+            server: Host::new(server, SERVER, Some((key, versions.to_vec())), rng.fork()),
+            network: Network::new(rng.fork()),
+            flows: Flows::default(),
+            target: Arc::new(target),
+            user: Arc::new(signing_key(&mut rng)),
+            rng,
+            promises: Promises::default(),
+            now: Time::ZERO,
+            moves: 0,
+        }
+    }
+
+    pub fn now(&self) -> Time {
+        self.now
+    }
+
+    pub fn start(&mut self, plan: Plan) -> FlowId {
+        let request = Request {
+            target: self.target.clone(),
+            service: plan.service.parse().expect("a valid service name"),
+            user: plan.with_user.then(|| self.user.clone()),
+            own_tunnel: plan.own_tunnel,
+        };
+        self.flows.start(self.client.endpoint_at(self.now), request, plan, self.now)
+    }
+
+    /// Runs one flow to its outcome.
+    pub fn complete(&mut self, plan: Plan) -> &Flow {
+        let flow = self.start(plan);
+        self.finish(flow)
+    }
+
+    pub fn finish(&mut self, flow: FlowId) -> &Flow {
+        let limit = Duration::from_secs(2 * 3600);
+        assert!(self.run_until(limit, |sim| sim.flows[flow].outcome.is_some()), "a flow hangs");
+        &self.flows[flow]
+    }
+
+    /// A small exchange that leaves the record known and no tunnel open.
+    pub fn learn_record(&mut self) {
+        self.complete(Plan { own_tunnel: true, ..Plan::exchange() });
+        self.run_until_tunnels_expire();
+        self.network.capture.clear();
+    }
+
+    pub fn run_for(&mut self, span: Duration) {
+        self.run_until(span, |_| false);
+    }
+
+    pub fn run_until_tunnels_expire(&mut self) {
+        let empty = |sim: &Self| {
+            let hosts = [&sim.client, &sim.server];
+            sim.network.is_empty() && hosts.iter().all(|host| host.endpoint.tunnel_count() == 0)
+        };
+        assert!(self.run_until(Duration::from_secs(3 * 3600), empty), "a tunnel never ends");
+    }
+
+    /// False if `limit` passes first.
+    pub fn run_until(&mut self, limit: Duration, mut done: impl FnMut(&Self) -> bool) -> bool {
+        let (end, mut steps) = (self.now + limit, 0);
+        loop {
+            self.step();
+            if done(self) {
+                return true;
+            }
+            let wakes = [self.client.wake_at(), self.server.wake_at(), self.network.next_arrival()];
+            let next = wakes.into_iter().fold(self.flows.wake_at(self.now), Time::min);
+            if next > end {
+                self.now = end;
+                return false;
+            }
+            steps = if next > self.now { 0 } else { steps + 1 };
+            assert!(steps < MAX_STEPS_PER_INSTANT, "an endpoint spins without time passing");
+            self.now = self.now.max(next);
+        }
+    }
+
+    fn step(&mut self) {
+        let now = self.now;
+        while let Some(packet) = self.network.take_arrived(now) {
+            self.arrive(packet);
+        }
+        for is_server in [true, false] {
+            let host = if is_server { &mut self.server } else { &mut self.client };
+            if !host.tick(now) {
+                continue;
+            }
+            while let Some(event) = host.endpoint.next_event() {
+                match event {
+                    Event::Solve(job) => host.endpoint.solved(&job, job.puzzle.solve()),
+                    event => self.flows.on_event(&mut host.endpoint, is_server, event, now),
+                }
+            }
+            self.flows.resume(&mut host.endpoint, is_server, now);
+            let mut sent = Collector::default();
+            host.endpoint.poll(&mut sent);
+            self.promises.check_erasure(host, now);
+            for (path, bytes) in sent.packets {
+                let from = host.source(path.local);
+                let packet = Packet { from, to: path.remote, bytes, sent: now };
+                self.promises.on_sent(&packet);
+                self.network.send(packet);
+            }
+        }
+    }
+
+    fn arrive(&mut self, packet: Packet) {
+        if packet.is_to_server() {
+            self.promises.on_server_received(&packet);
+            if let Some(puzzle) = self.server.receive(&packet, self.now) {
+                self.promises.on_sent(&puzzle);
+                self.network.send(puzzle);
+            }
+        } else if packet.to == self.client.address {
+            self.promises.on_client_received(&packet);
+            self.client.receive(&packet, self.now);
+        }
+    }
+
+    /// Hands a packet straight to its destination, as an attacker would.
+    pub fn deliver(&mut self, packet: Packet) {
+        self.arrive(packet);
+        self.step();
+    }
+
+    /// The client takes a new address, and knows it.
+    pub fn move_client(&mut self, ipv6: bool) {
+        self.moves += 1;
+        self.client.move_to(client_address(self.moves, ipv6), self.now);
+    }
+
+    /// A NAT gives the client another port, unknown to it.
+    pub fn rebind_nat(&mut self) {
+        self.client.address.set_port(self.client.address.port().wrapping_add(1));
+    }
+
+    /// Kills the server, and starts it again after `downtime`.
+    pub fn crash_server(&mut self, downtime: Duration) {
+        self.flows.forget_server_side();
+        self.server.restart(self.now + downtime);
+    }
+
+    /// What must hold when all is over.
+    pub fn check_nothing_is_left(&mut self) {
+        self.run_until_tunnels_expire();
+        self.run_for(self.client.config.connect_timeout * 2);
+        self.flows.check_outcomes();
+        for host in [&self.client, &self.server] {
+            assert_eq!(host.claimed_ids(), 0, "an ID is left in the gate");
+            assert_eq!(host.endpoint.memory(), (0, 0), "buffer memory is left over");
+            assert_eq!(
+                host.endpoint.counters().protocol_violations,
+                0,
+                "an honest peer was blamed"
+            );
+        }
+    }
+}
+
+fn client_address(moves: u16, ipv6: bool) -> SocketAddr {
+    let [high, low] = moves.to_be_bytes();
+    let v6 = IpAddr::from([0xfd01, moves, 0, 0, 0, 0, 0, 2]);
+    SocketAddr::new(if ipv6 { v6 } else { IpAddr::from([10, 1, high, low]) }, 40_000)
+}

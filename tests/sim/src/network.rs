@@ -1,0 +1,149 @@
+//! What happens to packets between the hosts.
+
+use crate::{SERVER, SERVER_V6, VICTIM};
+use minimalt_proto::Time;
+use minimalt_proto::wire::header::Header;
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::time::Duration;
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Packet {
+    pub from: SocketAddr,
+    pub to: SocketAddr,
+    pub bytes: Vec<u8>,
+    pub sent: Time,
+}
+
+impl Packet {
+    pub fn header(&self) -> Header {
+        Header::parse(&self.bytes).expect("hosts send only well-formed packets")
+    }
+
+    pub fn is_to_server(&self) -> bool {
+        [SERVER, SERVER_V6].contains(&self.to)
+    }
+}
+
+/// Chances are from 0 to 1, for each packet.
+#[derive(Debug, Clone, Copy)]
+pub struct Weather {
+    pub delay: Duration,
+    /// A random extra delay, which reorders.
+    pub jitter: Duration,
+    pub loss: f32,
+    pub duplication: f32,
+    pub corruption: f32,
+    /// Held back for up to half a minute.
+    pub straggling: f32,
+    /// A copy with a forged source reaches the server first.
+    pub racing: f32,
+    pub max_packet: usize,
+    pub to_server_blocked: bool,
+    pub to_client_blocked: bool,
+    /// Bits a second each way, behind a queue of one round trip.
+    pub rate: Option<u64>,
+}
+
+impl Default for Weather {
+    fn default() -> Self {
+        Self {
+            delay: Duration::from_millis(10),
+            jitter: Duration::ZERO,
+            loss: 0.0,
+            duplication: 0.0,
+            corruption: 0.0,
+            straggling: 0.0,
+            racing: 0.0,
+            max_packet: 1472,
+            to_server_blocked: false,
+            to_client_blocked: false,
+            rate: None,
+        }
+    }
+}
+
+impl Weather {
+    pub fn outage() -> Self {
+        Self { to_server_blocked: true, to_client_blocked: true, ..Self::default() }
+    }
+}
+
+pub struct Network {
+    pub weather: Weather,
+    /// Every packet sent, whatever became of it.
+    pub capture: Vec<Packet>,
+    in_flight: BTreeMap<(Time, u64), Packet>,
+    serial: u64,
+    link_free_at: [Time; 2],
+    rng: fastrand::Rng,
+}
+
+impl Network {
+    pub(crate) fn new(rng: fastrand::Rng) -> Self {
+        Self {
+            weather: Weather::default(),
+            capture: Vec::new(),
+            in_flight: BTreeMap::new(),
+            serial: 0,
+            link_free_at: [Time::ZERO; 2],
+            rng,
+        }
+    }
+
+    fn happens(&mut self, chance: f32) -> bool {
+        self.rng.f32() < chance
+    }
+
+    fn schedule(&mut self, at: Time, packet: Packet) {
+        self.serial += 1;
+        self.in_flight.insert((at, self.serial), packet);
+    }
+
+    pub(crate) fn send(&mut self, mut packet: Packet) {
+        self.capture.push(packet.clone());
+        let (weather, to_server) = (self.weather, packet.is_to_server());
+        let blocked = if to_server { weather.to_server_blocked } else { weather.to_client_blocked };
+        if blocked || packet.bytes.len() > weather.max_packet || self.happens(weather.loss) {
+            return;
+        }
+        let mut leaves = packet.sent;
+        if let Some(rate) = weather.rate {
+            let free_at = &mut self.link_free_at[usize::from(to_server)];
+            if *free_at - leaves > 2 * weather.delay {
+                return;
+            }
+            let bits = 8 * (packet.bytes.len() as u64 + 42);
+            *free_at = leaves.max(*free_at) + Duration::from_nanos(bits * 1_000_000_000 / rate);
+            leaves = *free_at;
+        }
+        if packet.to == SERVER && self.happens(weather.racing) {
+            self.schedule(leaves, Packet { from: VICTIM, ..packet.clone() });
+        }
+        if self.happens(weather.corruption) {
+            let at = self.rng.usize(..packet.bytes.len());
+            packet.bytes[at] ^= 1 << self.rng.u8(..8);
+        }
+        for _ in 0..=u8::from(self.happens(weather.duplication)) {
+            let straggles = self.happens(weather.straggling);
+            let spread = if straggles { Duration::from_secs(30) } else { weather.jitter };
+            let at = leaves + weather.delay + spread.mul_f32(self.rng.f32());
+            self.schedule(at, packet.clone());
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.in_flight.is_empty()
+    }
+
+    pub(crate) fn next_arrival(&self) -> Time {
+        self.in_flight.first_key_value().map_or(Time::NEVER, |((at, _), _)| *at)
+    }
+
+    pub(crate) fn take_arrived(&mut self, now: Time) -> Option<Packet> {
+        self.in_flight
+            .first_entry()
+            .filter(|entry| entry.key().0 <= now)
+            .map(|entry| entry.remove())
+    }
+}

@@ -1,0 +1,64 @@
+//! The promises that an observer of the wire can check. Those about bytes are in `flows.rs`.
+
+use crate::{Host, Packet, VICTIM};
+use minimalt_proto::Time;
+use minimalt_proto::wire::header::{GateKey, Kind, TunnelId};
+use std::collections::{HashMap, HashSet};
+use std::net::{IpAddr, SocketAddr};
+use std::time::Duration;
+
+#[derive(Default)]
+struct Account {
+    from_it: usize,
+    to_it: usize,
+    /// A packet has reached it, so it could have proved that.
+    receives: bool,
+}
+
+#[derive(Default)]
+pub(crate) struct Promises {
+    nonces: HashSet<(GateKey, u64)>,
+    accounts: HashMap<SocketAddr, Account>,
+    /// The client's address when each ID first appeared, and when that was.
+    ids: HashMap<TunnelId, (IpAddr, Time)>,
+}
+
+impl Promises {
+    pub fn on_sent(&mut self, packet: &Packet) {
+        let header = packet.header();
+        // Each ID has its own pair of keys, so this is each key's nonces.
+        if header.kind != Kind::Puzzle {
+            assert!(self.nonces.insert((header.gate_key(), header.nonce)), "a nonce was reused");
+        }
+        let client = if packet.is_to_server() { packet.from } else { packet.to };
+        if client != VICTIM {
+            let (first, _) = *self.ids.entry(header.id).or_insert((client.ip(), packet.sent));
+            assert_eq!(first, client.ip(), "an ID links two of the client's addresses");
+        }
+        if !packet.is_to_server() {
+            let account = self.accounts.entry(packet.to).or_default();
+            account.to_it += packet.bytes.len();
+            assert!(account.receives || account.to_it <= account.from_it, "amplification");
+        }
+    }
+
+    pub fn on_server_received(&mut self, packet: &Packet) {
+        self.accounts.entry(packet.from).or_default().from_it += packet.bytes.len();
+    }
+
+    pub fn on_client_received(&mut self, packet: &Packet) {
+        self.accounts.entry(packet.to).or_default().receives = true;
+    }
+
+    /// Call after the host's timers have run.
+    pub fn check_erasure(&self, host: &Host, now: Time) {
+        if host.endpoint.deadline() == Time::ZERO {
+            return;
+        }
+        let window = host.config.erasure_window() + Duration::from_millis(1);
+        for id in host.endpoint.tunnels().filter_map(|tunnel| tunnel.id) {
+            let first_used = self.ids.get(&id).map_or(now, |(_, time)| *time);
+            assert!(now - first_used <= window, "a key outlived the erasure window");
+        }
+    }
+}

@@ -1,0 +1,139 @@
+//! Random lives for a tunnel, each drawn from a seed.
+
+use crate::{Outcome, Packet, Plan, SERVER, Sim, VICTIM, Weather};
+use minimalt_proto::wire::boxing::Version;
+use minimalt_proto::{Config, Failure, ResetCode};
+use std::time::Duration;
+
+/// Runs one seed. The error says how to repeat it.
+pub fn check(seed: u64) -> Result<(), String> {
+    std::panic::catch_unwind(|| drop(run(seed))).map_err(|_| {
+        format!("seed {seed} failed; repeat it with: cargo xtask sim --from {seed} --seeds 1")
+    })
+}
+
+/// Spread evenly over the orders of magnitude, in milliseconds.
+fn span(rng: &mut fastrand::Rng, least: f64, most: f64) -> Duration {
+    Duration::from_secs_f64(least * (most / least).powf(rng.f64()) / 1000.0)
+}
+
+fn sometimes(rng: &mut fastrand::Rng, one_in: u8, most: f32) -> f32 {
+    if rng.u8(..one_in) == 0 { rng.f32() * most } else { 0.0 }
+}
+
+fn weather(rng: &mut fastrand::Rng) -> Weather {
+    Weather {
+        delay: span(rng, 0.05, 150.0),
+        jitter: span(rng, 0.01, 100.0).mul_f32(sometimes(rng, 2, 1.0)),
+        loss: sometimes(rng, 2, 0.35),
+        duplication: sometimes(rng, 3, 0.3),
+        corruption: sometimes(rng, 4, 0.1),
+        straggling: sometimes(rng, 4, 0.1),
+        racing: sometimes(rng, 5, 0.3),
+        max_packet: [1200, 1252, 1400, 1472, 1472][rng.usize(..5)],
+        ..Weather::default()
+    }
+}
+
+fn plan(rng: &mut fastrand::Rng) -> Plan {
+    let mut size = || 2f64.powf(rng.f64() * 17.5) as usize - 1;
+    let mut plan = Plan::sized(size(), size());
+    plan.answers_after_end = rng.bool();
+    plan.with_user = rng.u8(..5) == 0;
+    plan.own_tunnel = rng.u8(..6) == 0;
+    match rng.u8(..12) {
+        0 => plan.service = "missing",
+        1 => plan.stall = span(rng, 10.0, 20_000.0),
+        2 => plan.abort_after = Some(span(rng, 0.1, 2000.0)),
+        3..6 => plan.linger = span(rng, 10.0, 60_000.0),
+        _ => {}
+    }
+    plan
+}
+
+fn config(rng: &mut fastrand::Rng) -> Config {
+    Config {
+        rekey_interval: span(rng, 1000.0, 120_000.0),
+        ephemeral_interval: span(rng, 4000.0, 300_000.0),
+        idle_timeout: span(rng, 500.0, 20_000.0),
+        peer_timeout: Duration::from_secs(300),
+        preferred_version: Version::ALL[rng.usize(..2)],
+        toll_bits: 6,
+        ..Config::default()
+    }
+}
+
+/// Panics if a promise is broken.
+pub fn run(seed: u64) -> Sim {
+    let mut rng = fastrand::Rng::with_seed(seed);
+    let mut sim = Sim::new(seed, config(&mut rng), config(&mut rng), &Version::ALL);
+    (sim.client.drift_ppm, sim.server.drift_ppm) = (rng.u64(..500), rng.u64(..500));
+    sim.network.weather = weather(&mut rng);
+    let may_crash = rng.bool();
+    for _ in 0..rng.u8(4..40) {
+        disturb(&mut sim, &mut rng, may_crash);
+        sim.run_for(span(&mut rng, 0.05, 3000.0));
+    }
+
+    sim.network.weather = Weather::default();
+    let all_ended = |sim: &Sim| sim.flows.iter().all(|flow| flow.outcome.is_some());
+    assert!(sim.run_until(Duration::from_secs(200), all_ended), "a flow hangs on a clean network");
+    let server = sim.server.endpoint.counters();
+    for flow in sim.flows.iter() {
+        let Some(Outcome::Failed(failure)) = flow.outcome else { continue };
+        // A connection that was accepted outlives all but the server's death, or its giving up on a
+        // tunnel that was never validated or that it had finished with.
+        let excused = match failure {
+            Failure::Refused(ResetCode::NoSuchService) => flow.plan.service == "missing",
+            Failure::Refused(ResetCode::Busy) | Failure::Timeout | Failure::UnknownOutcome(_) => {
+                true
+            }
+            Failure::Reset(_) => may_crash || server.never_validated + server.idle_collected > 0,
+            _ => false,
+        };
+        assert!(excused, "no cause for {flow:?}");
+    }
+    sim.run_for(Duration::from_secs(31));
+    let outcome = sim.complete(Plan::exchange()).outcome;
+    assert_eq!(outcome, Some(Outcome::Clean), "a new request fails on a clean network");
+    sim.check_nothing_is_left();
+    sim
+}
+
+fn disturb(sim: &mut Sim, rng: &mut fastrand::Rng, may_crash: bool) {
+    let now = sim.now();
+    let client_awake = now >= sim.client.asleep_until;
+    match rng.u8(..24) {
+        0..8 if client_awake => (0..rng.u8(1..4)).for_each(|_| _ = sim.start(plan(rng))),
+        8..10 => sim.network.weather = weather(rng),
+        10 | 11 => {
+            let before = sim.network.weather;
+            let (to_server_blocked, to_client_blocked) =
+                [(true, true), (true, false), (false, true)][rng.usize(..3)];
+            sim.network.weather = Weather { to_server_blocked, to_client_blocked, ..before };
+            if rng.bool() {
+                sim.run_for(span(rng, 10.0, 20_000.0));
+                sim.network.weather = before;
+            }
+        }
+        12..15 if client_awake => sim.move_client(rng.u8(..4) == 0),
+        15 => sim.rebind_nat(),
+        16 | 17 if may_crash => sim.crash_server(span(rng, 0.01, 2000.0)),
+        18 if client_awake => sim.client.asleep_until = now + span(rng, 100.0, 30_000.0),
+        19 => sim.server.wall = Duration::from_secs(rng.u64(..4_000_000_000)),
+        20 => sim.server.puzzle_bits = rng.bool().then(|| rng.u8(..8)),
+        21 if client_awake => drop(sim.client.endpoint_at(now).rekey_all()),
+        _ => replay(sim, rng),
+    }
+}
+
+/// An attacker repeats packets from the past, lost ones too, some from a victim's address.
+fn replay(sim: &mut Sim, rng: &mut fastrand::Rng) {
+    for _ in 0..sim.network.capture.len().min(8) {
+        let horizon = if rng.bool() { 8 } else { usize::MAX };
+        let packet =
+            sim.network.capture[rng.usize(..sim.network.capture.len().min(horizon))].clone();
+        let from = if packet.to == SERVER && rng.bool() { VICTIM } else { packet.from };
+        sim.deliver(Packet { from, ..packet });
+    }
+}

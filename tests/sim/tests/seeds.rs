@@ -1,0 +1,13 @@
+use minimalt_sim::scenario;
+
+#[test]
+fn promises_hold_for_two_thousand_seeds() {
+    (0..2000).try_for_each(scenario::check).unwrap();
+}
+
+#[test]
+fn a_seed_repeats_byte_for_byte() {
+    for seed in 0..20 {
+        assert!(scenario::run(seed).network.capture == scenario::run(seed).network.capture);
+    }
+}

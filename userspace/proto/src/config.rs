@@ -1,0 +1,57 @@
+use crate::Budget;
+use crate::wire::boxing::Version;
+use std::time::Duration;
+
+#[derive(Debug, Clone)]
+pub struct Config {
+    pub rekey_interval: Duration,
+    pub ephemeral_interval: Duration,
+    /// How long a connection or lookup waits for the server's verdict.
+    pub connect_timeout: Duration,
+    /// How long a tunnel without connections is kept.
+    pub idle_timeout: Duration,
+    /// How long a tunnel with connections outlives a silent peer.
+    pub peer_timeout: Duration,
+    pub keepalive_interval: Duration,
+    /// The version that a client asks for when the server accepts it.
+    pub preferred_version: Version,
+    pub max_tunnels: usize,
+    /// Client keys remembered under one ephemeral key.
+    pub max_replay_entries: usize,
+    /// Bytes that windows and send buffers may reserve.
+    pub max_memory: u64,
+    /// A client gives up on harder puzzles.
+    pub max_puzzle_bits: u8,
+    /// New connections on one tunnel. Past it, the tunnel pays with a puzzle.
+    pub connection_budget: Budget,
+    /// The difficulty of that puzzle.
+    pub toll_bits: u8,
+}
+
+impl Config {
+    /// No key outlives this, counted from the earliest moment that it can have been used.
+    pub fn erasure_window(&self) -> Duration {
+        self.rekey_interval.max(self.ephemeral_interval).saturating_mul(2)
+    }
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        let has_aes = minimalt_sodium::has_aes_instructions();
+        Self {
+            rekey_interval: Duration::from_secs(120),
+            ephemeral_interval: Duration::from_secs(300),
+            connect_timeout: Duration::from_secs(15),
+            idle_timeout: Duration::from_secs(60),
+            peer_timeout: Duration::from_secs(3600),
+            keepalive_interval: Duration::from_secs(20),
+            preferred_version: if has_aes { Version::Aegis } else { Version::Salsa },
+            max_tunnels: 131_072,
+            max_replay_entries: 7_000_000,
+            max_memory: 2 << 30,
+            max_puzzle_bits: 24,
+            connection_budget: Budget::per_second(100_000, 100_000),
+            toll_bits: 18,
+        }
+    }
+}

@@ -1,0 +1,181 @@
+//! A server's handling of first packets: new tunnels and probes.
+
+use super::Endpoint;
+use crate::context::Owner;
+use crate::host_keys::HostKeys;
+use crate::limits::BASE_PACKET;
+use crate::rekey::{KeyChain, OpenedBy};
+use crate::tunnel::{Server, Side};
+use crate::wire::boxing::Version;
+use crate::wire::codec::Writer;
+use crate::wire::header::{
+    ANSWER_HEADER, FIRST_HEADER, FirstFields, Header, Kind, LONG_TERM_SLOT, Role, TunnelId,
+};
+use crate::wire::probe::{Answer, Question, Verdict};
+use crate::wire::schedule::ChainKey;
+use crate::{Counters, Event, PacketSink, Path};
+use minimalt_sodium::{Secret, agree};
+
+/// An authentic probe that is yet to be answered.
+#[derive(Debug)]
+pub struct Inquiry {
+    from: Path,
+    id: TunnelId,
+    key: Secret,
+    question: Option<Question>,
+}
+
+/// Picks the counter for a dropped packet.
+type Drop = fn(&mut Counters) -> &mut u64;
+const MALFORMED: Drop = |counters| &mut counters.dropped_malformed;
+const UNKNOWN: Drop = |counters| &mut counters.dropped_unknown;
+const FORGED: Drop = |counters| &mut counters.dropped_forged;
+const REPLAY: Drop = |counters| &mut counters.dropped_replay;
+const FULL: Drop = |counters| &mut counters.dropped_full;
+
+impl Endpoint {
+    pub(super) fn on_first_packet(&mut self, header: &Header, from: Path, packet: &mut [u8]) {
+        let fields = FirstFields::read(packet);
+        let result = match self.cx.platform.host_keys() {
+            // Only its owner has the replay set for an ID.
+            Some(_) if self.cx.platform.other_owner(header.id).is_some() => Err(UNKNOWN),
+            Some(_) if TunnelId::of(&fields.key) != header.id => Err(MALFORMED),
+            Some(keys) if fields.slot == LONG_TERM_SLOT => {
+                self.on_probe(&keys, header, fields, from, packet)
+            }
+            Some(keys) => self.open_tunnel(&keys, header, fields, from, packet),
+            None => Err(UNKNOWN),
+        };
+        if let Err(counter) = result {
+            *counter(&mut self.cx.counters) += 1;
+        }
+    }
+
+    fn is_full(&self) -> bool {
+        self.cx.draining || self.tunnels.len() >= self.cx.config.max_tunnels
+    }
+
+    /// Checks run cheapest first, and nothing is kept for a packet that does not authenticate.
+    fn open_tunnel(
+        &mut self,
+        keys: &HostKeys,
+        header: &Header,
+        fields: FirstFields,
+        from: Path,
+        packet: &mut [u8],
+    ) -> Result<(), Drop> {
+        let (now, len, is_full) = (self.cx.now, packet.len(), self.is_full());
+        let version = keys.accepts(fields.version).ok_or(MALFORMED)?;
+        let ephemeral = keys.live(now).find(|key| key.slot() == fields.slot).ok_or(UNKNOWN)?;
+        let accepted = self.replays.of(ephemeral.serial);
+        if accepted.contains(&header.id) {
+            return Err(REPLAY);
+        }
+        if is_full || accepted.len() >= self.cx.config.max_replay_entries {
+            return Err(FULL);
+        }
+
+        self.cx.counters.handshakes += 1;
+        let shared = agree(&ephemeral.secret, &fields.key.0).ok_or(FORGED)?;
+        let first =
+            ChainKey::first(&shared, &fields.key, &ephemeral.public, &keys.identity(), version);
+        let text = version.open(&first.client_key(), packet, FIRST_HEADER).map_err(|_| FORGED)?;
+
+        // The client can have boxed this as soon as the ephemeral key existed.
+        let erase_at = ephemeral.created + self.cx.config.erasure_window();
+        let chain = KeyChain::new(Role::Server, version, &first, fields.key, now, erase_at);
+        let cx = &mut self.cx;
+        let opened = self.tunnels.try_insert_with_key(|key| {
+            // The gate must know the ID before the client can learn that it was accepted.
+            let claimed = cx.claim(header.gate_key(), Owner::Tunnel(key), from.remote);
+            let open = || Box::new(Server::accept(cx, key, chain, &first, from, ephemeral.serial));
+            claimed.then(open).ok_or(FULL)
+        });
+        let key = opened.inspect_err(|_| minimalt_sodium::wipe(text))?;
+        accepted.insert(header.id);
+        self.handles.insert(self.tunnels[key].link.handle, key);
+        self.cx.counters.tunnels_opened += 1;
+        self.cx.tunnel_count = self.tunnels.len();
+        self.with_tunnel(key, |tunnel, cx| {
+            tunnel.on_plaintext(cx, from, len, OpenedBy::Current, text)
+        });
+        Ok(())
+    }
+
+    fn on_probe(
+        &mut self,
+        keys: &HostKeys,
+        header: &Header,
+        fields: FirstFields,
+        from: Path,
+        packet: &mut [u8],
+    ) -> Result<(), Drop> {
+        if fields.version != Version::Salsa as u8 {
+            return Err(MALFORMED);
+        }
+        self.cx.counters.handshakes += 1;
+        let shared = agree(keys.long_term.agreement_secret(), &fields.key.0).ok_or(FORGED)?;
+        let chain = ChainKey::for_probe(&shared, &fields.key, &keys.identity());
+        let text =
+            Version::Salsa.open(&chain.client_key(), packet, FIRST_HEADER).map_err(|_| FORGED)?;
+        let question = Question::parse(text);
+        minimalt_sodium::wipe(text);
+        let question = question.map_err(|_| MALFORMED)?;
+        let inquiry = Box::new(Inquiry { from, id: header.id, key: chain.server_key(), question });
+        match question.and_then(|question| self.cx.platform.other_owner(question.first_id)) {
+            Some(worker) => self.cx.events.push_back(Event::Inquiry { worker, inquiry }),
+            None => self.answer(inquiry),
+        }
+        Ok(())
+    }
+
+    /// Answers a probe in the next poll.
+    pub fn answer(&mut self, inquiry: Box<Inquiry>) {
+        self.inquiries.push_back(inquiry);
+    }
+
+    pub(super) fn answer_inquiries(&mut self, sink: &mut dyn PacketSink) {
+        while let Some(inquiry) = self.inquiries.pop_front() {
+            let Some(keys) = self.cx.platform.host_keys() else { continue };
+            let verdict = inquiry.question.map(|question| self.judge(&keys, &question));
+            // No probe is shorter than this. It can be replayed, so the nonce is random.
+            let packet = sink.reserve(inquiry.from, BASE_PACKET);
+            let nonce = u64::from_ne_bytes(self.cx.random());
+            Header { kind: Kind::Answer, id: inquiry.id, nonce }.write(packet);
+            packet[32..ANSWER_HEADER].copy_from_slice(&self.cx.random::<16>());
+            let mut out = Writer::new(&mut packet[ANSWER_HEADER..]);
+            Answer { record: keys.record(self.cx.now), verdict }.write(&mut out);
+            let len = ANSWER_HEADER + out.written();
+            Version::Salsa.seal(&inquiry.key, &mut packet[..len], ANSWER_HEADER);
+            sink.commit(len);
+            self.cx.counters.probes_answered += 1;
+            self.cx.counters.packets_sent += 1;
+        }
+    }
+
+    fn judge(&mut self, keys: &HostKeys, question: &Question) -> Verdict {
+        let mut alive = None;
+        if let Some(&key) = self.handles.get(&question.handle) {
+            self.with_tunnel(key, |tunnel, cx| {
+                if let Side::Server(server) = &mut tunnel.side {
+                    alive = Some(server.on_question(&mut tunnel.link, cx, question));
+                }
+            });
+        }
+        if let Some(verdict) = alive {
+            return verdict;
+        }
+        let (now, mut full) = (self.cx.now, self.is_full());
+        if let Some(ephemeral) = keys.live(now).find(|key| key.public == question.ephemeral) {
+            let accepted = self.replays.of(ephemeral.serial);
+            if accepted.len() >= self.cx.config.max_replay_entries {
+                full = true;
+            } else if full || question.abandon {
+                accepted.insert(question.first_id);
+            } else if !accepted.contains(&question.first_id) {
+                return Verdict::Unopened;
+            }
+        }
+        Verdict::Gone { quiet: self.tombstones.quiet(&question.handle, now), full }
+    }
+}

@@ -1,0 +1,181 @@
+//! What an application does with a connection. Every key must be one that it still holds.
+
+use super::Endpoint;
+use crate::connection::{Connection, Stage};
+use crate::context::Context;
+use crate::limits::MAX_MESSAGE;
+use crate::tunnel::Link;
+use crate::wire::rpc::{ACCEPT, RpcHeader};
+use crate::{ConnectionKey, Failure, Framing, Request, ResetCode, SendState, Status};
+use std::io::IoSlice;
+
+/// Less room than this is not worth a read from the application.
+const MIN_SEND_SPACE: usize = 4096;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Delivery {
+    /// All that has arrived is delivered.
+    Waiting,
+    /// The application took less than it was offered.
+    Blocked,
+    /// The peer ended its stream cleanly, and all of it is delivered.
+    End,
+}
+
+impl Endpoint {
+    /// What is written before the next poll travels in the first packet.
+    pub fn connect(&mut self, request: Request) -> Result<ConnectionKey, Failure> {
+        if !self.cx.memory.admit_connection() {
+            return Err(Failure::LocalLimit("memory for connections"));
+        }
+        let create = request.create_rpc([0; 32]);
+        let mut connection = Connection::new(Stage::Requested(request), self.cx.now);
+        connection.send.write(&mut self.cx.memory, &create);
+        let key = self.cx.connections.insert(connection);
+        self.dispatch(key, None);
+        Ok(key)
+    }
+
+    fn with_link(&mut self, key: ConnectionKey, act: impl FnOnce(&mut Link, &mut Context)) {
+        if let Some(tunnel) = self.cx.connections[key].tunnel {
+            self.with_tunnel(tunnel, |tunnel, cx| act(&mut tunnel.link, cx));
+        }
+    }
+
+    fn wake(&mut self, key: ConnectionKey) {
+        self.with_link(key, |link, cx| link.connections.wake(cx, key));
+    }
+
+    /// Takes an incoming connection. Nothing of it is readable before this.
+    pub fn accept(&mut self, key: ConnectionKey) {
+        let connection = &mut self.cx.connections[key];
+        if matches!(connection.stage, Stage::Offered) && connection.failure.is_none() {
+            connection.stage = Stage::Open;
+            connection.write_control(&mut self.cx.memory, ACCEPT, &[]);
+            self.wake(key);
+        }
+    }
+
+    pub fn status(&self, key: ConnectionKey) -> Status {
+        let connection = &self.cx.connections[key];
+        Status {
+            session: connection.is_open().then_some(connection.session),
+            failure: connection.failure,
+        }
+    }
+
+    /// Bytes that may be written now, headers included. After a zero, an event announces more.
+    pub fn send_space(&mut self, key: ConnectionKey) -> usize {
+        let connection = &mut self.cx.connections[key];
+        if !connection.is_writable() {
+            return 0;
+        }
+        if let Some(tunnel) = connection.tunnel {
+            let link = &mut self.tunnels[tunnel].link;
+            let window = link.recovery.window();
+            connection.send.grow(window, &mut self.cx.memory, &mut link.connections.growth);
+        }
+        let space = connection.send.space();
+        connection.wants_space = space < MIN_SEND_SPACE;
+        if connection.wants_space { 0 } else { space }
+    }
+
+    /// Starts a message whose payload follows by [`Self::write`]. The last one must be whole.
+    pub fn begin_message(&mut self, key: ConnectionKey, function: u16, len: usize) {
+        let connection = &mut self.cx.connections[key];
+        assert!(connection.message_left == 0 && len <= MAX_MESSAGE, "the caller frames messages");
+        connection.message_left = len;
+        self.append(key, &RpcHeader { control: false, function, len: len as u32 }.encode());
+    }
+
+    pub fn write(&mut self, key: ConnectionKey, payload: &[u8]) {
+        let left = &mut self.cx.connections[key].message_left;
+        *left = left.checked_sub(payload.len()).expect("the caller frames messages");
+        self.append(key, payload);
+    }
+
+    fn append(&mut self, key: ConnectionKey, bytes: &[u8]) {
+        let connection = &mut self.cx.connections[key];
+        if connection.is_writable() {
+            connection.send.write(&mut self.cx.memory, bytes);
+            self.wake(key);
+        }
+    }
+
+    /// A half-close: ends this direction cleanly. In mid-message it is a reset.
+    pub fn finish(&mut self, key: ConnectionKey) {
+        let connection = &mut self.cx.connections[key];
+        if connection.message_left > 0 {
+            self.reset(key, ResetCode::Aborted);
+        } else if connection.is_writable() {
+            connection.send.finish();
+            self.wake(key);
+        }
+    }
+
+    /// After [`SendState::InFlight`], an event announces the flush.
+    pub fn send_state(&mut self, key: ConnectionKey) -> SendState {
+        let connection = &mut self.cx.connections[key];
+        connection.wants_flush = !connection.send.is_flushed();
+        if connection.wants_flush { SendState::InFlight } else { SendState::Flushed }
+    }
+
+    /// Offers what has arrived to `write`, which returns how much it took. What arrived before a
+    /// failure can still be read, but then never ends in [`Delivery::End`].
+    pub fn deliver(
+        &mut self,
+        key: ConnectionKey,
+        framing: Framing,
+        write: impl FnMut(&[IoSlice]) -> usize,
+    ) -> Delivery {
+        let connection = &mut self.cx.connections[key];
+        if !connection.is_open() {
+            return Delivery::Waiting;
+        }
+        let Connection { reader, recv, .. } = connection;
+        let before = recv.consumed();
+        let Ok(blocked) = reader.deliver(recv, &mut self.cx.memory, framing, write) else {
+            self.with_link(key, |link, cx| link.connections.reset_malformed(cx, key));
+            self.cx.fail(key, Failure::Reset("the peer sent a malformed RPC"));
+            return Delivery::Waiting;
+        };
+        let (progressed, drained) = (recv.consumed() > before, recv.is_drained());
+        let ended = drained && connection.failure.is_none();
+        if progressed || drained {
+            self.with_link(key, |link, cx| {
+                link.connections.on_consumed(cx, key, link.recovery.rtt.smoothed)
+            });
+        }
+        match (blocked, ended) {
+            (true, _) => Delivery::Blocked,
+            (false, true) => Delivery::End,
+            (false, false) => Delivery::Waiting,
+        }
+    }
+
+    /// Whether a framed reader has been given only whole messages so far.
+    pub fn is_between_messages(&self, key: ConnectionKey) -> bool {
+        self.cx.connections[key].reader.is_between_calls()
+    }
+
+    /// Aborts a connection, or with another code, refuses one that has not been accepted.
+    pub fn reset(&mut self, key: ConnectionKey, code: ResetCode) {
+        let failure = self.cx.connections[key].failure_for("this end aborted it");
+        self.with_link(key, |link, cx| link.connections.reset(cx, key, code, failure));
+        self.cx.fail(key, failure);
+    }
+
+    /// Gives the key up. A connection that has ended in both directions still gets its last bytes
+    /// through; any other is reset.
+    pub fn release(&mut self, key: ConnectionKey) {
+        let connection = &self.cx.connections[key];
+        if connection.send.is_open() || !connection.recv.is_drained() {
+            self.reset(key, ResetCode::Aborted);
+        }
+        self.with_link(key, |link, cx| {
+            link.connections.on_consumed(cx, key, link.recovery.rtt.smoothed)
+        });
+        self.cx.connections[key].held = false;
+        self.cx.collect(key);
+    }
+}

@@ -1,0 +1,310 @@
+//! Finding a tunnel for a client's connection: an open one, a new one, or first the record.
+
+use super::Endpoint;
+use crate::context::{LookupKey, Owner, TunnelKey};
+use crate::limits::{MAX_LOOKUP_WAITERS, MAX_LOOKUPS};
+use crate::probe::Probe;
+use crate::records::Known;
+use crate::transport::INITIAL_RTT;
+use crate::tunnel::{Client, Fate, Side};
+use crate::wire::header::{Header, Kind};
+use crate::wire::puzzle::{Puzzle, Solution};
+use crate::{
+    ConnectionKey, Event, Failure, Found, PacketSink, Path, PuzzleJob, Target, Ticket, Time,
+};
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
+
+#[derive(Debug, Clone, Copy)]
+enum Waiter {
+    Connection(ConnectionKey),
+    Ticket(Ticket),
+}
+
+/// A probe for a server's record, and all who wait for it.
+pub(super) struct Lookup {
+    target: Arc<Target>,
+    probe: Probe,
+    local: std::net::IpAddr,
+    /// With the time at which each gives up.
+    waiters: VecDeque<(Time, Waiter)>,
+    armed: Time,
+}
+
+impl Endpoint {
+    /// Asks the server for its record, whatever is cached. The result comes as [`Event::Found`].
+    pub fn lookup(&mut self, target: Arc<Target>, ticket: Ticket) {
+        let waiter = Waiter::Ticket(ticket);
+        if let Err(failure) = self.wait_for_record(target, waiter, self.cx.now) {
+            self.disappoint(waiter, failure);
+        }
+    }
+
+    /// `fresh` is a record that has just arrived, which is used however little life it has left.
+    pub(super) fn dispatch(&mut self, key: ConnectionKey, fresh: Option<&Known>) {
+        let Some(connection) = self.cx.connections.get(key).filter(|c| c.failure.is_none()) else {
+            return;
+        };
+        let Some(request) = connection.request() else { return };
+        let (target, own_tunnel, created) =
+            (request.target.clone(), request.own_tunnel, connection.created);
+        let shared = self.shared_tunnels.get(&target).copied().filter(|_| !own_tunnel);
+        let tunnel = match shared {
+            _ if self.cx.draining => Err(Failure::LocalLimit("connections, as it is stopping")),
+            Some(tunnel) => Ok(Some(tunnel)),
+            None => match fresh.or(self.cx.records.get(&target.identity, self.cx.now)).cloned() {
+                Some(known) => self.open_client_tunnel(target, &known, own_tunnel).map(Some),
+                None => {
+                    self.wait_for_record(target, Waiter::Connection(key), created).map(|()| None)
+                }
+            },
+        };
+        match tunnel {
+            Ok(None) => {}
+            Ok(Some(tunnel)) => self.with_tunnel(tunnel, |tunnel, cx| {
+                tunnel.link.connections.attach(cx, key);
+                if let Side::Client(client) = &mut tunnel.side {
+                    client.hurry(cx.now);
+                }
+            }),
+            Err(failure) => self.cx.fail(key, failure),
+        }
+    }
+
+    fn open_client_tunnel(
+        &mut self,
+        target: Arc<Target>,
+        known: &Known,
+        dedicated: bool,
+    ) -> Result<TunnelKey, Failure> {
+        if self.tunnels.len() >= self.cx.config.max_tunnels {
+            return Err(Failure::LocalLimit("tunnels"));
+        }
+        let cx = &mut self.cx;
+        let last_good = target.addresses.iter().filter(|address| **address == known.address);
+        let path = last_good.chain(&target.addresses).find_map(|remote| cx.path_to(*remote));
+        let path = path.ok_or(Failure::NoRoute)?;
+        let open =
+            |key| Client::open(cx, key, target.clone(), known, path, dedicated).map(Box::new);
+        let key = self.tunnels.try_insert_with_key(open)?;
+        self.cx.tunnel_count = self.tunnels.len();
+        if !dedicated {
+            self.shared_tunnels.insert(target, key);
+        }
+        Ok(key)
+    }
+
+    /// Decides the lot of a connection whose tunnel has ended.
+    pub(super) fn rehome(&mut self, key: ConnectionKey, fate: Fate) {
+        let connection = &mut self.cx.connections[key];
+        if connection.recv.is_complete() && connection.send.is_complete() {
+            return self.cx.collect(key);
+        }
+        let untouched = connection.request().is_some()
+            && connection.send.nothing_acknowledged()
+            && connection.recv.is_untouched();
+        let undelivered = match (connection.first_sent, fate) {
+            (None, _) => true,
+            (Some(_), Fate::Closed(_)) => false,
+            (Some(_), Fate::Goodbye { highest_seen }) => connection.id > Some(highest_seen),
+            // The margin allows for the two clocks running at different rates.
+            (Some(sent), Fate::Gone { answered, quiet, .. }) => {
+                (answered - sent) * 257 / 256 + Duration::from_millis(1) < quiet
+            }
+        };
+        let expired = self.cx.now >= connection.created + self.cx.config.connect_timeout;
+        let failure = match (untouched && undelivered, fate) {
+            (true, Fate::Gone { full: true, .. }) => Failure::ServerFull,
+            (true, _) if expired => Failure::Timeout,
+            (true, _) => {
+                self.cx.counters.connections_resent += u64::from(connection.first_sent.is_some());
+                (connection.id, connection.first_sent) = (None, None);
+                connection.send.rewind();
+                return self.dispatch(key, None);
+            }
+            (false, Fate::Closed(reason)) => connection.failure_for(reason),
+            (false, Fate::Goodbye { .. }) => {
+                connection.failure_for("the other daemon closed the tunnel")
+            }
+            (false, Fate::Gone { .. }) => {
+                connection.failure_for("the server restarted or forgot the tunnel")
+            }
+        };
+        self.cx.fail(key, failure);
+    }
+
+    fn wait_for_record(
+        &mut self,
+        target: Arc<Target>,
+        waiter: Waiter,
+        since: Time,
+    ) -> Result<(), Failure> {
+        let key = match self.lookups_by_target.get(&target) {
+            Some(key) => *key,
+            None if self.lookups.len() >= MAX_LOOKUPS => {
+                return Err(Failure::LocalLimit("lookups"));
+            }
+            None => self.start_lookup(target)?,
+        };
+        let waiters = &mut self.lookups[key].waiters;
+        if waiters.len() >= MAX_LOOKUP_WAITERS {
+            return Err(Failure::LocalLimit("requests waiting for one server"));
+        }
+        let gives_up = since + self.cx.config.connect_timeout;
+        waiters
+            .insert(waiters.partition_point(|(other, _)| *other <= gives_up), (gives_up, waiter));
+        self.arm_lookup(key);
+        Ok(())
+    }
+
+    fn new_probe(
+        &mut self,
+        key: LookupKey,
+        target: &Arc<Target>,
+    ) -> Result<(Probe, Path), Failure> {
+        let path = target.addresses.iter().find_map(|remote| self.cx.path_to(*remote));
+        let path = path.ok_or(Failure::NoRoute)?;
+        Ok((
+            Probe::new(
+                &mut self.cx,
+                Owner::Lookup(key),
+                target.clone(),
+                path.remote,
+                3 * INITIAL_RTT,
+            )?,
+            path,
+        ))
+    }
+
+    fn start_lookup(&mut self, target: Arc<Target>) -> Result<LookupKey, Failure> {
+        let mut lookups = std::mem::take(&mut self.lookups);
+        let started = lookups.try_insert_with_key(|key| {
+            let (probe, Path { local, .. }) = self.new_probe(key, &target)?;
+            Ok(Lookup {
+                target: target.clone(),
+                probe,
+                local,
+                waiters: VecDeque::new(),
+                armed: Time::NEVER,
+            })
+        });
+        self.lookups = lookups;
+        self.lookups_by_target.insert(target, started?);
+        started
+    }
+
+    fn arm_lookup(&mut self, key: LookupKey) {
+        let lookup = &mut self.lookups[key];
+        self.timers.remove(&(lookup.armed, Owner::Lookup(key)));
+        let gives_up = lookup.waiters.front().map_or(Time::ZERO, |(time, _)| *time);
+        lookup.armed = lookup.probe.due.min(gives_up);
+        self.timers.insert((lookup.armed, Owner::Lookup(key)));
+    }
+
+    fn end_lookup(&mut self, key: LookupKey) -> VecDeque<(Time, Waiter)> {
+        let Some(lookup) = self.lookups.remove(key) else { return VecDeque::new() };
+        self.timers.remove(&(lookup.armed, Owner::Lookup(key)));
+        self.lookups_by_target.remove(&lookup.target);
+        lookup.probe.end(&mut self.cx);
+        lookup.waiters
+    }
+
+    fn disappoint(&mut self, waiter: Waiter, failure: Failure) {
+        match waiter {
+            Waiter::Ticket(ticket) => self.cx.events.push_back(Event::Found(ticket, Err(failure))),
+            Waiter::Connection(key) if self.cx.connections.contains_key(key) => {
+                self.cx.fail(key, failure)
+            }
+            Waiter::Connection(_) => {}
+        }
+    }
+
+    pub(super) fn advance_lookup(&mut self, key: LookupKey, sink: &mut dyn PacketSink) {
+        let now = self.cx.now;
+        let too_hard = self.lookups[key].probe.puzzle.too_hard;
+        let failure =
+            too_hard.map_or(Failure::Timeout, |bits| Failure::PuzzleTooHard { bits, sent: false });
+        while let Some((_, waiter)) =
+            self.lookups[key].waiters.pop_front_if(|(time, _)| *time <= now)
+        {
+            self.disappoint(waiter, failure);
+        }
+        let lookup = &mut self.lookups[key];
+        if lookup.waiters.is_empty() {
+            self.end_lookup(key);
+            return;
+        }
+        if now >= lookup.probe.due {
+            lookup.probe.send(&mut self.cx, sink, None);
+        }
+        self.arm_lookup(key);
+    }
+
+    pub(super) fn on_lookup_packet(
+        &mut self,
+        key: LookupKey,
+        header: &Header,
+        from: Path,
+        packet: &mut [u8],
+    ) {
+        let probe = &mut self.lookups[key].probe;
+        let answered = match header.kind {
+            Kind::Answer => probe.on_answer(&mut self.cx, from.remote, packet),
+            Kind::Puzzle => {
+                let puzzle = Puzzle::from_packet(packet);
+                return probe.puzzle.on_posed(&mut self.cx, Owner::Lookup(key), header.id, puzzle);
+            }
+            _ => return self.cx.counters.dropped_unknown += 1,
+        };
+        let Some(answered) = answered else { return };
+        let known = &answered.known;
+        for (_, waiter) in self.end_lookup(key) {
+            match waiter {
+                Waiter::Connection(connection) => self.dispatch(connection, Some(known)),
+                Waiter::Ticket(ticket) => {
+                    let found = Found {
+                        record: known.record.clone(),
+                        remaining: known.usable_until - self.cx.now,
+                        address: known.address,
+                        rtt: answered.rtt,
+                    };
+                    self.cx.events.push_back(Event::Found(ticket, Ok(Box::new(found))));
+                }
+            }
+        }
+    }
+
+    pub(super) fn on_lookup_solved(
+        &mut self,
+        key: LookupKey,
+        job: &PuzzleJob,
+        solution: Option<Solution>,
+    ) {
+        if let Some(lookup) =
+            self.lookups.get_mut(key).filter(|l| Some(l.probe.id) == job.posed_for)
+        {
+            lookup.probe.on_solved(self.cx.now, solution);
+            self.arm_lookup(key);
+        }
+    }
+
+    /// A probe's ID would link two addresses just as a tunnel's would. True if any was replaced.
+    pub(super) fn reroute_lookups(&mut self, new_port: bool) -> bool {
+        let mut moved = false;
+        for key in self.lookups.keys().collect::<Vec<_>>() {
+            let (target, local) = (self.lookups[key].target.clone(), self.lookups[key].local);
+            let path = target.addresses.iter().find_map(|remote| self.cx.path_to(*remote));
+            if (new_port || path.is_some_and(|path| path.local != local))
+                && let Ok((probe, path)) = self.new_probe(key, &target)
+            {
+                let lookup = &mut self.lookups[key];
+                lookup.local = path.local;
+                std::mem::replace(&mut lookup.probe, probe).end(&mut self.cx);
+                self.arm_lookup(key);
+                moved = true;
+            }
+        }
+        moved
+    }
+}

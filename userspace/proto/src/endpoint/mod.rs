@@ -1,0 +1,262 @@
+//! One worker's tunnels: packets and time in; packets, events and a deadline out.
+
+mod accept;
+mod api;
+mod dial;
+mod memorial;
+
+pub use accept::Inquiry;
+pub use api::Delivery;
+
+use crate::context::{Context, LookupKey, Owner, TunnelKey};
+use crate::tunnel::{Fate, Side, Tunnel};
+use crate::wire::header::{Header, Kind};
+use crate::wire::puzzle::Solution;
+use crate::wire::schedule::Handle;
+use crate::{
+    Config, Counters, Event, PacketSink, Path, Platform, PuzzleJob, Target, Time, TunnelInfo,
+};
+use dial::Lookup;
+use foldhash::HashMap;
+use memorial::{ReplaySets, Tombstones};
+use slotmap::SlotMap;
+use std::collections::{BTreeSet, VecDeque};
+use std::sync::Arc;
+
+/// Packets that one tunnel sends before the next has its turn.
+const TUNNEL_QUOTA: usize = 88;
+/// About this many packets leave in one call to [`Endpoint::poll`], so that receiving gets a turn.
+const POLL_QUOTA: u64 = 88;
+const TIMERS_PER_POLL: usize = 256;
+
+pub struct Endpoint {
+    cx: Context,
+    /// Boxed, so that the table stays small and growing it moves little.
+    tunnels: SlotMap<TunnelKey, Box<Tunnel>>,
+    /// Tunnels with something to do.
+    busy: VecDeque<TunnelKey>,
+    timers: BTreeSet<(Time, Owner)>,
+    shared_tunnels: HashMap<Arc<Target>, TunnelKey>,
+    lookups: SlotMap<LookupKey, Lookup>,
+    lookups_by_target: HashMap<Arc<Target>, LookupKey>,
+    handles: HashMap<Handle, TunnelKey>,
+    replays: ReplaySets,
+    tombstones: Tombstones,
+    inquiries: VecDeque<Box<Inquiry>>,
+}
+
+impl Endpoint {
+    /// `now` must be no earlier than when this daemon took its port.
+    pub fn new(config: Config, platform: Box<dyn Platform>, now: Time) -> Self {
+        Self {
+            cx: Context::new(config, platform, now),
+            tunnels: SlotMap::default(),
+            busy: VecDeque::new(),
+            timers: BTreeSet::new(),
+            shared_tunnels: HashMap::default(),
+            lookups: SlotMap::default(),
+            lookups_by_target: HashMap::default(),
+            handles: HashMap::default(),
+            replays: ReplaySets::default(),
+            tombstones: Tombstones::new(now),
+            inquiries: VecDeque::new(),
+        }
+    }
+
+    /// Sets the time for the calls that follow.
+    pub fn set_time(&mut self, now: Time) {
+        self.cx.now = self.cx.now.max(now);
+    }
+
+    /// Whether [`Self::receive`] would spend a key agreement on this packet.
+    pub fn is_costly(&self, packet: &[u8]) -> bool {
+        Header::parse(packet).is_some_and(|header| {
+            header.kind == Kind::First && !self.cx.ids.contains_key(&header.gate_key())
+        })
+    }
+
+    /// Opens the packet in place, and leaves no plaintext in it.
+    pub fn receive(&mut self, from: Path, packet: &mut [u8]) {
+        self.cx.counters.packets_received += 1;
+        let Some(header) = Header::parse(packet) else {
+            return self.cx.counters.dropped_malformed += 1;
+        };
+        match (self.cx.ids.get(&header.gate_key()).copied(), header.kind) {
+            (Some(Owner::Tunnel(key)), Kind::Puzzle | Kind::Answer) => {
+                self.with_tunnel(key, |tunnel, cx| tunnel.on_stateless(cx, &header, from, packet));
+            }
+            (Some(Owner::Tunnel(key)), _) => {
+                self.with_tunnel(key, |tunnel, cx| tunnel.receive(cx, &header, from, packet));
+            }
+            (Some(Owner::Lookup(key)), _) => self.on_lookup_packet(key, &header, from, packet),
+            (None, Kind::First) => self.on_first_packet(&header, from, packet),
+            (None, _) => self.cx.counters.dropped_unknown += 1,
+        }
+    }
+
+    /// Acts on a tunnel, and gives it a turn in the next poll.
+    fn with_tunnel(&mut self, key: TunnelKey, act: impl FnOnce(&mut Tunnel, &mut Context)) {
+        let Some(tunnel) = self.tunnels.get_mut(key) else { return };
+        if !std::mem::replace(&mut tunnel.queued, true) {
+            self.busy.push_back(key);
+        }
+        act(tunnel, &mut self.cx);
+    }
+
+    fn with_each_tunnel(&mut self, mut act: impl FnMut(&mut Tunnel, &mut Context)) {
+        for key in self.tunnels.keys().collect::<Vec<_>>() {
+            self.with_tunnel(key, &mut act);
+        }
+    }
+
+    /// Runs timers and sends. Call it again while [`Self::deadline`] is not in the future.
+    pub fn poll(&mut self, sink: &mut dyn PacketSink) {
+        let stop_at = self.cx.counters.packets_sent + POLL_QUOTA;
+        self.answer_inquiries(sink);
+        for _ in 0..TIMERS_PER_POLL {
+            let Some(&(_, owner)) = self.timers.first().filter(|(due, _)| *due <= self.cx.now)
+            else {
+                break;
+            };
+            self.timers.pop_first();
+            match owner {
+                Owner::Lookup(key) => self.advance_lookup(key, sink),
+                Owner::Tunnel(key) => self.with_tunnel(key, |tunnel, cx| {
+                    tunnel.armed = Time::NEVER;
+                    tunnel.shrink(cx.now);
+                }),
+            }
+        }
+        while self.cx.counters.packets_sent < stop_at
+            && let Some(key) = self.busy.pop_front()
+        {
+            self.run_tunnel(key, sink);
+        }
+    }
+
+    fn run_tunnel(&mut self, key: TunnelKey, sink: &mut dyn PacketSink) {
+        let tunnel = &mut self.tunnels[key];
+        tunnel.advance(&mut self.cx);
+        if let Some(fate) = tunnel.link.fate {
+            return self.bury(key, fate, sink);
+        }
+        tunnel.queued = tunnel.transmit(&mut self.cx, sink, TUNNEL_QUOTA);
+        if tunnel.queued {
+            self.busy.push_back(key);
+        }
+        // A deadline that moves later is left to fire early, which keeps this off the busy path.
+        let deadline = tunnel.deadline(&self.cx);
+        if deadline < tunnel.armed {
+            self.timers.remove(&(tunnel.armed, Owner::Tunnel(key)));
+            self.timers.insert((deadline, Owner::Tunnel(key)));
+            tunnel.armed = deadline;
+        }
+    }
+
+    fn bury(&mut self, key: TunnelKey, fate: Fate, sink: &mut dyn PacketSink) {
+        let Some(mut tunnel) = self.tunnels.remove(key) else { return };
+        self.cx.tunnel_count = self.tunnels.len();
+        self.timers.remove(&(tunnel.armed, Owner::Tunnel(key)));
+        if matches!(fate, Fate::Closed(_)) {
+            tunnel.say_goodbye(&mut self.cx, sink);
+        }
+        tunnel.release_ids(&mut self.cx);
+        match &tunnel.side {
+            Side::Client(client) if client.dedicated => {}
+            Side::Client(client) => drop(self.shared_tunnels.remove(&client.target)),
+            Side::Server(_) => {
+                self.handles.remove(&tunnel.link.handle);
+                self.tombstones.add(tunnel.link.handle, self.cx.now);
+            }
+        }
+        for connection in tunnel.link.connections.detach_all(&mut self.cx) {
+            self.rehome(connection, fate);
+        }
+    }
+
+    pub fn deadline(&self) -> Time {
+        if self.busy.is_empty() && self.inquiries.is_empty() && self.cx.events.is_empty() {
+            self.timers.first().map_or(Time::NEVER, |(due, _)| *due)
+        } else {
+            Time::ZERO
+        }
+    }
+
+    pub fn next_event(&mut self) -> Option<Event> {
+        loop {
+            let event = self.cx.events.pop_front()?;
+            let Event::Changed(key) = event else { return Some(event) };
+            if let Some(connection) = self.cx.connections.get_mut(key).filter(|c| c.held) {
+                connection.notified = false;
+                return Some(event);
+            }
+        }
+    }
+
+    /// The result of an [`Event::Solve`], or `None` if it was given up.
+    pub fn solved(&mut self, job: &PuzzleJob, solution: Option<Solution>) {
+        match job.owner {
+            Owner::Lookup(key) => self.on_lookup_solved(key, job, solution),
+            Owner::Tunnel(key) => self.with_tunnel(key, |t, cx| t.on_solved(cx, job, solution)),
+        }
+    }
+
+    /// Frees what has expired. Call it about once a second, and when the host's keys rotate.
+    pub fn tidy(&mut self) {
+        let now = self.cx.now;
+        if let Some(keys) = self.cx.platform.host_keys() {
+            self.cx.key_serial = keys.serial();
+            self.replays.forget_before(keys.serial().saturating_sub(1));
+        }
+        self.tombstones.forget_expired(now);
+        self.cx.records.forget_expired(now);
+        self.cx.memory.trim();
+    }
+
+    /// Call when this host's addresses or routes change, before the next poll. True if any tunnel
+    /// moved; the caller may then take a new port, and say so with `new_port`.
+    pub fn network_changed(&mut self, new_port: bool) -> bool {
+        let mut moved = false;
+        self.with_each_tunnel(|tunnel, cx| moved |= tunnel.reroute(cx, new_port));
+        self.reroute_lookups(new_port) || moved
+    }
+
+    /// Rekeys every tunnel now. Returns how many there are.
+    pub fn rekey_all(&mut self) -> usize {
+        self.with_each_tunnel(|tunnel, _| tunnel.request_rekey());
+        self.tunnels.len()
+    }
+
+    /// Refuses new tunnels and connections from now on.
+    pub fn drain(&mut self) {
+        self.cx.draining = true;
+    }
+
+    /// Ends every tunnel in the polls that follow, telling the peers.
+    pub fn close_all(&mut self) {
+        self.drain();
+        self.with_each_tunnel(|tunnel, _| tunnel.link.close("this daemon is stopping"));
+    }
+
+    pub fn counters(&self) -> Counters {
+        self.cx.counters
+    }
+
+    pub fn tunnel_count(&self) -> usize {
+        self.tunnels.len()
+    }
+
+    pub fn tunnels(&self) -> impl Iterator<Item = TunnelInfo> {
+        self.tunnels.values().map(|tunnel| tunnel.info(self.cx.now))
+    }
+
+    /// Those not yet wholly finished, whether or not the application still holds them.
+    pub fn connection_count(&self) -> usize {
+        self.cx.memory.connections()
+    }
+
+    /// Bytes in buffers now, and bytes promised to them.
+    pub fn memory(&self) -> (u64, u64) {
+        (self.cx.memory.in_use(), self.cx.memory.reserved())
+    }
+}

@@ -1,0 +1,37 @@
+//! MinimaLT as a state machine. An [`Endpoint`] takes packets and the time in, and gives packets,
+//! events and a deadline out. `docs/protocol.md` is the specification.
+
+#![forbid(unsafe_code)]
+
+mod budget;
+mod config;
+mod connection;
+mod context;
+mod endpoint;
+mod event;
+mod host_keys;
+mod identity;
+pub mod limits;
+mod platform;
+mod probe;
+mod ranges;
+mod records;
+mod rekey;
+mod stream;
+mod time;
+mod transport;
+mod tunnel;
+mod users;
+pub mod wire;
+
+pub use budget::Budget;
+pub use config::Config;
+pub use connection::{ConnectionKey, Request, SendState, Status};
+pub use endpoint::{Delivery, Endpoint, Inquiry};
+pub use event::{Counters, Event, Failure, Found, Incoming, PuzzleJob, Ticket, TunnelInfo};
+pub use host_keys::HostKeys;
+pub use identity::{Identity, IdentityError, ServiceName, ServiceNameError, SessionId, Target};
+pub use platform::{PacketSink, Path, Platform};
+pub use stream::Framing;
+pub use time::Time;
+pub use wire::rpc::ResetCode;

@@ -1,0 +1,43 @@
+//! Fixed sizes and caps. `docs/limits.md` lists them for users.
+
+use crate::Budget;
+use std::time::Duration;
+
+// Part of the protocol: both ends must agree on these.
+
+/// Every path carries this much UDP payload, and first packets are padded to it.
+pub const BASE_PACKET: usize = 1200;
+/// The UDP payload of a 1,500-byte IPv4 packet.
+pub const MAX_PACKET: usize = 1472;
+/// What each direction of a connection may send before any window is granted.
+pub const INITIAL_WINDOW: u64 = 32 * 1024;
+/// The highest connection ID that a client may use before any credit is granted.
+pub const INITIAL_CREDIT: u64 = 256;
+pub const MAX_MESSAGE: usize = 1 << 20;
+pub const MAX_CONTROL_RPC: usize = 16 * 1024;
+pub const MAX_ACK_RANGES: usize = 32;
+pub const MAX_ACK_DELAY: Duration = Duration::from_millis(5);
+pub const MAX_SERVICE_NAME: usize = 64;
+/// How far past the server's chain key an announced generation may lie.
+pub const MAX_GENERATION_LEAP: u64 = 64;
+
+// This implementation's caps on a peer.
+
+pub const MAX_CONNECTIONS_PER_TUNNEL: u64 = 4096;
+pub const MAX_WINDOW: u64 = 16 << 20;
+/// What a tunnel's windows and send buffers may grow by, all together.
+pub const MAX_TUNNEL_GROWTH: u64 = 64 << 20;
+pub const MAX_STREAM_GAPS: usize = 4096;
+pub const MAX_PACKETS_IN_FLIGHT: usize = 32_768;
+pub const MAX_ANNOUNCED_IDS: usize = 4;
+pub const MAX_CACHED_RECORDS: usize = 65_536;
+pub const MAX_CACHED_USERS: usize = 65_536;
+pub const MAX_LOOKUPS: usize = 4096;
+pub const MAX_LOOKUP_WAITERS: usize = 8192;
+pub const MAX_TOMBSTONES: usize = 262_144;
+pub const TOMBSTONE_LIFETIME: Duration = Duration::from_secs(60);
+pub const ANNOUNCEMENT_BUDGET: Budget = Budget::per_second(20, 40);
+/// Key agreements for users not seen before. Past it, the tunnel pays with a puzzle.
+pub const NEW_USER_BUDGET: Budget = Budget::per_second(50, 100);
+/// Forged packets from a tunnel's own address. Past it, the ID is throttled and left behind.
+pub const GARBAGE_BUDGET: Budget = Budget::per_second(200, 400);

@@ -1,0 +1,44 @@
+//! What an endpoint needs from its surroundings.
+
+use crate::HostKeys;
+use crate::wire::header::{GateKey, TunnelId};
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+
+/// Both ends of a packet's way. The local address is explicit, so that the kernel never moves a
+/// tunnel unawares or answers from another address.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Path {
+    pub local: IpAddr,
+    pub remote: SocketAddr,
+}
+
+pub trait Platform {
+    fn fill_random(&mut self, bytes: &mut [u8]);
+
+    /// `None` on a host that only connects. All workers must see a rotation at the same instant:
+    /// one that lagged would call a tunnel gone and then open it.
+    fn host_keys(&self) -> Option<Arc<HostKeys>>;
+
+    /// The local address that reaches `remote`, if any does.
+    fn source_for(&mut self, remote: SocketAddr) -> Option<IpAddr>;
+
+    /// Has the gate steer an ID to this endpoint. False if it is taken or the table is full.
+    fn claim(&mut self, key: GateKey, peer: SocketAddr) -> bool;
+
+    fn update(&mut self, key: GateKey, peer: SocketAddr, throttled: bool);
+
+    fn release(&mut self, key: GateKey);
+
+    /// The worker that first packets with this ID belong to, unless it is this one.
+    fn other_owner(&self, id: TunnelId) -> Option<usize>;
+}
+
+/// Where packets are built, so that they are boxed in place.
+pub trait PacketSink {
+    /// Exactly `len` bytes for the next packet.
+    fn reserve(&mut self, path: Path, len: usize) -> &mut [u8];
+
+    /// Sends the first `len` bytes of the last reservation.
+    fn commit(&mut self, len: usize);
+}

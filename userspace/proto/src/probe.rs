@@ -1,0 +1,182 @@
+//! The client's side of the exchange under a server's long-term key (§5.1), and of gate puzzles.
+
+use crate::context::{Context, Owner};
+use crate::limits::BASE_PACKET;
+use crate::records::Known;
+use crate::transport::{INITIAL_RTT, max_backoff};
+use crate::wire::boxing::Version;
+use crate::wire::codec::Writer;
+use crate::wire::header::{
+    ANSWER_HEADER, ClientKey, FIRST_HEADER, FirstFields, Header, Kind, KnockKey, LONG_TERM_SLOT,
+    Role, TunnelId,
+};
+use crate::wire::probe::{Answer, Question, Verdict};
+use crate::wire::puzzle::{Puzzle, Solution};
+use crate::wire::schedule::ChainKey;
+use crate::{Event, Failure, PacketSink, Path, PuzzleJob, Target, Time};
+use minimalt_sodium::{Secret, agree, agreement_key};
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+/// The puzzle that a gate has posed for one ID.
+#[derive(Debug, Default)]
+pub(crate) struct GatePuzzle {
+    pub solution: Option<Solution>,
+    pub too_hard: Option<u8>,
+    solving: bool,
+}
+
+impl GatePuzzle {
+    /// Anyone on the path can forge a puzzle, so one never stops the sending or fails a request.
+    pub fn on_posed(&mut self, cx: &mut Context, owner: Owner, id: TunnelId, puzzle: Puzzle) {
+        self.too_hard = Some(puzzle.bits).filter(|bits| *bits > cx.config.max_puzzle_bits);
+        if self.too_hard.is_none() && !std::mem::replace(&mut self.solving, true) {
+            cx.events.push_back(Event::Solve(PuzzleJob { puzzle, owner, posed_for: Some(id) }));
+        }
+    }
+
+    /// True if there is a new solution to send.
+    pub fn on_solved(&mut self, solution: Option<Solution>) -> bool {
+        self.solving = false;
+        self.solution = solution.or(self.solution);
+        solution.is_some()
+    }
+}
+
+pub(crate) struct Answered {
+    pub known: Known,
+    pub rtt: Duration,
+    pub verdict: Option<Verdict>,
+}
+
+pub(crate) struct Probe {
+    pub id: TunnelId,
+    pub puzzle: GatePuzzle,
+    pub due: Time,
+    target: Arc<Target>,
+    client_key: ClientKey,
+    send: Secret,
+    receive: Secret,
+    next_nonce: u64,
+    /// The address to try next, as an index into the target's.
+    next_address: usize,
+    last_address: SocketAddr,
+    started: Time,
+    last_sent: Time,
+    first_interval: Duration,
+    tries: u32,
+}
+
+impl Probe {
+    pub fn new(
+        cx: &mut Context,
+        owner: Owner,
+        target: Arc<Target>,
+        first_address: SocketAddr,
+        first_interval: Duration,
+    ) -> Result<Self, Failure> {
+        let (secret, client_key) = cx.key_pair();
+        let shared = agreement_key(&target.identity.0).and_then(|server| agree(&secret, &server));
+        let shared = shared.ok_or(Failure::InvalidKey)?;
+        let chain = ChainKey::for_probe(&shared, &client_key, &target.identity);
+        let id = TunnelId::of(&client_key);
+        if !cx.claim(id.at(Role::Client), owner, first_address) {
+            return Err(Failure::LocalLimit("tunnel IDs"));
+        }
+        Ok(Self {
+            id,
+            puzzle: GatePuzzle::default(),
+            due: cx.now,
+            next_address: target.addresses.iter().position(|a| *a == first_address).unwrap_or(0),
+            last_address: first_address,
+            target,
+            client_key,
+            send: chain.client_key(),
+            receive: chain.server_key(),
+            next_nonce: 0,
+            started: cx.now,
+            last_sent: cx.now,
+            first_interval,
+            tries: 0,
+        })
+    }
+
+    /// Each try goes to the next address that has a route.
+    fn next_path(&mut self, cx: &mut Context) -> Option<Path> {
+        let addresses = &self.target.addresses;
+        (0..addresses.len()).find_map(|_| {
+            self.next_address += 1;
+            cx.path_to(addresses[(self.next_address - 1) % addresses.len()])
+        })
+    }
+
+    pub fn send(
+        &mut self,
+        cx: &mut Context,
+        sink: &mut dyn PacketSink,
+        question: Option<Question>,
+    ) {
+        let ceiling = max_backoff(cx.now - self.started).max(self.first_interval);
+        self.due =
+            cx.now + self.first_interval.saturating_mul(1 << self.tries.min(16)).min(ceiling);
+        self.tries += 1;
+        let Some(path) = self.next_path(cx) else { return };
+        (self.last_address, self.last_sent) = (path.remote, cx.now);
+
+        let packet = sink.reserve(path, BASE_PACKET);
+        Header { kind: Kind::First, id: self.id, nonce: self.next_nonce }.write(packet);
+        self.next_nonce += 1;
+        let fields = FirstFields {
+            version: Version::Salsa as u8,
+            slot: LONG_TERM_SLOT,
+            key: self.client_key,
+            solution: self.puzzle.solution,
+        };
+        fields.write(packet, &KnockKey::of(&self.target.identity));
+        let mut out = Writer::new(&mut packet[FIRST_HEADER..]);
+        if let Some(question) = question {
+            question.write(&mut out);
+        }
+        out.pad_to(BASE_PACKET - FIRST_HEADER);
+        Version::Salsa.seal(&self.send, packet, FIRST_HEADER);
+        sink.commit(BASE_PACKET);
+        cx.counters.packets_sent += 1;
+    }
+
+    pub fn on_solved(&mut self, now: Time, solution: Option<Solution>) {
+        if self.puzzle.on_solved(solution) {
+            // A solution is good only at the gate that posed it.
+            (self.due, self.tries) = (now, 0);
+            self.next_address = self.next_address.saturating_sub(1);
+        }
+    }
+
+    /// Checks an answer, and caches the record in it.
+    pub fn on_answer(
+        &self,
+        cx: &mut Context,
+        from: SocketAddr,
+        packet: &mut [u8],
+    ) -> Option<Answered> {
+        let Ok(text) = Version::Salsa.open(&self.receive, packet, ANSWER_HEADER) else {
+            cx.counters.dropped_forged += 1;
+            return None;
+        };
+        let address = if self.target.addresses.contains(&from) { from } else { self.last_address };
+        let rtt = cx.now - self.last_sent;
+        // After a retry, the answer may be to an earlier try.
+        let guess = if self.tries > 1 { rtt.max(INITIAL_RTT) } else { rtt };
+        let answered = Answer::parse(text).and_then(|answer| {
+            let server = self.target.identity;
+            let known = cx.records.learn(cx.now, server, answer.record, address, guess)?;
+            Ok(Answered { known, rtt, verdict: answer.verdict })
+        });
+        cx.counters.dropped_malformed += u64::from(answered.is_err());
+        answered.ok()
+    }
+
+    pub fn end(self, cx: &mut Context) {
+        cx.release(self.id.at(Role::Client));
+    }
+}

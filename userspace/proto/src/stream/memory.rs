@@ -1,0 +1,97 @@
+//! The pool behind all buffers, and the account of what has been promised from it.
+
+use crate::limits::{INITIAL_WINDOW, MAX_TUNNEL_GROWTH};
+
+pub(super) const CHUNK: usize = 16 * 1024;
+const MAX_SPARE_CHUNKS: usize = 2048;
+/// A receive window and a send buffer.
+const PER_CONNECTION: u64 = 2 * INITIAL_WINDOW;
+
+/// All zeros while it is in the pool.
+pub(super) type Chunk = Box<[u8]>;
+
+pub(crate) struct Memory {
+    spare: Vec<Chunk>,
+    /// The fewest spare chunks since the last trim: that many were not needed.
+    unused: usize,
+    lent: usize,
+    connections: usize,
+    reserved: u64,
+    limit: u64,
+}
+
+impl Memory {
+    pub fn new(limit: u64) -> Self {
+        Self { spare: Vec::new(), unused: 0, lent: 0, connections: 0, reserved: 0, limit }
+    }
+
+    pub fn reserved(&self) -> u64 {
+        self.reserved
+    }
+
+    pub fn in_use(&self) -> u64 {
+        (self.lent * CHUNK) as u64
+    }
+
+    /// Connection 0 is nearly always empty, so it reserves nothing and borrows while this holds.
+    pub fn is_plentiful(&self) -> bool {
+        self.in_use() < self.limit / 4
+    }
+
+    pub fn admit_connection(&mut self) -> bool {
+        let admitted = self.reserve(PER_CONNECTION, self.limit);
+        self.connections += usize::from(admitted);
+        admitted
+    }
+
+    pub fn is_exhausted(&self) -> bool {
+        self.reserved + PER_CONNECTION > self.limit
+    }
+
+    pub fn connections(&self) -> usize {
+        self.connections
+    }
+
+    /// Growth stops at half the limit, so that it never keeps new connections out.
+    pub fn grow(&mut self, bytes: u64, tunnel_growth: &mut u64) -> bool {
+        let granted =
+            *tunnel_growth + bytes <= MAX_TUNNEL_GROWTH && self.reserve(bytes, self.limit / 2);
+        if granted {
+            *tunnel_growth += bytes;
+        }
+        granted
+    }
+
+    pub fn release_connection(&mut self, growth: u64) {
+        self.connections -= 1;
+        self.reserved -= PER_CONNECTION + growth;
+    }
+
+    fn reserve(&mut self, bytes: u64, up_to: u64) -> bool {
+        let fits = self.reserved + bytes <= up_to;
+        if fits {
+            self.reserved += bytes;
+        }
+        fits
+    }
+
+    /// Frees the chunks that nothing has needed since the last call.
+    pub fn trim(&mut self) {
+        self.spare.drain(..self.unused);
+        self.unused = self.spare.len();
+    }
+
+    pub(super) fn take(&mut self) -> Chunk {
+        self.lent += 1;
+        let chunk = self.spare.pop().unwrap_or_else(|| vec![0; CHUNK].into_boxed_slice());
+        self.unused = self.unused.min(self.spare.len());
+        chunk
+    }
+
+    pub(super) fn give_back(&mut self, chunk: Chunk) {
+        self.lent -= 1;
+        if self.spare.len() < MAX_SPARE_CHUNKS {
+            self.spare.push(chunk);
+        }
+    }
+}

@@ -1,0 +1,13 @@
+//! One direction of a connection: buffering, ordering and flow control.
+
+mod buffer;
+mod memory;
+mod reader;
+mod receive;
+mod send;
+
+pub(crate) use memory::Memory;
+pub use reader::Framing;
+pub(crate) use reader::RpcReader;
+pub(crate) use receive::RecvStream;
+pub(crate) use send::{Segment, SendStream};

@@ -1,0 +1,128 @@
+use super::Memory;
+use super::buffer::Buffer;
+use crate::Time;
+use crate::context::Reject;
+use crate::limits::{INITIAL_WINDOW, MAX_STREAM_GAPS, MAX_WINDOW};
+use crate::ranges::RangeSet;
+use std::time::Duration;
+
+/// On a short path, scheduling delays matter more than the round trip.
+const MIN_TUNING_PERIOD: Duration = Duration::from_millis(1);
+
+pub(crate) struct RecvStream {
+    pub(super) buffer: Buffer,
+    consumed: u64,
+    /// All before this has arrived.
+    pub(super) received: u64,
+    ahead: RangeSet,
+    end: Option<u64>,
+    limit: u64,
+    window: u64,
+    /// When and at which offset the present measurement of the reader's pace began.
+    paced_from: (Time, u64),
+}
+
+impl RecvStream {
+    pub fn new(now: Time) -> Self {
+        Self {
+            buffer: Buffer::default(),
+            consumed: 0,
+            received: 0,
+            ahead: RangeSet::default(),
+            end: None,
+            limit: INITIAL_WINDOW,
+            window: INITIAL_WINDOW,
+            paced_from: (now, 0),
+        }
+    }
+
+    pub fn limit(&self) -> u64 {
+        self.limit
+    }
+
+    pub fn consumed(&self) -> u64 {
+        self.consumed
+    }
+
+    pub fn growth(&self) -> u64 {
+        self.window - INITIAL_WINDOW
+    }
+
+    pub fn is_untouched(&self) -> bool {
+        self.received == 0 && self.ahead.is_empty() && self.end.is_none()
+    }
+
+    pub fn is_complete(&self) -> bool {
+        self.end == Some(self.received)
+    }
+
+    pub fn is_drained(&self) -> bool {
+        self.end == Some(self.consumed)
+    }
+
+    /// True if there is more to read, or the end has come.
+    pub fn on_data(
+        &mut self,
+        memory: &mut Memory,
+        offset: u64,
+        bytes: &[u8],
+        end: bool,
+    ) -> Result<bool, Reject> {
+        let stop = offset + bytes.len() as u64;
+        let highest = self.ahead.last().map_or(self.received, |last| last.end);
+        let moves_end = end && (stop < highest || self.end.is_some_and(|known| known != stop));
+        if stop > self.end.unwrap_or(self.limit) || moves_end {
+            return Err(Reject::Violation);
+        }
+        if offset > self.received && self.ahead.len() >= MAX_STREAM_GAPS {
+            return Err(Reject::NotNow);
+        }
+        let before = (self.received, self.is_complete());
+        if end {
+            self.end = Some(stop);
+        }
+        if stop > self.received {
+            // Bytes that the reader may have seen are never overwritten.
+            let start = offset.max(self.received);
+            self.buffer.write(memory, start, &bytes[(start - offset) as usize..]);
+            if start == self.received {
+                self.received = self.ahead.absorb_prefix(stop);
+            } else {
+                self.ahead.insert(start..stop);
+            }
+        }
+        Ok(before != (self.received, self.is_complete()))
+    }
+
+    pub(super) fn consume(&mut self, memory: &mut Memory, up_to: u64) {
+        self.consumed = up_to;
+        self.buffer.release(memory, up_to);
+    }
+
+    /// Doubles the window when the reader empties half of it in under two round trips.
+    pub fn tune(&mut self, now: Time, rtt: Duration, memory: &mut Memory, tunnel_growth: &mut u64) {
+        let (since, from) = self.paced_from;
+        if self.consumed - from < self.window / 2 {
+            return;
+        }
+        let quick = now - since < (2 * rtt).max(MIN_TUNING_PERIOD);
+        if quick && self.window < MAX_WINDOW && memory.grow(self.window, tunnel_growth) {
+            self.window *= 2;
+        }
+        self.paced_from = (now, self.consumed);
+    }
+
+    /// Raises the limit if that is worth a frame.
+    pub fn grant(&mut self) -> bool {
+        let limit = self.consumed + self.window;
+        let worthwhile = self.end.is_none() && limit - self.limit >= self.window / 4;
+        if worthwhile {
+            self.limit = limit;
+        }
+        worthwhile
+    }
+
+    pub fn clear(&mut self, memory: &mut Memory) {
+        self.buffer.clear(memory);
+    }
+}

@@ -1,0 +1,84 @@
+//! Which packets have arrived, and when the peer is told.
+
+use crate::Time;
+use crate::limits::{MAX_ACK_DELAY, MAX_ACK_RANGES};
+use crate::ranges::RangeSet;
+use crate::wire::codec::Writer;
+use crate::wire::frame::Ack;
+
+#[derive(Debug)]
+pub(crate) struct Acks {
+    received: RangeSet,
+    /// Numbers below this have been forgotten, and count as duplicates.
+    floor: u64,
+    /// The peer knows of all that arrived below this.
+    reported: u64,
+    largest_at: Time,
+    unreported: bool,
+    due: Time,
+}
+
+impl Acks {
+    pub fn new() -> Self {
+        Self {
+            received: RangeSet::default(),
+            floor: 0,
+            reported: 0,
+            largest_at: Time::ZERO,
+            unreported: false,
+            due: Time::NEVER,
+        }
+    }
+
+    /// One past the largest number received.
+    fn next(&self) -> u64 {
+        self.received.last().map_or(0, |last| last.end)
+    }
+
+    pub fn is_newest(&self, number: u64) -> bool {
+        number >= self.next()
+    }
+
+    pub fn is_duplicate(&self, number: u64) -> bool {
+        !self.is_newest(number) && (number < self.floor || self.received.contains(number))
+    }
+
+    /// A lone packet in order waits for an answer to ride on. All else is acknowledged at once.
+    pub fn on_packet(&mut self, now: Time, number: u64, wants_ack: bool) {
+        let in_order = number == self.next();
+        if self.is_newest(number) {
+            self.largest_at = now;
+        }
+        self.received.insert(number..number + 1);
+        if self.received.len() > MAX_ACK_RANGES {
+            self.floor = self.received.pop_first().map_or(self.floor, |oldest| oldest.end);
+        }
+        self.reported = self.reported.min(number);
+        self.unreported = true;
+        if wants_ack {
+            self.due = if in_order && self.due == Time::NEVER { now + MAX_ACK_DELAY } else { now };
+        }
+    }
+
+    pub fn due(&self) -> Time {
+        self.due
+    }
+
+    pub fn has_news(&self) -> bool {
+        self.unreported
+    }
+
+    /// Returns the lowest number that a later frame must still cover if this one arrives.
+    pub fn write(&mut self, now: Time, out: &mut Writer) -> u64 {
+        let newest = self.next();
+        let wanted =
+            |range: &std::ops::Range<u64>| range.end > self.reported || range.end == newest;
+        Ack::write(out, now - self.largest_at, self.received.iter().rev().take_while(wanted));
+        (self.unreported, self.due) = (false, Time::NEVER);
+        newest
+    }
+
+    pub fn on_report_arrived(&mut self, below: u64) {
+        self.reported = self.reported.max(below);
+    }
+}

@@ -1,0 +1,102 @@
+//! CUBIC, RFC 9438, in bytes.
+
+use crate::Time;
+use crate::limits::{BASE_PACKET, MAX_PACKET};
+use std::time::Duration;
+
+const BETA: f64 = 0.7;
+const C: f64 = 0.4;
+const RENO_ALPHA: f64 = 3.0 * (1.0 - BETA) / (1.0 + BETA);
+const INITIAL_WINDOW: f64 = 10.0 * BASE_PACKET as f64;
+const MIN_WINDOW: f64 = 2.0 * MAX_PACKET as f64;
+
+#[derive(Debug)]
+pub(super) struct Cubic {
+    window: f64,
+    slow_start_until: f64,
+    /// The window at the last loss, which the curve flattens out at.
+    plateau: f64,
+    reno_window: f64,
+    /// Seconds of sending at the full window since the last loss, less those to reach the plateau.
+    curve_time: Option<f64>,
+    last_ack: Time,
+    /// Packets sent before this belong to a loss already answered.
+    recovery_start: Option<Time>,
+}
+
+impl Cubic {
+    pub fn new() -> Self {
+        Self {
+            window: INITIAL_WINDOW,
+            slow_start_until: f64::INFINITY,
+            plateau: 0.0,
+            reno_window: 0.0,
+            curve_time: None,
+            last_ack: Time::ZERO,
+            recovery_start: None,
+        }
+    }
+
+    pub fn window(&self) -> u64 {
+        self.window as u64
+    }
+
+    pub fn in_slow_start(&self) -> bool {
+        self.window < self.slow_start_until
+    }
+
+    fn is_recovering(&self, sent: Time) -> bool {
+        self.recovery_start.is_some_and(|start| sent <= start)
+    }
+
+    /// `in_flight` is from before this acknowledgment; a window that is not used does not grow.
+    pub fn on_ack(&mut self, now: Time, newest_sent: Time, bytes: u64, in_flight: u64, path: Link) {
+        // Idle time does not move the curve on (§5.8).
+        let elapsed = (now - std::mem::replace(&mut self.last_ack, now)).min(path.rtt);
+        if self.is_recovering(newest_sent) || 2 * in_flight < self.window() {
+            return;
+        }
+        let (bytes, segment) = (bytes as f64, path.packet_size as f64);
+        if self.in_slow_start() {
+            self.window += bytes;
+            return;
+        }
+        let time = match self.curve_time {
+            Some(time) => time + elapsed.as_secs_f64(),
+            None => {
+                (self.plateau, self.reno_window) = (self.plateau.max(self.window), self.window);
+                -((self.plateau - self.window) / segment / C).cbrt()
+            }
+        };
+        self.curve_time = Some(time);
+        let alpha = if self.reno_window < self.plateau { RENO_ALPHA } else { 1.0 };
+        self.reno_window += alpha * segment * bytes / self.window;
+        let curve = C * (time + path.rtt.as_secs_f64()).powi(3) * segment + self.plateau;
+        let target = curve.clamp(self.window, 1.5 * self.window);
+        let share = (bytes / self.window).min(1.0);
+        self.window = (self.window + (target - self.window) * share).max(self.reno_window);
+    }
+
+    pub fn on_loss(&mut self, now: Time, newest_sent: Time) {
+        if self.is_recovering(newest_sent) {
+            return;
+        }
+        // Fast convergence (§4.7): a flow that is losing ground leaves room for the others.
+        let yielding = if self.window < self.plateau { (1.0 + BETA) / 2.0 } else { 1.0 };
+        self.plateau = self.window * yielding;
+        self.window = (self.window * BETA).max(MIN_WINDOW);
+        self.slow_start_until = self.window;
+        (self.curve_time, self.recovery_start) = (None, Some(now));
+    }
+
+    /// RFC 9002 §7.6.
+    pub fn on_persistent_congestion(&mut self) {
+        (self.window, self.curve_time, self.recovery_start) = (MIN_WINDOW, None, None);
+    }
+}
+
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Link {
+    pub rtt: Duration,
+    pub packet_size: usize,
+}

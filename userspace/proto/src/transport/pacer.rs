@@ -1,0 +1,33 @@
+//! Spreads a window over a round trip, RFC 9002 §7.7.
+
+use crate::Time;
+use crate::limits::MAX_PACKET;
+use std::time::Duration;
+
+/// Timers tick in milliseconds, so a late one must be able to catch up.
+const BURST_SECONDS: f64 = 0.002;
+const MIN_BURST: f64 = 10.0 * MAX_PACKET as f64;
+
+#[derive(Debug, Default)]
+pub(super) struct Pacer {
+    /// Bytes sent and not yet earned back, as of `updated`.
+    debt: f64,
+    updated: Time,
+}
+
+impl Pacer {
+    /// `None` if a packet may leave now, else when one may.
+    pub fn wait(&mut self, now: Time, bytes_per_second: f64) -> Option<Time> {
+        if now != self.updated {
+            let earned = (now - self.updated).as_secs_f64() * bytes_per_second;
+            (self.debt, self.updated) = ((self.debt - earned).max(0.0), now);
+        }
+        let excess = self.debt - (bytes_per_second * BURST_SECONDS).max(MIN_BURST);
+        (excess > 0.0)
+            .then(|| now + Duration::from_secs_f64((excess + MAX_PACKET as f64) / bytes_per_second))
+    }
+
+    pub fn on_sent(&mut self, bytes: usize) {
+        self.debt += bytes as f64;
+    }
+}

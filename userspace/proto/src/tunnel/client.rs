@@ -1,0 +1,282 @@
+//! The end that opened the tunnel: it announces IDs, rekeys, solves puzzles and keeps alive.
+
+use super::connections::CONTROL;
+use super::path::Paths;
+use super::receive::Arrival;
+use super::{Link, Side, Tunnel};
+use crate::connection::Stage;
+use crate::context::{Context, Owner, Reject, TunnelKey};
+use crate::probe::{GatePuzzle, Probe};
+use crate::records::Known;
+use crate::rekey::{Generation, KeyChain, OpenedBy, Progress};
+use crate::transport::{Item, Outcome};
+use crate::wire::boxing::Version;
+use crate::wire::codec::{Reader, Writer};
+use crate::wire::frame::Frame;
+use crate::wire::header::{FirstFields, KnockKey, Role, TunnelId};
+use crate::wire::puzzle::{Puzzle, Solution};
+use crate::wire::record::FreshRecord;
+use crate::wire::rpc::{ACCEPT, GIVE_CERT};
+use crate::wire::schedule::ChainKey;
+use crate::{Event, Failure, Path, PuzzleJob, Target, Time};
+use minimalt_sodium::agree;
+use std::sync::Arc;
+use std::time::Duration;
+
+/// Two, so that the client can move again before the server has heard of the first move.
+const IDS_AHEAD: usize = 2;
+/// Most tunnels that end sooner never need another ID. One that does announces it by a probe.
+const ANNOUNCE_AFTER: Duration = Duration::from_millis(250);
+const MIN_REKEY_GAP: Duration = Duration::from_millis(100);
+/// A client that only receives would not notice that its NAT had moved it, so it soon asks.
+const CHECK_AFTER_DATA: Duration = Duration::from_secs(1);
+/// Easier puzzles cost less than handing them to a solver.
+const MAX_INLINE_BITS: u8 = 4;
+
+pub(crate) struct Client {
+    pub target: Arc<Target>,
+    /// It closes with its one connection.
+    pub dedicated: bool,
+    pub(super) min_first_packet: usize,
+    pub(super) first_id: TunnelId,
+    pub(super) ephemeral: [u8; 32],
+    /// The slot that a new tunnel would name now, so that rekeys name it too.
+    pub(super) slot: u8,
+    knock: KnockKey,
+    /// The server is known to have opened the tunnel.
+    pub(super) opened: bool,
+    pub(super) rekey_wanted: bool,
+    announce_at: Time,
+    keepalive_at: Time,
+    /// When the first packet that is still unanswered left.
+    pub(super) silent_since: Option<Time>,
+    pub(super) probe: Option<Probe>,
+    pub(super) probe_not_before: Time,
+    pub(super) gate_puzzle: GatePuzzle,
+    solving_toll: bool,
+    solution: Option<Solution>,
+    solution_due: bool,
+}
+
+impl Client {
+    pub fn open(
+        cx: &mut Context,
+        key: TunnelKey,
+        target: Arc<Target>,
+        known: &Known,
+        path: Path,
+        dedicated: bool,
+    ) -> Result<Tunnel, Failure> {
+        let record = &known.record;
+        let mut versions = [cx.config.preferred_version].into_iter().chain(Version::ALL);
+        let version = versions.find(|version| record.versions & version.bit() != 0);
+        let version = version.ok_or(Failure::Incompatible)?;
+        let (secret, client_key) = cx.key_pair();
+        let shared = agree(&secret, &record.ephemeral).ok_or(Failure::Incompatible)?;
+        let first =
+            ChainKey::first(&shared, &client_key, &record.ephemeral, &target.identity, version);
+        let first_id = TunnelId::of(&client_key);
+        if !cx.claim(first_id.at(Role::Client), Owner::Tunnel(key), path.remote) {
+            return Err(Failure::LocalLimit("tunnel IDs"));
+        }
+        let erase_at = cx.now + cx.config.erasure_window();
+        let keys = KeyChain::new(Role::Client, version, &first, client_key, cx.now, erase_at);
+        let client = Self {
+            knock: KnockKey::of(&target.identity),
+            target,
+            dedicated,
+            min_first_packet: record.min_first_packet.into(),
+            first_id,
+            ephemeral: record.ephemeral,
+            slot: record.slot,
+            opened: false,
+            rekey_wanted: false,
+            announce_at: cx.now + ANNOUNCE_AFTER,
+            keepalive_at: cx.now + cx.config.keepalive_interval,
+            silent_since: None,
+            probe: None,
+            probe_not_before: Time::ZERO,
+            gate_puzzle: GatePuzzle::default(),
+            solving_toll: false,
+            solution: None,
+            solution_due: false,
+        };
+        let link = Link::new(cx, key, keys, &first, Paths::trusted(path), known.rtt);
+        Ok(Tunnel::new(link, Side::Client(Box::new(client))))
+    }
+
+    pub(super) fn first_fields(
+        &self,
+        version: Version,
+        current: &Generation,
+    ) -> (FirstFields, KnockKey) {
+        let solution = self.gate_puzzle.solution.filter(|_| current.number == 0);
+        let key = current.client_key;
+        (FirstFields { version: version as u8, slot: self.slot, key, solution }, self.knock)
+    }
+
+    pub(super) fn on_packet(&mut self, cx: &mut Context, arrival: Arrival) {
+        self.opened = true;
+        if arrival.opened_by == OpenedBy::Current {
+            self.silent_since = None;
+            self.gate_puzzle.too_hard = None;
+            self.stop_probing(cx);
+        }
+    }
+
+    pub(super) fn on_data(&mut self, link: &mut Link, cx: &mut Context) -> Result<(), Reject> {
+        self.keepalive_at = cx.now + CHECK_AFTER_DATA.min(cx.config.keepalive_interval);
+        while let Some(id) = link.connections.unread.pop_first() {
+            let key = link.connections.live[&id];
+            if id == CONTROL {
+                while let Some((_, body)) = link.connections.next_control(cx, key, &[GIVE_CERT])? {
+                    let fresh = FreshRecord::read(Reader(&body))?;
+                    let (peer, rtt) = (link.paths.peer(), link.recovery.rtt.smoothed);
+                    let known = cx.records.learn(cx.now, self.target.identity, fresh, peer, rtt)?;
+                    self.slot = known.record.slot;
+                }
+                continue;
+            }
+            match link.connections.next_control(cx, key, &[ACCEPT]) {
+                Ok(None) => {}
+                Ok(Some(_)) => {
+                    cx.connections[key].stage = Stage::Open;
+                    cx.notify(key);
+                }
+                Err(_) => link.connections.reset_malformed(cx, key),
+            }
+        }
+        Ok(())
+    }
+
+    /// A puzzle inside the tunnel. The server repeats it until it has the solution.
+    pub(super) fn on_toll(&mut self, link: &Link, cx: &mut Context, puzzle: Puzzle) {
+        if self.solution.is_some_and(|solution| solution.puzzle() == puzzle) {
+            self.solution_due = true;
+        } else if puzzle.bits <= MAX_INLINE_BITS {
+            self.send_solution(puzzle.solve());
+        } else if puzzle.bits > cx.config.max_puzzle_bits {
+            self.gate_puzzle.too_hard = Some(puzzle.bits);
+        } else if !std::mem::replace(&mut self.solving_toll, true) {
+            let job = PuzzleJob { puzzle, owner: link.owner(), posed_for: None };
+            cx.events.push_back(Event::Solve(job));
+        }
+    }
+
+    pub(super) fn on_toll_solved(&mut self, solution: Option<Solution>) {
+        self.solving_toll = false;
+        self.send_solution(solution);
+    }
+
+    fn send_solution(&mut self, solution: Option<Solution>) {
+        if solution.is_some() {
+            (self.solution, self.solution_due) = (solution, true);
+        }
+    }
+
+    pub(super) fn has_frames(&self, link: &Link) -> bool {
+        self.solution_due || link.keys.announced.iter().any(|held| held.progress == Progress::Due)
+    }
+
+    /// Starts a packet that wants an acknowledgment. A client's packets always have room for these.
+    pub(super) fn write_frames(&mut self, link: &mut Link, cx: &Context, out: &mut Writer) {
+        self.silent_since.get_or_insert(cx.now);
+        if let Some(solution) = self.solution.filter(|_| std::mem::take(&mut self.solution_due)) {
+            Frame::Solution(solution.secret).write(out);
+            link.recovery.carry(Item::Solution);
+        }
+        for held in link.keys.announced.iter_mut().filter(|held| held.progress == Progress::Due) {
+            held.progress = Progress::Sent;
+            Frame::NextTid(held.announcement).write(out);
+            link.recovery.carry(Item::NextTid { generation: held.announcement.generation });
+        }
+    }
+
+    pub(super) fn on_outcome(&mut self, link: &mut Link, outcome: Outcome) {
+        let (generation, progress) = match outcome {
+            Outcome::Lost(Item::Solution) => return self.solution_due = true,
+            Outcome::Lost(Item::NextTid { generation }) => (generation, Progress::Due),
+            Outcome::Acknowledged(Item::NextTid { generation }) => (generation, Progress::Accepted),
+            _ => return,
+        };
+        if let Some(held) = link.keys.find_announced(generation)
+            && held.progress != Progress::Accepted
+        {
+            held.progress = progress;
+        }
+    }
+
+    fn closes_at(&self, link: &Link, cx: &Context) -> Time {
+        let Some(idle_since) = link.connections.idle_since() else {
+            return self.silent_since.map_or(Time::NEVER, |since| since + cx.config.peer_timeout);
+        };
+        let owes_resets = !link.connections.resets_unacknowledged.is_empty();
+        match (self.opened && link.keys.current.is_some() && !self.dedicated, owes_resets) {
+            (true, _) => idle_since + cx.config.idle_timeout,
+            (false, true) => idle_since + cx.config.connect_timeout,
+            (false, false) => idle_since,
+        }
+    }
+
+    /// `NEVER` while a rekey waits for the server to accept an announcement.
+    fn rekey_at(&self, link: &Link, cx: &Context) -> Time {
+        let ready = link.keys.announced.iter().any(|held| held.progress == Progress::Accepted);
+        match &link.keys.current {
+            _ if !ready => Time::NEVER,
+            None => Time::ZERO,
+            Some(current) if self.rekey_wanted => current.started + MIN_REKEY_GAP,
+            Some(current) => current.started + cx.config.rekey_interval,
+        }
+    }
+
+    fn announces_at(&self, link: &Link) -> Time {
+        let wanted = self.opened && link.keys.announced.len() < IDS_AHEAD;
+        if wanted { self.announce_at } else { Time::NEVER }
+    }
+
+    pub(super) fn rekey(&mut self, link: &mut Link, cx: &mut Context) {
+        let was_stranded = link.keys.current.is_none();
+        if link.keys.advance(cx) {
+            // Something must go out under the new key before the server follows.
+            (self.rekey_wanted, link.ping_due) = (false, true);
+            if was_stranded {
+                link.recovery.resend_all(cx.now, &mut cx.outcomes);
+            }
+        }
+    }
+
+    pub(super) fn advance(&mut self, link: &mut Link, cx: &mut Context) {
+        link.connections.sweep(cx, self.gate_puzzle.too_hard);
+        if cx.now >= self.rekey_at(link, cx) {
+            self.rekey(link, cx);
+        }
+        if cx.now >= self.closes_at(link, cx) {
+            return link.close("the server stopped answering");
+        }
+        if self.rekey_wanted && link.keys.announced.is_empty() && link.keys.earliest() == 0 {
+            self.announce_at = self.announce_at.min(cx.now);
+        }
+        while cx.now >= self.announces_at(link) {
+            if !link.keys.announce(cx, link.owner(), link.paths.peer()) {
+                self.announce_at = cx.now + ANNOUNCE_AFTER;
+            }
+        }
+        if cx.now >= self.keepalive_at {
+            link.ping_due |= link.connections.count() > 0;
+            self.keepalive_at = cx.now + cx.config.keepalive_interval;
+        }
+        self.start_probe_if_due(link, cx);
+    }
+
+    pub(super) fn deadline(&self, link: &Link, cx: &Context) -> Time {
+        let timers = [
+            link.connections.sweep_at,
+            self.closes_at(link, cx),
+            self.rekey_at(link, cx),
+            self.announces_at(link),
+            self.keepalive_at,
+            self.probe_at(link),
+        ];
+        timers.into_iter().fold(Time::NEVER, Time::min)
+    }
+}

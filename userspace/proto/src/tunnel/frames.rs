@@ -1,0 +1,212 @@
+//! The frames that belong to connections: reading them, writing them, and their fate.
+
+use super::connections::{CONTROL, Connections};
+use crate::connection::Stage;
+use crate::context::{Context, Reject};
+use crate::transport::{Item, Outcome, Recovery};
+use crate::wire::codec::Writer;
+use crate::wire::frame::{Frame, MAX_SMALL_FRAME, data_overhead, write_data};
+use crate::wire::header::Role;
+use crate::wire::rpc::CRITICAL;
+use crate::{ConnectionKey, Failure, ResetCode};
+
+/// With memory exhausted, a peer that acknowledges no refusals is owed no more than this many.
+const MAX_BUSY_REFUSALS: usize = 64;
+
+impl Connections {
+    /// True for an ID that the client may use and has not.
+    fn is_new(&self, id: u64) -> Result<bool, Reject> {
+        match (id == CONTROL || self.used.contains(id), self.role) {
+            (true, _) => Ok(false),
+            (false, Role::Server) if id <= self.credit => Ok(true),
+            (false, _) => Err(Reject::Violation),
+        }
+    }
+
+    pub(super) fn on_data(
+        &mut self,
+        cx: &mut Context,
+        id: u64,
+        offset: u64,
+        bytes: &[u8],
+        end: bool,
+    ) -> Result<(), Reject> {
+        let key = match self.live.get(&id) {
+            _ if id == CONTROL && end => return Err(Reject::Violation),
+            _ if id == CONTROL && !cx.memory.is_plentiful() => return Err(Reject::NotNow),
+            _ if id == CONTROL => Some(self.control(cx)),
+            Some(key) => Some(*key),
+            None if !self.is_new(id)? => None,
+            None if cx.memory.is_exhausted()
+                && self.resets_unacknowledged.len() >= MAX_BUSY_REFUSALS =>
+            {
+                return Err(Reject::NotNow);
+            }
+            None => self.create(cx, id),
+        };
+        let Some(key) = key else { return Ok(()) };
+        let connection = &mut cx.connections[key];
+        if connection.recv.on_data(&mut cx.memory, offset, bytes, end)? {
+            match connection.stage {
+                Stage::Open => cx.notify(key),
+                Stage::Offered => {}
+                _ => drop(self.unread.insert(id)),
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn on_reset(
+        &mut self,
+        cx: &mut Context,
+        id: u64,
+        code: ResetCode,
+    ) -> Result<(), Reject> {
+        if id == CONTROL {
+            return Err(Reject::Violation);
+        }
+        if self.is_new(id)? {
+            self.used.insert(id..id + 1);
+            self.closed += 1;
+        } else if let Some(&key) = self.live.get(&id) {
+            let connection = &cx.connections[key];
+            let failure = match connection.stage {
+                Stage::Requested(_) if code != ResetCode::Aborted => Failure::Refused(code),
+                _ => connection.failure_for("the other end aborted it"),
+            };
+            self.closed += 1;
+            self.detach(cx, key);
+            cx.fail(key, failure);
+        }
+        Ok(())
+    }
+
+    pub(super) fn on_window(&mut self, cx: &mut Context, id: u64, limit: u64) {
+        if let Some(&key) = self.live.get(&id) {
+            cx.connections[key].send.raise_limit(limit);
+            self.wake(cx, key);
+        }
+    }
+
+    pub(super) fn on_credit(&mut self, cx: &mut Context, highest: u64) {
+        self.credit = self.credit.max(highest);
+        self.spend_credit(cx);
+    }
+
+    /// Takes the next control RPC off a connection, past any that are unknown and not critical.
+    pub(super) fn next_control(
+        &mut self,
+        cx: &mut Context,
+        key: ConnectionKey,
+        known: &[u16],
+    ) -> Result<Option<(u16, Vec<u8>)>, Reject> {
+        let connection = &mut cx.connections[key];
+        let mut found = None;
+        while found.is_none()
+            && let Some((function, body)) = connection.reader.peek_control(&connection.recv)?
+        {
+            connection.reader.drop_control(&mut connection.recv, &mut cx.memory, &body);
+            if known.contains(&function) {
+                found = Some((function, body));
+            } else if function & CRITICAL != 0 {
+                return Err(Reject::Violation);
+            }
+        }
+        if connection.recv.grant() {
+            self.windows_due.extend(connection.id);
+        }
+        Ok(found)
+    }
+
+    pub(super) fn has_frames(&mut self, cx: &mut Context) -> bool {
+        self.next_ready(cx).is_some()
+            || !self.resets_due.is_empty()
+            || !self.windows_due.is_empty()
+            || self.credit_due().is_some()
+    }
+
+    /// The connection whose turn it is, with its ID and the offset that it would send from.
+    fn next_ready(&mut self, cx: &mut Context) -> Option<(ConnectionKey, u64, u64)> {
+        while let Some(&key) = self.ready.front() {
+            if let Some(connection) = cx.connections.get_mut(key).filter(|c| c.queued) {
+                if let (Some(id), Some(offset)) = (connection.id, connection.send.next_offset()) {
+                    return Some((key, id, offset));
+                }
+                connection.queued = false;
+            }
+            self.ready.pop_front();
+        }
+        None
+    }
+
+    pub(super) fn write_frames(&mut self, cx: &mut Context, out: &mut Writer, sent: &mut Recovery) {
+        if out.room() >= MAX_SMALL_FRAME
+            && let Some(highest) = self.credit_due()
+        {
+            (self.credit, self.credit_lost) = (highest, false);
+            Frame::Credit { highest }.write(out);
+            sent.carry(Item::Credit);
+        }
+        while out.room() >= MAX_SMALL_FRAME
+            && let Some(connection) = self.resets_due.pop_first()
+        {
+            Frame::Reset { connection, code: self.resets_unacknowledged[&connection] }.write(out);
+            sent.carry(Item::Reset { connection });
+        }
+        while out.room() >= MAX_SMALL_FRAME
+            && let Some(connection) = self.windows_due.pop_first()
+        {
+            let limit = cx.connections[self.live[&connection]].recv.limit();
+            Frame::Window { connection, limit }.write(out);
+            sent.carry(Item::Window { connection });
+        }
+        while let Some((key, id, offset)) = self.next_ready(cx)
+            && let Some(room @ 1..) = out.room().checked_sub(data_overhead(id, offset))
+        {
+            let connection = &mut cx.connections[key];
+            let segment = connection.send.take_segment(room);
+            let fill = |to: &mut [u8]| connection.send.read(offset, to);
+            write_data(out, id, offset, segment.len.into(), segment.end, fill);
+            connection.first_sent.get_or_insert(cx.now);
+            sent.carry(Item::Data { connection: id, segment });
+            self.ready.rotate_left(1);
+        }
+    }
+
+    pub(super) fn on_outcome(&mut self, cx: &mut Context, outcome: Outcome) {
+        match outcome {
+            Outcome::Acknowledged(Item::Data { connection, segment }) => {
+                let Some(&key) = self.live.get(&connection) else { return };
+                let connection = &mut cx.connections[key];
+                connection.send.on_acknowledged(&mut cx.memory, segment);
+                if (connection.wants_space && connection.send.has_much_space())
+                    || (connection.wants_flush && connection.send.is_flushed())
+                {
+                    (connection.wants_space, connection.wants_flush) = (false, false);
+                    cx.notify(key);
+                }
+                self.retire_if_finished(cx, key);
+            }
+            Outcome::Lost(Item::Data { connection, segment }) => {
+                let Some(&key) = self.live.get(&connection) else { return };
+                cx.counters.data_frames_lost += 1;
+                cx.connections[key].send.on_lost(segment);
+                self.wake(cx, key);
+            }
+            Outcome::Acknowledged(Item::Reset { connection }) => {
+                self.resets_due.remove(&connection);
+                self.closed += u64::from(self.resets_unacknowledged.remove(&connection).is_some());
+            }
+            Outcome::Lost(Item::Reset { connection })
+                if self.resets_unacknowledged.contains_key(&connection) =>
+            {
+                self.resets_due.insert(connection);
+            }
+            Outcome::Lost(Item::Window { connection }) if self.live.contains_key(&connection) => {
+                self.windows_due.insert(connection);
+            }
+            Outcome::Lost(Item::Credit) => self.credit_lost = true,
+            _ => {}
+        }
+    }
+}

@@ -1,0 +1,187 @@
+//! A tunnel: what both ends do alike is in [`Link`], the rest in [`Client`] and [`Server`].
+
+mod client;
+mod connections;
+mod frames;
+mod path;
+mod recall;
+mod receive;
+mod server;
+mod transmit;
+
+pub(crate) use client::Client;
+pub(crate) use connections::Connections;
+pub(crate) use server::Server;
+
+use crate::context::{Context, Owner, TunnelKey};
+use crate::rekey::KeyChain;
+use crate::transport::{Acks, Item, Outcome, Recovery};
+use crate::wire::schedule::{ChainKey, Handle};
+use crate::{Time, TunnelInfo};
+use path::Paths;
+use std::time::Duration;
+
+/// How a tunnel ends.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Fate {
+    /// By this end, which tells the peer.
+    Closed(&'static str),
+    /// By the peer, which had seen no connection above this ID.
+    Goodbye { highest_seen: u64 },
+    /// A probe's verdict, as of `answered`.
+    Gone { answered: Time, quiet: Duration, full: bool },
+}
+
+pub(crate) struct Link {
+    pub key: TunnelKey,
+    pub keys: KeyChain,
+    pub handle: Handle,
+    pub connections: Connections,
+    pub recovery: Recovery,
+    pub fate: Option<Fate>,
+    paths: Paths,
+    acks: Acks,
+    ping_due: bool,
+    opened_at: Time,
+    heard_at: Time,
+    garbage_repaid_at: Time,
+    bytes_sent: u64,
+    bytes_received: u64,
+}
+
+pub(crate) enum Side {
+    Client(Box<Client>),
+    Server(Server),
+}
+
+pub(crate) struct Tunnel {
+    pub link: Link,
+    pub side: Side,
+    /// Its entry in the endpoint's timers, which may be earlier than need be.
+    pub armed: Time,
+    /// It is in the endpoint's queue of tunnels with something to do.
+    pub queued: bool,
+}
+
+impl Link {
+    fn new(
+        cx: &mut Context,
+        key: TunnelKey,
+        keys: KeyChain,
+        first: &ChainKey,
+        paths: Paths,
+        rtt: Duration,
+    ) -> Self {
+        Self {
+            key,
+            handle: first.handle(),
+            connections: Connections::new(key, keys.role, first.session(), cx.now),
+            recovery: Recovery::new(rtt, paths.peer().is_ipv6(), u16::from_ne_bytes(cx.random())),
+            keys,
+            fate: None,
+            paths,
+            acks: Acks::new(),
+            ping_due: false,
+            opened_at: cx.now,
+            heard_at: cx.now,
+            garbage_repaid_at: Time::ZERO,
+            bytes_sent: 0,
+            bytes_received: 0,
+        }
+    }
+
+    fn owner(&self) -> Owner {
+        Owner::Tunnel(self.key)
+    }
+
+    pub fn close(&mut self, reason: &'static str) {
+        self.fate.get_or_insert(Fate::Closed(reason));
+    }
+}
+
+impl Tunnel {
+    fn new(link: Link, side: Side) -> Self {
+        Self { link, side, armed: Time::NEVER, queued: false }
+    }
+
+    /// Hands what loss recovery found to whatever sent it.
+    pub fn settle(&mut self, cx: &mut Context) {
+        let mut outcomes = std::mem::take(&mut cx.outcomes);
+        for outcome in outcomes.drain(..) {
+            match (outcome, &mut self.side) {
+                (Outcome::Acknowledged(Item::Report { below }), _) => {
+                    self.link.acks.on_report_arrived(below);
+                }
+                (_, Side::Client(client)) => client.on_outcome(&mut self.link, outcome),
+                (_, Side::Server(server)) => server.on_outcome(outcome),
+            }
+            self.link.connections.on_outcome(cx, outcome);
+        }
+        cx.outcomes = outcomes;
+    }
+
+    /// Does whatever is due. Every timer here moves past the present, or the tunnel ends.
+    pub fn advance(&mut self, cx: &mut Context) {
+        let link = &mut self.link;
+        if cx.now >= link.keys.deadline() {
+            link.keys.erase_expired(cx);
+        }
+        if cx.now >= link.recovery.deadline() {
+            link.recovery.on_deadline(cx.now, &mut cx.outcomes);
+        }
+        match &mut self.side {
+            Side::Client(client) => client.advance(link, cx),
+            Side::Server(server) => server.advance(link, cx),
+        }
+        self.settle(cx);
+    }
+
+    pub fn deadline(&self, cx: &Context) -> Time {
+        let link = &self.link;
+        let own = match &self.side {
+            Side::Client(client) => client.deadline(link, cx),
+            Side::Server(server) => server.deadline(link, cx),
+        };
+        // An acknowledgment that is overdue could not be sent, and waits for whatever blocks it.
+        let ack = Some(link.acks.due()).filter(|due| *due > cx.now).unwrap_or(Time::NEVER);
+        own.min(ack).min(link.keys.deadline()).min(link.recovery.deadline())
+    }
+
+    /// Gives back what a burst made the queues grow to, once the tunnel has been quiet a while.
+    pub fn shrink(&mut self, now: Time) {
+        if now - self.link.heard_at > Duration::from_millis(100) {
+            self.link.recovery.shrink();
+        }
+    }
+
+    pub fn release_ids(&mut self, cx: &mut Context) {
+        self.link.keys.release_all(cx);
+        if let Side::Client(client) = &mut self.side {
+            client.stop_probing(cx);
+        }
+    }
+
+    pub fn info(&self, now: Time) -> TunnelInfo {
+        let link = &self.link;
+        TunnelInfo {
+            role: link.keys.role,
+            id: link.keys.current.as_ref().map(|current| current.id),
+            server: match &self.side {
+                Side::Client(client) => Some(client.target.identity),
+                Side::Server(_) => None,
+            },
+            peer: link.paths.peer(),
+            validated: link.paths.validated.is_some(),
+            version: link.keys.version,
+            generation: link.keys.earliest(),
+            connections: link.connections.count(),
+            rtt: link.recovery.rtt.smoothed,
+            mtu: link.recovery.mtu(),
+            congestion_window: link.recovery.window(),
+            bytes_sent: link.bytes_sent,
+            bytes_received: link.bytes_received,
+            age: now - link.opened_at,
+            silence: now - link.heard_at,
+        }
+    }
+}

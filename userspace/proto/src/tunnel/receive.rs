@@ -1,0 +1,157 @@
+//! From an arriving packet to its frames.
+
+use super::{Fate, Side, Tunnel};
+use crate::Path;
+use crate::context::{Context, Reject};
+use crate::limits::GARBAGE_BUDGET;
+use crate::rekey::OpenedBy;
+use crate::wire::codec::Reader;
+use crate::wire::frame::Frame;
+use crate::wire::header::Header;
+
+/// An authentic packet's circumstances.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Arrival {
+    pub from: Path,
+    pub len: usize,
+    pub opened_by: OpenedBy,
+}
+
+impl Tunnel {
+    pub fn receive(&mut self, cx: &mut Context, header: &Header, from: Path, packet: &mut [u8]) {
+        if self.link.fate.is_some() {
+            cx.counters.dropped_unknown += 1;
+            return;
+        }
+        let len = packet.len();
+        match self.link.keys.open(cx, header, packet) {
+            Some((text, opened_by)) => self.on_plaintext(cx, from, len, opened_by, text),
+            None => self.on_garbage(cx, header, from),
+        }
+    }
+
+    /// Wipes `text` when done with it.
+    pub fn on_plaintext(
+        &mut self,
+        cx: &mut Context,
+        from: Path,
+        len: usize,
+        opened_by: OpenedBy,
+        text: &mut [u8],
+    ) {
+        match self.read_packet(cx, Arrival { from, len, opened_by }, Reader(text)) {
+            Ok(()) => {}
+            Err(Reject::NotNow) => cx.counters.dropped_over_cap += 1,
+            Err(Reject::Violation) => {
+                cx.counters.protocol_violations += 1;
+                self.link.close("the peer broke the protocol");
+            }
+        }
+        self.settle(cx);
+        minimalt_sodium::wipe(text);
+    }
+
+    /// Garbage from elsewhere has the gate's small budget. Garbage that bears the peer's own address
+    /// cannot be told from the peer, so the ID is throttled and left behind.
+    fn on_garbage(&mut self, cx: &mut Context, header: &Header, from: Path) {
+        cx.counters.dropped_forged += 1;
+        let link = &mut self.link;
+        let peer = link.paths.peer();
+        let Some(current) = link.keys.current.as_mut().filter(|c| c.id == header.id) else {
+            return;
+        };
+        if from.remote != peer
+            || current.throttled
+            || GARBAGE_BUDGET.take(&mut link.garbage_repaid_at, cx.now)
+        {
+            return;
+        }
+        current.throttled = true;
+        cx.counters.ids_throttled += 1;
+        cx.platform.update(header.gate_key(), peer, true);
+        self.request_rekey();
+    }
+
+    pub fn request_rekey(&mut self) {
+        match &mut self.side {
+            Side::Client(client) => client.rekey_wanted = true,
+            Side::Server(server) => server.request_rekey(),
+        }
+    }
+
+    fn read_packet(
+        &mut self,
+        cx: &mut Context,
+        arrival: Arrival,
+        mut text: Reader,
+    ) -> Result<(), Reject> {
+        let link = &mut self.link;
+        let number = text.varint()?;
+        // A new key is news whatever the number; anything else repeated must move nothing.
+        if link.acks.is_duplicate(number) && arrival.opened_by != OpenedBy::Announced {
+            cx.counters.dropped_duplicate += 1;
+            return Ok(());
+        }
+        if cx.now - link.heard_at > link.recovery.rtt.timeout() {
+            link.recovery.on_peer_returned();
+        }
+        link.heard_at = cx.now;
+        link.bytes_received += arrival.len as u64;
+        match &mut self.side {
+            Side::Client(client) => client.on_packet(cx, arrival),
+            Side::Server(server) => {
+                server.on_packet(link, cx, arrival, link.acks.is_newest(number))
+            }
+        }
+
+        let mut wants_ack = false;
+        while let Some(frame) = Frame::next(&mut text)? {
+            wants_ack |= !matches!(frame, Frame::Ack(_) | Frame::Puzzle(_) | Frame::Goodbye { .. });
+            self.on_frame(cx, arrival.from, frame)?;
+        }
+        self.link.acks.on_packet(cx.now, number, wants_ack);
+        Ok(())
+    }
+
+    fn on_frame(&mut self, cx: &mut Context, from: Path, frame: Frame) -> Result<(), Reject> {
+        let link = &mut self.link;
+        match (frame, &mut self.side) {
+            (Frame::Ping, _) => {}
+            (Frame::Ack(ack), _) => {
+                link.recovery.on_ack(cx.now, &ack, &mut cx.outcomes)?;
+                self.settle(cx);
+            }
+            (Frame::Data { connection, offset, bytes, end }, side) => {
+                link.connections.on_data(cx, connection, offset, bytes, end)?;
+                match side {
+                    Side::Client(client) => client.on_data(link, cx)?,
+                    Side::Server(server) => server.read_openings(link, cx)?,
+                }
+            }
+            (Frame::Reset { connection, code }, _) => {
+                link.connections.on_reset(cx, connection, code)?
+            }
+            (Frame::Window { connection, limit }, _) => {
+                link.connections.on_window(cx, connection, limit)
+            }
+            (Frame::Goodbye { highest_seen }, _) => {
+                link.fate.get_or_insert(Fate::Goodbye { highest_seen });
+            }
+            (Frame::Credit { highest }, Side::Client(_)) => link.connections.on_credit(cx, highest),
+            (Frame::Puzzle(puzzle), Side::Client(client)) => client.on_toll(link, cx, puzzle),
+            (Frame::RekeyNow { generation }, Side::Client(client)) => {
+                client.rekey_wanted |= generation == link.keys.earliest();
+            }
+            (Frame::Solution(secret), Side::Server(server)) => {
+                server.on_solution(link, cx, from, &secret)?
+            }
+            (Frame::NextTid(announcement), Side::Server(server)) => {
+                if link.keys.is_news(&announcement) && !server.hold(link, cx, announcement) {
+                    return Err(Reject::NotNow);
+                }
+            }
+            _ => return Err(Reject::Violation),
+        }
+        Ok(())
+    }
+}

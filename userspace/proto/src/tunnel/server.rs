@@ -1,0 +1,346 @@
+//! The end that was called: it validates addresses, checks users, and makes greedy or idle peers
+//! pay with puzzles.
+
+use super::connections::CONTROL;
+use super::path::Paths;
+use super::receive::Arrival;
+use super::{Link, Side, Tunnel};
+use crate::connection::Stage;
+use crate::context::{Context, Reject, TunnelKey};
+use crate::limits::{ANNOUNCEMENT_BUDGET, MAX_CONTROL_RPC, NEW_USER_BUDGET};
+use crate::rekey::{KeyChain, OpenedBy};
+use crate::transport::{INITIAL_RTT, Item, Outcome};
+use crate::users::Claim;
+use crate::wire::codec::Writer;
+use crate::wire::frame::{Announcement, Frame, MAX_SMALL_FRAME};
+use crate::wire::probe::{Question, Verdict};
+use crate::wire::puzzle::Solution;
+use crate::wire::rpc::{CREATE, CREATE_AUTH, Create, GIVE_CERT};
+use crate::wire::schedule::ChainKey;
+use crate::{ConnectionKey, Event, Failure, Incoming, Path, ResetCode, Time};
+
+/// A puzzle inside the tunnel (§5.7), repeated until it is solved.
+struct Toll {
+    solution: Solution,
+    posed: Time,
+    due: bool,
+    /// New connections wait for it. Otherwise it only asks whether an idle peer is there.
+    blocking: bool,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum RekeyRequest {
+    None,
+    Due,
+    Sent,
+}
+
+pub(crate) struct Server {
+    ever_validated: bool,
+    /// The newest ephemeral key that the client is known to have.
+    key_serial: u64,
+    rekey: RekeyRequest,
+    toll: Option<Box<Toll>>,
+    announcements_repaid_at: Time,
+    connections_repaid_at: Time,
+    users_repaid_at: Time,
+}
+
+impl Server {
+    /// The first packet has authenticated, and its ID is claimed.
+    pub fn accept(
+        cx: &mut Context,
+        key: TunnelKey,
+        keys: KeyChain,
+        first: &ChainKey,
+        from: Path,
+        key_serial: u64,
+    ) -> Tunnel {
+        let server = Self {
+            ever_validated: false,
+            key_serial,
+            rekey: RekeyRequest::None,
+            toll: None,
+            announcements_repaid_at: Time::ZERO,
+            connections_repaid_at: Time::ZERO,
+            users_repaid_at: Time::ZERO,
+        };
+        let paths = Paths::unproved(cx, from);
+        Tunnel::new(Link::new(cx, key, keys, first, paths, INITIAL_RTT), Side::Server(server))
+    }
+
+    pub(super) fn on_packet(
+        &mut self,
+        link: &mut Link,
+        cx: &mut Context,
+        arrival: Arrival,
+        newest: bool,
+    ) {
+        if arrival.opened_by == OpenedBy::Announced {
+            self.rekey = RekeyRequest::None;
+            // The new ID must never go to the old address, or an observer could link the two.
+            if link.paths.active().0 != arrival.from {
+                cx.counters.moves += 1;
+                link.paths = Paths::unproved(cx, arrival.from);
+                link.recovery.on_new_path(cx.now, arrival.from.remote.is_ipv6(), &mut cx.outcomes);
+                link.keys.follow(cx, arrival.from.remote);
+            }
+        }
+        let peer = link.paths.peer();
+        link.paths.on_packet(cx, arrival.from, arrival.len, newest);
+        if link.paths.peer() != peer {
+            link.keys.follow(cx, link.paths.peer());
+        }
+        if self.key_serial < cx.key_serial && link.paths.validated.is_some() {
+            self.push_record(link, cx);
+        }
+    }
+
+    fn push_record(&mut self, link: &mut Link, cx: &mut Context) {
+        let Some(keys) = cx.platform.host_keys().filter(|_| cx.memory.is_plentiful()) else {
+            return;
+        };
+        let (key, record) = (link.connections.control(cx), keys.record(cx.now));
+        let mut body = vec![0; 8 + record.signed.len()];
+        let len = record.write(&mut Writer::new(&mut body)).written();
+        let control = &mut cx.connections[key];
+        if control.send.space() > MAX_CONTROL_RPC {
+            control.write_control(&mut cx.memory, GIVE_CERT, &body[..len]);
+            link.connections.wake(cx, key);
+        }
+        self.key_serial = keys.serial();
+    }
+
+    pub(super) fn on_solution(
+        &mut self,
+        link: &mut Link,
+        cx: &mut Context,
+        from: Path,
+        secret: &[u8; 16],
+    ) -> Result<(), Reject> {
+        let before = link.paths.validated;
+        if link.paths.validate(from, secret) {
+            self.ever_validated = true;
+            if let Some(before) = before {
+                self.follow_unaware_move(link, cx, before, from);
+            }
+        } else if self
+            .toll
+            .take_if(|toll| minimalt_sodium::equal(&toll.solution.secret, secret))
+            .is_some()
+        {
+            (self.connections_repaid_at, self.users_repaid_at) = (Time::ZERO, Time::ZERO);
+            link.connections.last_busy = cx.now;
+            self.read_openings(link, cx)?;
+        }
+        Ok(())
+    }
+
+    /// A NAT has moved the client, which still uses the ID that was seen at its old address.
+    fn follow_unaware_move(&mut self, link: &mut Link, cx: &mut Context, old: Path, new: Path) {
+        cx.counters.moves += 1;
+        if old.remote.ip() == new.remote.ip() {
+            link.recovery.resend_all(cx.now, &mut cx.outcomes);
+        } else {
+            link.recovery.on_new_path(cx.now, new.remote.is_ipv6(), &mut cx.outcomes);
+        }
+        link.keys.follow(cx, new.remote);
+        self.request_rekey();
+    }
+
+    /// Turns whole create RPCs into events, for as long as the peer's budgets last.
+    pub(super) fn read_openings(
+        &mut self,
+        link: &mut Link,
+        cx: &mut Context,
+    ) -> Result<(), Reject> {
+        while !self.toll.as_ref().is_some_and(|toll| toll.blocking)
+            && let Some(id) = link.connections.unread.pop_first()
+        {
+            let key = link.connections.live[&id];
+            if id == CONTROL {
+                link.connections.next_control(cx, key, &[])?;
+                continue;
+            }
+            let rpc = link.connections.next_control(cx, key, &[CREATE, CREATE_AUTH]);
+            match rpc.map(|rpc| rpc.map(|(function, body)| Create::parse(function, &body))) {
+                Ok(None) => {}
+                Ok(Some(Ok(create))) => self.on_create(link, cx, key, create),
+                _ => link.connections.reset_malformed(cx, key),
+            }
+        }
+        Ok(())
+    }
+
+    fn on_create(&mut self, link: &mut Link, cx: &mut Context, key: ConnectionKey, create: Create) {
+        let session = cx.connections[key].session;
+        let mut within_budget =
+            cx.config.connection_budget.take(&mut self.connections_repaid_at, cx.now);
+        let mut refusal = cx.draining.then_some(ResetCode::Busy);
+        if let Some((user, proof)) = create.user {
+            let verified = cx.platform.host_keys().is_some_and(|keys| {
+                let claim = Claim {
+                    user,
+                    server: keys.identity(),
+                    session: &session,
+                    service: &create.service,
+                };
+                within_budget &= cx.users.knows(user, claim.server)
+                    || NEW_USER_BUDGET.take(&mut self.users_repaid_at, cx.now);
+                cx.users.verify(&claim, &keys.long_term, &proof)
+            });
+            refusal = refusal.or((!verified).then_some(ResetCode::BadAuthenticator));
+        }
+        if !within_budget {
+            self.pose(cx, cx.config.toll_bits, true);
+        }
+        if let Some(code) = refusal {
+            return link.connections.reset(cx, key, code, Failure::Refused(code));
+        }
+        let connection = &mut cx.connections[key];
+        (connection.stage, connection.held) = (Stage::Offered, true);
+        cx.counters.connections_opened += 1;
+        cx.events.push_back(Event::Incoming(Incoming {
+            connection: key,
+            service: create.service,
+            user: create.user.map(|(user, _)| user),
+            peer: link.paths.peer(),
+            session,
+        }));
+    }
+
+    fn pose(&mut self, cx: &mut Context, bits: u8, blocking: bool) {
+        let solution = Solution { bits, time: 0, secret: cx.random() };
+        self.toll = Some(Box::new(Toll { solution, posed: cx.now, due: true, blocking }));
+        cx.counters.tolls_posed += 1;
+    }
+
+    /// Takes a new announcement, within the budget for rekeys.
+    pub(super) fn hold(
+        &mut self,
+        link: &mut Link,
+        cx: &mut Context,
+        announcement: Announcement,
+    ) -> bool {
+        ANNOUNCEMENT_BUDGET.take(&mut self.announcements_repaid_at, cx.now)
+            && link.keys.hold(cx, announcement, link.owner(), link.paths.peer())
+    }
+
+    /// A probe about this tunnel. A replay of it changes nothing.
+    pub fn on_question(
+        &mut self,
+        link: &mut Link,
+        cx: &mut Context,
+        question: &Question,
+    ) -> Verdict {
+        link.keys.erase_expired(cx);
+        link.keys.skip_to(cx, question.generation);
+        let held = question.announcement.filter(|announcement| {
+            link.keys.find_announced(announcement.generation).is_some()
+                || (link.keys.is_news(announcement) && self.hold(link, cx, *announcement))
+        });
+        Verdict::Alive {
+            floor: link.keys.earliest(),
+            accepted: held.map_or(0, |held| held.generation),
+        }
+    }
+
+    pub(super) fn request_rekey(&mut self) {
+        self.rekey = RekeyRequest::Due;
+    }
+
+    pub(super) fn has_frames(&self) -> bool {
+        self.rekey == RekeyRequest::Due || self.toll.as_ref().is_some_and(|toll| toll.due)
+    }
+
+    pub(super) fn write_frames(&mut self, link: &mut Link, out: &mut Writer) {
+        if self.rekey == RekeyRequest::Due && out.room() >= MAX_SMALL_FRAME {
+            self.rekey = RekeyRequest::Sent;
+            Frame::RekeyNow { generation: link.keys.earliest() }.write(out);
+            link.recovery.carry(Item::RekeyNow);
+        }
+        if let Some(toll) =
+            self.toll.as_mut().filter(|toll| toll.due && out.room() >= MAX_SMALL_FRAME)
+        {
+            toll.due = false;
+            Frame::Puzzle(toll.solution.puzzle()).write(out);
+            // A puzzle alone asks for no acknowledgment.
+            Frame::Ping.write(out);
+            link.recovery.carry(Item::Puzzle);
+        }
+    }
+
+    pub(super) fn on_outcome(&mut self, outcome: Outcome) {
+        match (outcome, &mut self.toll) {
+            (Outcome::Lost(Item::RekeyNow), _) if self.rekey == RekeyRequest::Sent => {
+                self.request_rekey()
+            }
+            (Outcome::Lost(Item::Puzzle), Some(toll)) => toll.due = true,
+            _ => {}
+        }
+    }
+
+    /// Early enough that the two generations announced ahead can each run before their deadlines.
+    fn rekey_at(&self, link: &Link, cx: &Context) -> Time {
+        let Some(current) = link.keys.current.as_ref().filter(|_| self.rekey == RekeyRequest::None)
+        else {
+            return Time::NEVER;
+        };
+        current.started + cx.config.rekey_interval.min((current.erase_at - current.started) / 3)
+    }
+
+    /// Later than a client closes its own idle tunnel.
+    fn liveness_check_at(&self, link: &Link, cx: &Context) -> Time {
+        let idle_since = link.connections.idle_since().filter(|_| self.toll.is_none());
+        idle_since.map_or(Time::NEVER, |since| since + cx.config.idle_timeout * 5 / 4)
+    }
+
+    fn toll_expires_at(&self, cx: &Context) -> Time {
+        self.toll.as_ref().map_or(Time::NEVER, |toll| toll.posed + cx.config.connect_timeout)
+    }
+
+    fn closes_at(&self, link: &Link, cx: &Context) -> Time {
+        if self.ever_validated {
+            link.heard_at + cx.config.peer_timeout
+        } else {
+            link.opened_at + cx.config.connect_timeout
+        }
+    }
+
+    pub(super) fn advance(&mut self, link: &mut Link, cx: &mut Context) {
+        link.connections.sweep(cx, None);
+        if cx.now >= self.closes_at(link, cx) {
+            cx.counters.never_validated += u64::from(!self.ever_validated);
+            link.close("the client stopped answering");
+        }
+        if cx.now >= self.rekey_at(link, cx) {
+            self.request_rekey();
+        }
+        if cx.now >= self.liveness_check_at(link, cx) {
+            // Holding idle tunnels open costs work once they are scarce.
+            let crowded = cx.tunnel_count > cx.config.max_tunnels * 3 / 4;
+            self.pose(cx, if crowded { cx.config.toll_bits } else { 0 }, false);
+        }
+        if cx.now >= self.toll_expires_at(cx) {
+            match self.toll.take() {
+                _ if link.connections.count() == 0 => {
+                    cx.counters.idle_collected += 1;
+                    link.close("it was idle");
+                }
+                Some(toll) if toll.blocking => self.pose(cx, toll.solution.bits, true),
+                _ => {}
+            }
+        }
+    }
+
+    pub(super) fn deadline(&self, link: &Link, cx: &Context) -> Time {
+        let timers = [
+            link.connections.sweep_at,
+            self.closes_at(link, cx),
+            self.rekey_at(link, cx),
+            self.liveness_check_at(link, cx),
+            self.toll_expires_at(cx),
+        ];
+        timers.into_iter().fold(Time::NEVER, Time::min)
+    }
+}

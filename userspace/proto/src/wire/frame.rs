@@ -1,0 +1,216 @@
+//! The elements inside a tunnel's box. They are unordered, and harmless when repeated.
+
+use super::Malformed;
+use super::codec::{ELEMENT_HEADER, MAX_VARINT, Reader, Writer, skip_unknown, varint_len};
+use super::header::ClientKey;
+use super::puzzle::Puzzle;
+use super::rpc::ResetCode;
+use crate::limits::MAX_ACK_RANGES;
+use std::ops::Range;
+use std::time::Duration;
+
+const PING: u8 = 1;
+const ACK: u8 = 2;
+const DATA: u8 = 3;
+const CLOSE: u8 = 4;
+const RESET: u8 = 5;
+const WINDOW: u8 = 6;
+const CREDIT: u8 = 7;
+const PUZZLE: u8 = 8;
+const SOLUTION: u8 = 9;
+const NEXT_TID: u8 = 10;
+const REKEY_NOW: u8 = 11;
+const GOODBYE: u8 = 12;
+
+/// No frame is longer, but for data and acknowledgments.
+pub const MAX_SMALL_FRAME: usize = ELEMENT_HEADER + 8 + 32;
+
+/// The key whose hash will be the tunnel's ID in a later generation.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Announcement {
+    pub generation: u64,
+    pub key: ClientKey,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Frame<'a> {
+    Ping,
+    Ack(Ack<'a>),
+    Data { connection: u64, offset: u64, bytes: &'a [u8], end: bool },
+    Reset { connection: u64, code: ResetCode },
+    Window { connection: u64, limit: u64 },
+    Credit { highest: u64 },
+    Puzzle(Puzzle),
+    Solution([u8; 16]),
+    NextTid(Announcement),
+    RekeyNow { generation: u64 },
+    Goodbye { highest_seen: u64 },
+}
+
+impl<'a> Frame<'a> {
+    /// Bytes after a frame's last field are ignored, so that frames can grow.
+    pub fn next(frames: &mut Reader<'a>) -> Result<Option<Self>, Malformed> {
+        while let Some((kind, mut body)) = frames.element()? {
+            return Ok(Some(match kind {
+                PING => Self::Ping,
+                ACK => Self::Ack(Ack::parse(body)?),
+                DATA | CLOSE => {
+                    let (connection, offset) = (body.varint()?, body.varint()?);
+                    Self::Data { connection, offset, bytes: body.0, end: kind == CLOSE }
+                }
+                RESET => {
+                    let connection = body.varint()?;
+                    Self::Reset { connection, code: ResetCode::from_wire(body.byte()?) }
+                }
+                WINDOW => Self::Window { connection: body.varint()?, limit: body.varint()? },
+                CREDIT => Self::Credit { highest: body.varint()? },
+                PUZZLE => Self::Puzzle(Puzzle {
+                    bits: body.byte()?,
+                    time: 0,
+                    masked: body.array()?,
+                    digest: body.array()?,
+                }),
+                SOLUTION => Self::Solution(body.array()?),
+                NEXT_TID => Self::NextTid(Announcement::read(&mut body)?),
+                REKEY_NOW => Self::RekeyNow { generation: body.varint()? },
+                GOODBYE => Self::Goodbye { highest_seen: body.varint()? },
+                unknown => {
+                    skip_unknown(unknown)?;
+                    continue;
+                }
+            }));
+        }
+        Ok(None)
+    }
+
+    pub fn write(&self, out: &mut Writer) {
+        match *self {
+            Self::Ping => out.element(PING, |body| body),
+            Self::Ack(ack) => out.element(ACK, |body| {
+                body.varint(ack.delay.as_micros() as u64).varint(ack.largest).bytes(ack.runs.0)
+            }),
+            Self::Data { connection, offset, bytes, end } => {
+                write_data(out, connection, offset, bytes.len(), end, |to| {
+                    to.copy_from_slice(bytes)
+                })
+            }
+            Self::Reset { connection, code } => {
+                out.element(RESET, |body| body.varint(connection).bytes(&[code as u8]));
+            }
+            Self::Window { connection, limit } => {
+                out.element(WINDOW, |body| body.varint(connection).varint(limit));
+            }
+            Self::Credit { highest } => out.element(CREDIT, |body| body.varint(highest)),
+            Self::Puzzle(puzzle) => out.element(PUZZLE, |body| {
+                body.bytes(&[puzzle.bits]).bytes(&puzzle.masked).bytes(&puzzle.digest)
+            }),
+            Self::Solution(secret) => out.element(SOLUTION, |body| body.bytes(&secret)),
+            Self::NextTid(next) => out.element(NEXT_TID, |body| next.write(body)),
+            Self::RekeyNow { generation } => out.element(REKEY_NOW, |body| body.varint(generation)),
+            Self::Goodbye { highest_seen } => {
+                out.element(GOODBYE, |body| body.varint(highest_seen))
+            }
+        }
+    }
+}
+
+impl Announcement {
+    pub(super) fn read(body: &mut Reader) -> Result<Self, Malformed> {
+        Ok(Self { generation: body.varint()?, key: ClientKey(body.array()?) })
+    }
+
+    pub(super) fn write<'w, 'b>(&self, body: &'w mut Writer<'b>) -> &'w mut Writer<'b> {
+        body.varint(self.generation).bytes(&self.key.0)
+    }
+}
+
+pub fn data_overhead(connection: u64, offset: u64) -> usize {
+    ELEMENT_HEADER + varint_len(connection) + varint_len(offset)
+}
+
+/// Lets `fill` copy straight from a send buffer into the packet.
+pub fn write_data(
+    out: &mut Writer,
+    connection: u64,
+    offset: u64,
+    len: usize,
+    end: bool,
+    fill: impl FnOnce(&mut [u8]),
+) {
+    out.element(if end { CLOSE } else { DATA }, |body| {
+        fill(body.varint(connection).varint(offset).space(len));
+        body
+    });
+}
+
+/// Received packet numbers: from the largest down, lengths of runs received and missing in turn.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Ack<'a> {
+    pub delay: Duration,
+    pub largest: u64,
+    runs: Reader<'a>,
+}
+
+impl<'a> Ack<'a> {
+    /// Room for a frame with one range.
+    pub const MIN_ROOM: usize = ELEMENT_HEADER + 3 * 8;
+
+    fn parse(mut body: Reader<'a>) -> Result<Self, Malformed> {
+        let (delay, largest) = (Duration::from_micros(body.varint()?), body.varint()?);
+        let (mut runs, mut below, mut count) = (body, largest + 1, 0);
+        while !runs.0.is_empty() {
+            below = below.checked_sub(runs.varint()? + 1).ok_or(Malformed)?;
+            count += 1;
+        }
+        let well_formed = count % 2 == 1 && count < 2 * MAX_ACK_RANGES && largest < MAX_VARINT;
+        well_formed.then_some(Self { delay, largest, runs: body }).ok_or(Malformed)
+    }
+
+    /// From the highest to the lowest.
+    pub fn ranges(&self) -> impl Iterator<Item = Range<u64>> {
+        let (mut runs, mut below) = (self.runs, self.largest + 1);
+        let every_run = std::iter::from_fn(move || {
+            let end = below;
+            below -= runs.varint().ok()? + 1;
+            Some(below..end)
+        });
+        every_run.step_by(2)
+    }
+
+    /// Writes as many of the ranges, highest first, as fit. There must be at least one.
+    pub fn write(out: &mut Writer, delay: Duration, ranges: impl Iterator<Item = Range<u64>>) {
+        out.element(ACK, |body| {
+            let mut above = None;
+            for range in ranges.take(MAX_ACK_RANGES) {
+                match above {
+                    None => body.varint(delay.as_micros() as u64).varint(range.end - 1),
+                    Some(_) if body.room() < 16 => break,
+                    Some(above) => body.varint(above - range.end - 1),
+                };
+                body.varint(range.end - range.start - 1);
+                above = Some(range.start);
+            }
+            body
+        });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn acknowledged_ranges_read_back() {
+        let ranges = [900..1000, 898..899, 0..70];
+        let mut buffer = [0; 100];
+        Ack::write(&mut Writer::new(&mut buffer), Duration::ZERO, ranges.iter().cloned());
+        let Ok(Some(Frame::Ack(ack))) = Frame::next(&mut Reader(&buffer)) else { panic!() };
+        assert!(ack.ranges().eq(ranges));
+    }
+
+    #[test]
+    fn unknown_frames_are_skipped_unless_critical() {
+        assert_eq!(Frame::next(&mut Reader(&[0x55, 0, 1, 9, PING, 0, 0])), Ok(Some(Frame::Ping)));
+        assert_eq!(Frame::next(&mut Reader(&[0xd5, 0, 1, 9, PING, 0, 0])), Err(Malformed));
+    }
+}

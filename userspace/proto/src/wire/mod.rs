@@ -1,0 +1,15 @@
+//! Byte layouts and the key schedule: all that a second implementation must match.
+
+pub mod boxing;
+pub mod codec;
+pub mod frame;
+pub mod header;
+pub mod probe;
+pub mod puzzle;
+pub mod record;
+pub mod rpc;
+pub mod schedule;
+
+/// Bytes that do not follow the specification.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Malformed;
