@@ -1,0 +1,145 @@
+/* What the gate shares with the daemon. userspace/datapath/src/maps.rs mirrors each struct. */
+#pragma once
+
+#include <linux/bpf.h>
+#include <bpf/bpf_helpers.h>
+
+#define MAX_ADDRESSES 16
+#define SOLUTION_BUCKETS 32768
+#define SOLUTION_WAYS 8
+#define SAMPLES 256
+
+/* IPv6, or IPv4 in its mapped form. */
+struct mlt_address {
+    __u8 bytes[16];
+} __attribute__((aligned(8)));
+
+struct mlt_budget {
+    __u64 cost_ns;
+    __u64 burst_ns;
+};
+
+enum mlt_puzzle_mode { PUZZLE_AUTO, PUZZLE_ALWAYS, PUZZLE_NEVER };
+
+struct mlt_config {
+    __u16 port;
+    __u8 serving;
+    __u8 puzzle_mode;
+    __u8 puzzle_bits;
+    __u8 blocking;
+    __u8 address_count;
+    __u8 workers;
+    struct mlt_budget first_budget;
+    struct mlt_budget solved_budget;
+    struct mlt_budget stray_budget;
+    struct mlt_address addresses[MAX_ADDRESSES];
+};
+
+struct mlt_secrets {
+    __u64 knock[2];
+    __u64 owner[2];
+    __u64 puzzle[2][2];
+};
+
+struct mlt_tunnel_key {
+    __u64 id;
+};
+
+struct mlt_tunnel {
+    struct mlt_address peer;
+    __u16 peer_port;
+    __u8 worker;
+    __u8 throttled;
+    __u32 zero;
+    __u64 stray_repaid_ns;
+};
+
+/* Each packet adds to exactly one of these, and a refused solution also to the last. */
+struct mlt_stats {
+    __u64 passed;
+    __u64 passed_merged;
+    __u64 steered;
+    __u64 steered_stray;
+    __u64 admitted_first;
+    __u64 puzzles_posed;
+    __u64 puzzles_solved;
+    __u64 dropped_malformed;
+    __u64 dropped_unknown;
+    __u64 dropped_knock;
+    __u64 dropped_blocked;
+    __u64 dropped_stray;
+    __u64 dropped_budget;
+    __u64 solutions_refused;
+};
+
+struct mlt_load {
+    __u64 first_repaid_ns;
+    __u64 solved_repaid_ns;
+    __u64 puzzles_until_ns;
+};
+
+/* Each way is 32 bits of time, 30 of the solution and 2 of uses. */
+struct mlt_solutions {
+    __u64 ways[SOLUTION_WAYS];
+};
+
+struct mlt_prefix {
+    __u32 length;
+    __u8 bytes[16];
+};
+
+struct mlt_sample {
+    struct mlt_address source;
+    __u64 time_ns;
+};
+
+#define ARRAY(kind, name, entries)                                                                 \
+    struct {                                                                                       \
+        __uint(type, kind);                                                                        \
+        __uint(max_entries, entries);                                                              \
+        __type(key, __u32);                                                                        \
+        __type(value, struct name);                                                                \
+    } name SEC(".maps")
+
+ARRAY(BPF_MAP_TYPE_ARRAY, mlt_config, 1);
+ARRAY(BPF_MAP_TYPE_ARRAY, mlt_secrets, 1);
+ARRAY(BPF_MAP_TYPE_ARRAY, mlt_load, 1);
+ARRAY(BPF_MAP_TYPE_ARRAY, mlt_solutions, SOLUTION_BUCKETS);
+ARRAY(BPF_MAP_TYPE_ARRAY, mlt_sample, SAMPLES);
+ARRAY(BPF_MAP_TYPE_PERCPU_ARRAY, mlt_stats, 1);
+
+/* The daemon sizes this. It is no LRU map, which would evict live tunnels. */
+struct {
+    __uint(type, BPF_MAP_TYPE_HASH);
+    __uint(map_flags, BPF_F_NO_PREALLOC);
+    __uint(max_entries, 1);
+    __type(key, struct mlt_tunnel_key);
+    __type(value, struct mlt_tunnel);
+} mlt_tunnels SEC(".maps");
+
+struct {
+    __uint(type, BPF_MAP_TYPE_LPM_TRIE);
+    __uint(map_flags, BPF_F_NO_PREALLOC);
+    __uint(max_entries, 1);
+    __type(key, struct mlt_prefix);
+    __type(value, __u8);
+} mlt_blocked SEC(".maps");
+
+struct {
+    __uint(type, BPF_MAP_TYPE_XSKMAP);
+    __uint(max_entries, 1);
+    __type(key, __u32);
+    __type(value, __u32);
+} mlt_xsks SEC(".maps");
+
+static __always_inline void *entry(void *array, __u32 index) {
+    return bpf_map_lookup_elem(array, &index);
+}
+
+static __always_inline __u64 *words(const struct mlt_address *address) {
+    return (__u64 *)address->bytes;
+}
+
+static __always_inline int same_address(const struct mlt_address *a, const struct mlt_address *b) {
+    return words(a)[1] == words(b)[1] && words(a)[0] == words(b)[0];
+}

@@ -1,0 +1,119 @@
+/* Knocks, puzzles and budgets: what decides whether a first packet may cost the daemon work. */
+#pragma once
+
+#include "parse.h"
+#include "siphash.h"
+
+#define SOLUTION_LIFETIME_MS 4000
+#define SOLUTION_USES 3
+/* The two puzzle keys take turns of 2^16 ms, and the daemon renews the one that rests. */
+#define PUZZLE_KEY_PERIOD_BITS 16
+
+/* CPUs may race on `repaid_ns`, which at worst lets a few more packets through. */
+static __always_inline int take(const struct mlt_budget *budget, __u64 *repaid_ns, __u64 now) {
+    __u64 next = *repaid_ns;
+
+    next = (next > now ? next : now) + budget->cost_ns;
+    if (next > now + budget->burst_ns)
+        return 0;
+    *repaid_ns = next;
+    return 1;
+}
+
+static __always_inline int knocks(const struct mlt_secrets *secrets,
+                                  const struct first_header *header) {
+    struct siphash hash = sip_start(secrets->knock);
+
+    sip_add(&hash, header->id);
+    sip_add(&hash, header->nonce);
+    sip_add(&hash, header->parameters);
+#pragma unroll
+    for (int i = 0; i < 4; i++)
+        sip_add(&hash, header->key[i]);
+    sip_add(&hash, header->solution[0]);
+    sip_add(&hash, header->solution[1]);
+    return sip_finish(&hash, 72) == header->knock;
+}
+
+static __always_inline __u8 first_owner(const struct mlt_secrets *secrets, __u64 id, __u8 workers) {
+    if (workers <= 1)
+        return 0;
+    struct siphash hash = sip_start(secrets->owner);
+    sip_add(&hash, id);
+    return sip_finish(&hash, 8) % workers;
+}
+
+/* The one solution that this sender can have for this difficulty and time. */
+static __always_inline void solution_for(const struct mlt_secrets *secrets,
+                                         const struct datagram *in,
+                                         const struct first_header *header, __u8 bits, __u32 time,
+                                         __u64 out[2]) {
+    struct siphash hash = sip_start_wide(secrets->puzzle[time >> PUZZLE_KEY_PERIOD_BITS & 1]);
+
+    sip_add(&hash, bpf_be64_to_cpu(header->id) & ID_MASK);
+#pragma unroll
+    for (int i = 0; i < 4; i++)
+        sip_add(&hash, header->key[i]);
+    sip_add(&hash, words(&in->source)[0]);
+    sip_add(&hash, words(&in->source)[1]);
+    sip_add(&hash, time | (__u64)bpf_ntohs(in->udp->source) << 32 | (__u64)bits << 48);
+    sip_finish_wide(&hash, 64, out);
+}
+
+/* Counts a use of a verified solution. A live entry is never evicted, or it could be used anew. */
+static __always_inline int spend(const __u64 solution[2], __u32 time, __u32 now_ms) {
+    struct mlt_solutions *bucket = entry(&mlt_solutions, solution[1] % SOLUTION_BUCKETS);
+    __u64 unused = (__u64)time << 32 | (solution[1] >> 32 & ~3ULL);
+    __u64 *vacant = NULL;
+
+    if (!bucket)
+        return 0;
+    for (int i = 0; i < SOLUTION_WAYS; i++) {
+        __u64 way = bucket->ways[i];
+
+        if ((way & ~3ULL) == unused) {
+            if ((way & 3) == SOLUTION_USES)
+                return 0;
+            bucket->ways[i] = way + 1;
+            return 1;
+        }
+        /* Signed, since another CPU may have read the clock later than this one. */
+        __s32 age = now_ms - (__u32)(way >> 32);
+        if (way == 0 || age > SOLUTION_LIFETIME_MS || age < -SOLUTION_LIFETIME_MS)
+            vacant = &bucket->ways[i];
+    }
+    if (!vacant)
+        return 0;
+    *vacant = unused + 1;
+    return 1;
+}
+
+static __always_inline int solves(const struct mlt_secrets *secrets, const struct datagram *in,
+                                  const struct first_header *header, __u32 now_ms) {
+    __u32 time = bpf_ntohl(header->time);
+    __u64 expected[2];
+
+    if (now_ms - time > SOLUTION_LIFETIME_MS)
+        return 0;
+    solution_for(secrets, in, header, header->bits, time, expected);
+    if ((expected[0] ^ header->solution[0]) | (expected[1] ^ header->solution[1]))
+        return 0;
+    return spend(expected, time, now_ms);
+}
+
+static __always_inline int pose(struct xdp_md *ctx, const struct mlt_secrets *secrets,
+                                const struct datagram *in, const struct first_header *header,
+                                __u8 bits, __u32 now_ms) {
+    __u64 id = bpf_be64_to_cpu(header->id) & ID_MASK;
+    struct puzzle_packet puzzle = {
+        .id = bpf_cpu_to_be64(id | (__u64)KIND_PUZZLE << ID_BITS),
+        .time = bpf_htonl(now_ms),
+        .bits = bits,
+    };
+
+    solution_for(secrets, in, header, bits, now_ms, puzzle.masked);
+    struct siphash hash = sip_start(puzzle.masked);
+    puzzle.digest = sip_finish(&hash, 0);
+    puzzle.masked[0] &= ~0ULL << (bits < MAX_PUZZLE_BITS ? bits : MAX_PUZZLE_BITS);
+    return reply(ctx, in->is_ipv6, &puzzle);
+}

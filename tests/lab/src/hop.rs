@@ -1,0 +1,166 @@
+//! A middle hop that delays, drops, reorders, limits and records frames. It needs no netem, and sees
+//! what tcpdump on a host with the gate would miss.
+
+use crate::Namespace;
+use anyhow::{Context, Result};
+use etherparse::{NetSlice, SlicedPacket, TransportSlice};
+use nix::sys::socket::{bind, setsockopt, sockopt};
+use socket2::{Domain, Protocol, Socket, Type};
+use std::collections::BTreeMap;
+use std::io::Read;
+use std::net::{IpAddr, SocketAddr};
+use std::os::fd::AsRawFd;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+const ETH_P_ALL: u16 = 3;
+const STOP_CHECK: Duration = Duration::from_millis(100);
+
+/// They apply in both directions, to UDP and TCP. Neighbour discovery is only delayed.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Faults {
+    pub delay: Duration,
+    /// A random extra delay, which reorders.
+    pub jitter: Duration,
+    pub loss: f32,
+    /// Bits a second, behind a queue of one round trip.
+    pub rate: Option<u64>,
+    /// Longer IP packets vanish, with no ICMP.
+    pub mtu: Option<usize>,
+    pub to_client_blocked: bool,
+}
+
+/// A UDP datagram that came to the hop, whatever became of it.
+#[derive(Debug, Clone)]
+pub struct Captured {
+    pub time: Instant,
+    pub to_server: bool,
+    pub from: SocketAddr,
+    pub to: SocketAddr,
+    pub payload: Vec<u8>,
+}
+
+#[derive(Default)]
+struct State {
+    faults: Mutex<Faults>,
+    capture: Mutex<Option<Vec<Captured>>>,
+    stopped: AtomicBool,
+}
+
+pub struct Hop {
+    state: Arc<State>,
+    _namespace: Namespace,
+}
+
+fn open(link: &str) -> Result<Socket> {
+    let socket =
+        Socket::new(Domain::PACKET, Type::RAW, Some(Protocol::from(i32::from(ETH_P_ALL.to_be()))))?;
+    let mut entries = nix::ifaddrs::getifaddrs()?.filter(|entry| entry.interface_name == link);
+    let address =
+        entries.find_map(|entry| entry.address?.as_link_addr().copied()).context("no such link")?;
+    bind(socket.as_raw_fd(), &address)?;
+    setsockopt(&socket, sockopt::RcvBufForce, &(16 << 20))?;
+    socket.set_read_timeout(Some(STOP_CHECK))?;
+    Ok(socket)
+}
+
+impl Hop {
+    /// `links` are the one towards the client, and the one towards the server.
+    pub(crate) fn start(namespace: Namespace, links: [&str; 2]) -> Result<Self> {
+        let [near, far] = namespace.enter(|| links.map(open));
+        let (near, far, state) = (near?, far?, Arc::<State>::default());
+        for (from, to, to_server) in
+            [(near.try_clone()?, far.try_clone()?, true), (far, near, false)]
+        {
+            let ((queue, queued), state) = (channel(), state.clone());
+            std::thread::spawn(move || receive(&state, &from, to_server, &queue));
+            std::thread::spawn(move || release(&queued, &to));
+        }
+        Ok(Self { state, _namespace: namespace })
+    }
+
+    pub fn set(&self, faults: Faults) {
+        *self.state.faults.lock().expect("no thread panics") = faults;
+    }
+
+    pub fn start_capture(&self) {
+        *self.state.capture.lock().expect("no thread panics") = Some(Vec::new());
+    }
+
+    /// All since [`Self::start_capture`].
+    pub fn captured(&self) -> Vec<Captured> {
+        self.state.capture.lock().expect("no thread panics").clone().unwrap_or_default()
+    }
+}
+
+impl Drop for Hop {
+    fn drop(&mut self) {
+        self.state.stopped.store(true, Ordering::Relaxed);
+    }
+}
+
+fn datagram(packet: &SlicedPacket, time: Instant, to_server: bool) -> Option<Captured> {
+    let Some(TransportSlice::Udp(udp)) = &packet.transport else { return None };
+    let (from, to): (IpAddr, IpAddr) = match packet.net.as_ref()? {
+        NetSlice::Ipv4(ip) => {
+            (ip.header().source_addr().into(), ip.header().destination_addr().into())
+        }
+        NetSlice::Ipv6(ip) => {
+            (ip.header().source_addr().into(), ip.header().destination_addr().into())
+        }
+        NetSlice::Arp(_) => return None,
+    };
+    let (from, to) = ((from, udp.source_port()).into(), (to, udp.destination_port()).into());
+    Some(Captured { time, to_server, from, to, payload: udp.payload().to_vec() })
+}
+
+fn receive(state: &State, mut from: &Socket, to_server: bool, queue: &Sender<(Instant, Vec<u8>)>) {
+    let (mut buffer, mut link_free_at) = (vec![0; 65_536], Instant::now());
+    while !state.stopped.load(Ordering::Relaxed) {
+        let Ok(len) = from.read(&mut buffer) else { continue };
+        let (frame, now, faults) =
+            (&buffer[..len], Instant::now(), *state.faults.lock().expect("no thread panics"));
+        let Ok(packet) = SlicedPacket::from_ethernet(frame) else { continue };
+        if let Some(capture) = state.capture.lock().expect("no thread panics").as_mut() {
+            capture.extend(datagram(&packet, now, to_server));
+        }
+        let mut leaves = now;
+        if matches!(packet.transport, Some(TransportSlice::Udp(_) | TransportSlice::Tcp(_))) {
+            let too_long = faults.mtu.is_some_and(|mtu| len > mtu + 14);
+            let queue_full = faults.rate.is_some() && link_free_at > now + 2 * faults.delay;
+            if too_long
+                || queue_full
+                || fastrand::f32() < faults.loss
+                || (faults.to_client_blocked && !to_server)
+            {
+                continue;
+            }
+            if let Some(rate) = faults.rate {
+                link_free_at =
+                    link_free_at.max(now) + Duration::from_secs_f64(8.0 * len as f64 / rate as f64);
+                leaves = link_free_at;
+            }
+            leaves += faults.jitter.mul_f32(fastrand::f32());
+        }
+        let _ = queue.send((leaves + faults.delay, frame.to_vec()));
+    }
+}
+
+fn release(queued: &Receiver<(Instant, Vec<u8>)>, to: &Socket) {
+    // The default slack would add 50 µs to every delay.
+    let _ = nix::sys::prctl::set_timerslack(1);
+    let mut held = BTreeMap::<(Instant, u64), Vec<u8>>::new();
+    for serial in 0.. {
+        while let Some(due) = held.first_entry().filter(|entry| entry.key().0 <= Instant::now()) {
+            let _ = to.send(&due.remove());
+        }
+        let wait = held.first_key_value().map_or(STOP_CHECK, |((at, _), _)| *at - Instant::now());
+        match queued.recv_timeout(wait) {
+            Ok((at, frame)) => drop(held.insert((at, serial), frame)),
+            Err(RecvTimeoutError::Timeout) => {}
+            Err(RecvTimeoutError::Disconnected) => return,
+        }
+    }
+}

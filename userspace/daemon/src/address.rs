@@ -1,0 +1,122 @@
+//! How users write hosts, targets and listeners.
+
+use minimalt_proto::{Identity, Target};
+use std::fmt;
+use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
+use std::path::PathBuf;
+use std::str::FromStr;
+use std::sync::Arc;
+
+pub const DEFAULT_PORT: u16 = 7400;
+
+/// `KEY@ADDRESS:PORT`.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum HostAddress {
+    Numeric(Arc<Target>),
+    Named(NamedHost),
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub struct NamedHost {
+    pub identity: Identity,
+    pub name: String,
+    pub port: u16,
+}
+
+impl FromStr for HostAddress {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let (key, place) = text.split_once('@').ok_or("a host's address is KEY@ADDRESS:PORT")?;
+        let identity =
+            key.parse().map_err(|error| format!("the key before the @ is wrong: {error}"))?;
+        let bare = || place.trim_matches(['[', ']']).parse::<IpAddr>();
+        if let Ok(mut address) =
+            place.parse().or_else(|_| bare().map(|ip| SocketAddr::new(ip, DEFAULT_PORT)))
+        {
+            address.set_ip(address.ip().to_canonical());
+            if address.port() == 0 || address.ip().is_unspecified() || address.ip().is_multicast() {
+                return Err(format!("{address} is no host's address"));
+            }
+            return Ok(Self::Numeric(Arc::new(Target { identity, addresses: vec![address] })));
+        }
+        let (name, port) = match place.rsplit_once(':') {
+            Some((name, port)) => (name, port.parse().ok().filter(|port| *port != 0)),
+            None => (place, Some(DEFAULT_PORT)),
+        };
+        let is_name = !name.is_empty()
+            && name.bytes().all(|b| b.is_ascii_alphanumeric() || b".-_".contains(&b));
+        match port.filter(|_| is_name) {
+            Some(port) => {
+                Ok(Self::Named(NamedHost { identity, name: name.to_ascii_lowercase(), port }))
+            }
+            None => {
+                Err(format!("{place:?} is not ADDRESS:PORT; an IPv6 address goes in [brackets]"))
+            }
+        }
+    }
+}
+
+/// A `TARGET` or `LISTEN`.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum StreamAddress {
+    Tcp(SocketAddr),
+    Unix(PathBuf),
+}
+
+impl FromStr for StreamAddress {
+    type Err = String;
+
+    /// A name such as `localhost` is resolved here, once, to its IPv4 address if it has one.
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text.split_once(':') {
+            Some((scheme, place)) if scheme.eq_ignore_ascii_case("tcp") => {
+                let found = place
+                    .to_socket_addrs()
+                    .map_err(|error| format!("{place:?} is not ADDRESS:PORT: {error}"))?;
+                found
+                    .min_by_key(SocketAddr::is_ipv6)
+                    .map(Self::Tcp)
+                    .ok_or(format!("{place:?} has no address"))
+            }
+            Some((scheme, path)) if scheme.eq_ignore_ascii_case("unix") && !path.is_empty() => {
+                Ok(Self::Unix(path.into()))
+            }
+            _ => Err(format!("{text:?} is neither tcp:ADDRESS:PORT nor unix:PATH")),
+        }
+    }
+}
+
+impl fmt::Display for StreamAddress {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Tcp(address) => write!(f, "tcp:{address}"),
+            Self::Unix(path) => write!(f, "unix:{}", path.display()),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn host_addresses_read_in_every_form() {
+        let parse = |place| format!("{}@{place}", Identity([1; 32])).parse::<HostAddress>();
+        for (place, address) in [
+            ("10.0.0.1:9", "10.0.0.1:9"),
+            ("10.0.0.1", "10.0.0.1:7400"),
+            ("[fd00::1]:9", "[fd00::1]:9"),
+            ("[::ffff:10.0.0.1]:9", "10.0.0.1:9"),
+        ] {
+            let Ok(HostAddress::Numeric(target)) = parse(place) else { panic!("{place}") };
+            assert_eq!(target.addresses, [address.parse().unwrap()]);
+        }
+        assert!(
+            matches!(parse("VM.example:9"), Ok(HostAddress::Named(host)) if host.name == "vm.example")
+        );
+        for bad in ["", "host:0", "host:65536", "0.0.0.0:9", "a b:9"] {
+            assert!(parse(bad).is_err(), "{bad}");
+        }
+    }
+}

@@ -1,0 +1,48 @@
+//! The commands other than `daemon`.
+
+mod bridge;
+mod inspect;
+mod relay;
+mod status;
+
+pub use bridge::connect;
+pub use inspect::{lookup, ping};
+pub use relay::{forward, serve};
+pub use status::status;
+
+use crate::config::keyfile;
+use anyhow::{Context, Result};
+use minimalt_client::Client;
+use minimalt_proto::Identity;
+use std::fmt::Display;
+use std::io::Write;
+use std::path::Path;
+
+/// Unlike `println!`, it does not panic when the reader has gone.
+fn print(line: impl Display) -> Result<()> {
+    writeln!(std::io::stdout(), "{line}").context("cannot write to standard output")
+}
+
+pub fn keygen(file: &Path) -> Result<()> {
+    print(Identity::of(&keyfile::create(file)?))
+}
+
+pub fn pubkey(file: &Path) -> Result<()> {
+    let key = keyfile::read(file)?;
+    if let Err(exposed) = keyfile::check_private(file) {
+        eprintln!("warning: {exposed}");
+    }
+    print(Identity::of(&key))
+}
+
+pub async fn rekey(client: &Client) -> Result<()> {
+    let (fields, _) = client.request(&["REKEY"]).await?;
+    print(format!("tunnels rekeying: {}", fields.get("tunnels").unwrap_or("?")))
+}
+
+/// A request that has nothing to report but success.
+pub async fn order(client: &Client, words: [&str; 2], option: Option<String>) -> Result<()> {
+    let words: Vec<_> = words.into_iter().chain(option.as_deref()).collect();
+    client.request(&words).await?;
+    Ok(())
+}

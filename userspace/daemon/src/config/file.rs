@@ -1,0 +1,186 @@
+//! The configuration file, as written. `docs/configuration.md` explains each key.
+
+use crate::address::{HostAddress, StreamAddress};
+use minimalt_datapath::{AttachMode, Preference, PuzzleMode, SendMode};
+use serde::de::Error;
+use serde::{Deserialize, Deserializer};
+use std::collections::BTreeMap;
+use std::fmt::Display;
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::str::FromStr;
+use std::time::Duration;
+
+/// A string that is parsed as it is read, so that its error has a line number.
+#[derive(Debug)]
+pub struct Parsed<T>(pub T);
+
+impl<'de, T: FromStr<Err: Display>> Deserialize<'de> for Parsed<T> {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        String::deserialize(from)?.trim().parse().map(Self).map_err(D::Error::custom)
+    }
+}
+
+/// One of a few words, in any letter case.
+pub trait Keyword: Copy + PartialEq + 'static {
+    const WORDS: &[(&str, Self)];
+
+    fn from_word(text: &str) -> Result<Self, String> {
+        let found = Self::WORDS.iter().find(|(word, _)| word.eq_ignore_ascii_case(text.trim()));
+        found.map(|(_, value)| *value).ok_or_else(|| {
+            let words: Vec<_> = Self::WORDS.iter().map(|(word, _)| *word).collect();
+            format!("{text:?} is not one of: {}", words.join(", "))
+        })
+    }
+
+    fn word(self) -> &'static str {
+        Self::WORDS.iter().find(|(_, value)| *value == self).expect("every value has a word").0
+    }
+}
+
+impl Keyword for Preference {
+    const WORDS: &[(&str, Self)] = &[("auto", Self::Auto), ("xdp", Self::Xdp), ("udp", Self::Udp)];
+}
+
+impl Keyword for PuzzleMode {
+    const WORDS: &[(&str, Self)] =
+        &[("auto", Self::Auto), ("always", Self::Always), ("never", Self::Never)];
+}
+
+impl Keyword for Option<AttachMode> {
+    const WORDS: &[(&str, Self)] = &[
+        ("auto", None),
+        ("native", Some(AttachMode::Native)),
+        ("generic", Some(AttachMode::Generic)),
+    ];
+}
+
+impl Keyword for Option<SendMode> {
+    const WORDS: &[(&str, Self)] =
+        &[("auto", None), ("xdp", Some(SendMode::Xdp)), ("udp", Some(SendMode::Udp))];
+}
+
+fn keyword<'de, D: Deserializer<'de>, T: Keyword>(from: D) -> Result<T, D::Error> {
+    T::from_word(&String::deserialize(from)?).map_err(D::Error::custom)
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+pub struct File {
+    pub format: u32,
+    pub key: Option<PathBuf>,
+    pub listen: Option<Parsed<SocketAddr>>,
+    pub interface: Option<String>,
+    #[serde(deserialize_with = "keyword")]
+    pub datapath: Preference,
+    pub socket: Option<PathBuf>,
+    pub socket_group: Option<String>,
+    pub admin_uids: Option<Vec<u32>>,
+    pub workers: Option<u8>,
+    pub versions: Vec<u8>,
+    pub max_tunnels: usize,
+    pub max_memory_mib: u32,
+    #[serde(with = "humantime_serde")]
+    pub rekey_interval: Duration,
+    #[serde(with = "humantime_serde")]
+    pub ephemeral_interval: Duration,
+    #[serde(with = "humantime_serde")]
+    pub connect_timeout: Duration,
+    #[serde(with = "humantime_serde")]
+    pub idle_timeout: Duration,
+    #[serde(with = "humantime_serde")]
+    pub peer_timeout: Duration,
+    #[serde(with = "humantime_serde")]
+    pub keepalive_interval: Duration,
+    #[serde(with = "humantime_serde")]
+    pub drain_timeout: Duration,
+    pub xdp: Xdp,
+    pub puzzle: Puzzle,
+    pub service: BTreeMap<String, Service>,
+    pub user: BTreeMap<String, User>,
+    pub host: BTreeMap<String, Host>,
+}
+
+impl Default for File {
+    fn default() -> Self {
+        let protocol = minimalt_proto::Config::default();
+        Self {
+            format: 0,
+            key: None,
+            listen: None,
+            interface: None,
+            datapath: Preference::Auto,
+            socket: None,
+            socket_group: None,
+            admin_uids: None,
+            workers: None,
+            versions: vec![0, 1],
+            max_tunnels: protocol.max_tunnels,
+            max_memory_mib: (protocol.max_memory >> 20) as u32,
+            rekey_interval: protocol.rekey_interval,
+            ephemeral_interval: protocol.ephemeral_interval,
+            connect_timeout: protocol.connect_timeout,
+            idle_timeout: protocol.idle_timeout,
+            peer_timeout: protocol.peer_timeout,
+            keepalive_interval: protocol.keepalive_interval,
+            drain_timeout: Duration::from_secs(10),
+            xdp: Xdp::default(),
+            puzzle: Puzzle::default(),
+            service: BTreeMap::new(),
+            user: BTreeMap::new(),
+            host: BTreeMap::new(),
+        }
+    }
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+pub struct Xdp {
+    #[serde(deserialize_with = "keyword")]
+    pub mode: Option<AttachMode>,
+    #[serde(deserialize_with = "keyword")]
+    pub send: Option<SendMode>,
+    pub zero_copy: bool,
+}
+
+#[derive(Debug, Clone, Copy, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+pub struct Puzzle {
+    #[serde(deserialize_with = "keyword")]
+    pub mode: PuzzleMode,
+    pub bits: u8,
+    pub max_bits: u8,
+    pub first_packets_per_second: Option<u32>,
+}
+
+impl Default for Puzzle {
+    fn default() -> Self {
+        let max_bits = minimalt_proto::Config::default().max_puzzle_bits;
+        Self { mode: PuzzleMode::Auto, bits: 10, max_bits, first_packets_per_second: None }
+    }
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Service {
+    pub to: Option<Parsed<StreamAddress>>,
+    #[serde(default)]
+    pub uids: Vec<u32>,
+    pub allow: Vec<String>,
+    #[serde(default)]
+    pub proxy_protocol: bool,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct User {
+    pub key: PathBuf,
+    pub uids: Vec<u32>,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Host {
+    pub address: Parsed<HostAddress>,
+    pub user: Option<String>,
+}

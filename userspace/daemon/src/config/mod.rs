@@ -1,0 +1,207 @@
+//! The configuration, checked, with its files read.
+
+pub mod file;
+pub mod keyfile;
+mod policy;
+pub mod text;
+
+pub(crate) use policy::Policy;
+
+use crate::address::DEFAULT_PORT;
+use anyhow::{Context, Result, anyhow, ensure};
+use file::File;
+use minimalt_datapath::{MAX_WORKERS, Options, Preference};
+use minimalt_proto::Identity;
+use minimalt_proto::wire::boxing::Version;
+use minimalt_proto::wire::header::KnockKey;
+use minimalt_proto::wire::puzzle::MAX_BITS;
+use minimalt_sodium::SigningKey;
+use std::env;
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+const SYSTEM_CONFIG: &str = "/etc/minimalt/minimalt.toml";
+const MAX_FILE: u64 = 4 << 20;
+const MAX_TUNNELS: usize = 1 << 24;
+/// The one in use, the one before it, and two announced.
+const IDS_PER_TUNNEL: usize = 4;
+/// About a third of one core's key agreements.
+const FIRST_PACKETS_PER_SECOND: u64 = 10_000;
+
+pub(crate) struct Config {
+    pub host_key: Option<SigningKey>,
+    pub versions: Vec<Version>,
+    pub datapath: Options,
+    /// Nobody expects this daemon at its port, so it may take another when it moves.
+    pub port_is_random: bool,
+    /// With the limits of the whole daemon, not yet shared among workers.
+    pub protocol: minimalt_proto::Config,
+    pub puzzle: file::Puzzle,
+    pub socket: PathBuf,
+    pub socket_group: Option<String>,
+    pub drain_timeout: Duration,
+    pub policy: Policy,
+}
+
+fn is_root() -> bool {
+    nix::unistd::geteuid().is_root()
+}
+
+fn default_path() -> Option<PathBuf> {
+    if is_root() {
+        return Some(SYSTEM_CONFIG.into());
+    }
+    let folder = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+    let base = folder("XDG_CONFIG_HOME").or_else(|| Some(folder("HOME")?.join(".config")))?;
+    Some(base.join("minimalt/minimalt.toml"))
+}
+
+/// The error names the line without quoting it, since it may be a secret key pasted by mistake.
+pub fn parse(contents: &str) -> Result<File> {
+    ensure!(!keyfile::looks_secret(contents), "this is a secret key, not a configuration");
+    toml::from_str(contents).map_err(|error| {
+        let before = error.span().and_then(|span| contents.get(..span.start)).unwrap_or_default();
+        anyhow!("line {}: {}", 1 + before.matches('\n').count(), error.message().trim_end())
+    })
+}
+
+fn read_key(path: &Path) -> Result<SigningKey> {
+    let text = path.to_string_lossy();
+    let inline = |name: &str| keyfile::looks_secret(name) || name.parse::<Identity>().is_ok();
+    ensure!(
+        path.exists() || !text.rsplit('/').next().is_some_and(inline),
+        "`key` takes the name of a key file, not a key"
+    );
+    let key = keyfile::read(path)?;
+    keyfile::check_private(path)?;
+    Ok(key)
+}
+
+impl Config {
+    /// `socket` is from the command line or the environment, and counts if the file names none.
+    pub fn load(path: Option<PathBuf>, socket: Option<PathBuf>) -> Result<Self> {
+        let Some(path) = path.or_else(|| default_path().filter(|path| path.exists())) else {
+            return Self::from_file(File::default(), Path::new("."), socket);
+        };
+        let contents = text::read(&path, MAX_FILE)?;
+        let folder = std::path::absolute(&path)?.parent().map(Path::to_owned).unwrap_or_default();
+        let config = parse(&contents).and_then(|file| Self::from_file(file, &folder, socket));
+        config.with_context(|| path.display().to_string())
+    }
+
+    fn from_file(file: File, folder: &Path, socket: Option<PathBuf>) -> Result<Self> {
+        check_ranges(&file)?;
+        let host_key = file.key.as_ref().map(|path| read_key(&folder.join(path))).transpose()?;
+        ensure!(
+            host_key.is_some() || file.service.is_empty(),
+            "a daemon needs a key to serve\n  fix: run `minimalt keygen host.key`, and set key = \"host.key\""
+        );
+        ensure!(
+            file.interface.is_some() || file.datapath != Preference::Xdp,
+            "datapath = \"xdp\" needs an interface\n  fix: set `interface`, such as \"eth0\""
+        );
+        let versions: Option<Vec<_>> =
+            file.versions.iter().map(|v| Version::from_wire(*v)).collect();
+        let versions =
+            versions.filter(|known| !known.is_empty()).context("`versions` lists 0, 1 or both")?;
+        let listen = match &file.listen {
+            Some(listen) => listen.0,
+            None => wildcard(if host_key.is_some() { DEFAULT_PORT } else { 0 }),
+        };
+        let mut protocol = minimalt_proto::Config {
+            rekey_interval: file.rekey_interval,
+            ephemeral_interval: file.ephemeral_interval,
+            connect_timeout: file.connect_timeout,
+            idle_timeout: file.idle_timeout,
+            peer_timeout: file.peer_timeout,
+            keepalive_interval: file.keepalive_interval,
+            max_tunnels: file.max_tunnels,
+            max_memory: u64::from(file.max_memory_mib) << 20,
+            max_puzzle_bits: file.puzzle.max_bits,
+            ..Default::default()
+        };
+        if !versions.contains(&protocol.preferred_version) {
+            protocol.preferred_version = versions[0];
+        }
+        // Admission is paced so that a replay set cannot fill during its key's life.
+        let sustainable =
+            protocol.max_replay_entries as u64 / (2 * file.ephemeral_interval.as_secs());
+        let first_packets = FIRST_PACKETS_PER_SECOND.min(sustainable) as u32;
+        let default_socket = || minimalt_client::user_socket().filter(|_| !is_root());
+        Ok(Self {
+            datapath: Options {
+                listen,
+                interface: file.interface.clone(),
+                preference: file.datapath,
+                attach: file.xdp.mode,
+                send: file.xdp.send,
+                zero_copy: file.xdp.zero_copy,
+                workers: file.workers,
+                knock: host_key.as_ref().map(|key| KnockKey::of(&Identity::of(key))),
+                first_packets_per_worker: file
+                    .puzzle
+                    .first_packets_per_second
+                    .unwrap_or(first_packets),
+                max_ids: (file.max_tunnels * IDS_PER_TUNNEL + minimalt_proto::limits::MAX_LOOKUPS)
+                    as u32,
+            },
+            port_is_random: listen.port() == 0 && host_key.is_none(),
+            host_key,
+            versions,
+            protocol,
+            puzzle: file.puzzle,
+            socket: (file
+                .socket
+                .as_ref()
+                .map(|path| folder.join(path))
+                .or(socket)
+                .or_else(default_socket))
+            .unwrap_or_else(|| minimalt_client::SYSTEM_SOCKET.into()),
+            socket_group: file.socket_group.clone(),
+            drain_timeout: file.drain_timeout,
+            policy: Policy::new(file, folder)?,
+        })
+    }
+}
+
+/// Both families, unless this host has no IPv6.
+fn wildcard(port: u16) -> SocketAddr {
+    match UdpSocket::bind((Ipv6Addr::UNSPECIFIED, 0)) {
+        Ok(_) => (Ipv6Addr::UNSPECIFIED, port).into(),
+        Err(_) => (Ipv4Addr::UNSPECIFIED, port).into(),
+    }
+}
+
+fn check_ranges(file: &File) -> Result<()> {
+    ensure!(file.format == 0, "this minimalt reads format 0, not {}\n  fix: upgrade", file.format);
+    let (second, day) = (Duration::from_secs(1), Duration::from_secs(86_400));
+    for (name, value, least, most) in [
+        ("rekey_interval", file.rekey_interval, second, day),
+        ("ephemeral_interval", file.ephemeral_interval, second, day),
+        ("connect_timeout", file.connect_timeout, second, day),
+        ("idle_timeout", file.idle_timeout, second, day),
+        ("peer_timeout", file.peer_timeout, second, 30 * day),
+        ("keepalive_interval", file.keepalive_interval, second, day),
+        ("drain_timeout", file.drain_timeout, Duration::ZERO, day),
+    ] {
+        let (from, to) = (humantime::format_duration(least), humantime::format_duration(most));
+        ensure!((least..=most).contains(&value), "`{name}` must be from {from} to {to}");
+    }
+    for (name, value, least, most) in [
+        ("workers", file.workers.unwrap_or(1).into(), 1, MAX_WORKERS.into()),
+        ("max_tunnels", file.max_tunnels, 1, MAX_TUNNELS),
+        ("max_memory_mib", file.max_memory_mib as usize, 1, 1 << 20),
+        ("puzzle.bits", file.puzzle.bits.into(), 0, MAX_BITS.into()),
+        ("puzzle.max_bits", file.puzzle.max_bits.into(), 0, MAX_BITS.into()),
+        (
+            "puzzle.first_packets_per_second",
+            file.puzzle.first_packets_per_second.unwrap_or(1) as usize,
+            1,
+            10_000_000,
+        ),
+    ] {
+        ensure!((least..=most).contains(&value), "`{name}` must be from {least} to {most}");
+    }
+    Ok(())
+}

@@ -1,0 +1,49 @@
+//! Reads text files as people really save them.
+
+use anyhow::{Context, Result, bail, ensure};
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+
+/// Without a byte-order mark, and with plain newlines. The buffer is never moved, so a caller that
+/// wipes the result leaves no copy.
+pub fn read(path: &Path, max_len: u64) -> Result<String> {
+    let name = path.display();
+    let file = File::open(path).with_context(|| format!("cannot open {name}"))?;
+    let size = file.metadata()?.len().min(max_len);
+    let mut bytes = Vec::with_capacity(size as usize + 64);
+    file.take(max_len + 1)
+        .read_to_end(&mut bytes)
+        .with_context(|| format!("cannot read {name}"))?;
+    ensure!(bytes.len() as u64 <= max_len, "{name} is larger than the limit of {max_len} bytes");
+    normalise(bytes).with_context(|| format!("cannot read {name}"))
+}
+
+pub fn normalise(mut bytes: Vec<u8>) -> Result<String> {
+    if bytes.starts_with(&[0xff, 0xfe]) || bytes.starts_with(&[0xfe, 0xff]) || bytes.contains(&0) {
+        bail!("it is UTF-16 or binary; save it as UTF-8 text");
+    }
+    if bytes.starts_with(b"\xef\xbb\xbf") {
+        bytes.drain(..3);
+    }
+    let mut after_return = false;
+    bytes.retain_mut(|byte| {
+        let ends_pair = std::mem::replace(&mut after_return, *byte == b'\r') && *byte == b'\n';
+        if after_return {
+            *byte = b'\n';
+        }
+        !ends_pair
+    });
+    String::from_utf8(bytes).map_err(|error| {
+        let before = &error.as_bytes()[..error.utf8_error().valid_up_to()];
+        let line = 1 + before.iter().filter(|byte| **byte == b'\n').count();
+        anyhow::anyhow!("line {line} is not UTF-8; save the file as UTF-8 text")
+    })
+}
+
+/// The trimmed lines that are neither blank nor comments, with their numbers.
+pub fn lines(text: &str) -> impl Iterator<Item = (usize, &str)> {
+    (1..)
+        .zip(text.lines().map(str::trim))
+        .filter(|(_, line)| !line.is_empty() && !line.starts_with('#'))
+}

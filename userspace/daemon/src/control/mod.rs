@@ -1,0 +1,296 @@
+//! The control plane: starts the workers, rotates keys, watches the network and the load, and
+//! answers what is not a connection. If any part of it or any worker fails, the daemon exits.
+
+mod defence;
+mod orders;
+mod process;
+mod resolver;
+mod solver;
+mod status;
+
+pub(crate) use process::{SocketFile, init_logging, raise_descriptor_limit};
+
+use crate::config::Config;
+use crate::config::file::Keyword;
+use crate::shared::{Errand, Mail, Mailbox, Report, Shared, overloaded};
+use crate::worker::{Door, Setup, Worker};
+use anyhow::{Context, Result};
+use defence::Defence;
+use futures_util::{FutureExt, StreamExt};
+use minimalt_datapath::{Change, Datapath, Netlink, now};
+use minimalt_proto::{HostKeys, Time};
+use minimalt_sodium::Secret;
+use resolver::Resolver;
+use std::cell::RefCell;
+use std::path::PathBuf;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::thread::JoinHandle;
+use std::time::{Duration, SystemTime};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::{Semaphore, mpsc, oneshot};
+use tokio::task::{LocalSet, spawn_local};
+
+const TICK: Duration = Duration::from_millis(250);
+const DRAIN_TICK: Duration = Duration::from_millis(20);
+const QUEUE_LEN: usize = 8192;
+/// Requests that the control plane works on at once, LISTENs included.
+const MAX_TASKS: usize = 4096;
+
+struct Control {
+    shared: Arc<Shared>,
+    datapath: Datapath,
+    netlink: Netlink,
+    defence: RefCell<Defence>,
+    rates: RefCell<status::Rates>,
+    resolver: Resolver,
+    tasks: Arc<Semaphore>,
+    /// A full status is large, so only a few are built at once.
+    statuses: Semaphore,
+    started: Time,
+}
+
+fn wall_clock() -> Duration {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()
+}
+
+pub async fn run(config: Option<PathBuf>, socket: Option<PathBuf>) -> Result<()> {
+    init_logging();
+    process::harden()?;
+    LocalSet::new().run_until(serve(Config::load(config, socket)?)).await
+}
+
+async fn serve(config: Config) -> Result<()> {
+    let (mut terminate, mut interrupt) =
+        (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let mut hangup = signal(SignalKind::hangup())?;
+    let (netlink, mut changes) = Netlink::connect().context("cannot open a netlink socket")?;
+    let (listener, socket_file) =
+        process::bind_api(&config.socket, config.socket_group.as_deref())?;
+    let (errands, mut inbox) = mpsc::channel(QUEUE_LEN);
+    let drain_timeout = config.drain_timeout;
+    let (control, workers) = Control::start(config, netlink, Door::new(listener), errands)?;
+    control.announce(&socket_file);
+    minimalt_sodium::wipe_stack();
+
+    let mut socket_file = Some(socket_file);
+    let (mut tick_at, mut stop_at) = (Time::ZERO, Time::NEVER);
+    loop {
+        let rotate_at =
+            control.shared.host_keys.load().as_ref().map_or(Time::NEVER, |keys| keys.rotate_at());
+        let stop = async {
+            tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} }
+        };
+        tokio::select! {
+            Some(errand) = inbox.recv() => control.on_errand(errand),
+            change = changes.next() => {
+                let first = change.context("the netlink socket closed")?;
+                let rest = std::iter::from_fn(|| changes.next().now_or_never().flatten());
+                control.on_changes([first].into_iter().chain(rest));
+            }
+            () = tokio::time::sleep(tick_at.min(rotate_at) - now()) => {}
+            _ = hangup.recv() => tracing::warn!("SIGHUP is ignored; restart the daemon to apply a new configuration"),
+            () = stop => {
+                // A second signal does not wait.
+                stop_at = if socket_file.take().is_some() { now() + drain_timeout } else { Time::ZERO };
+                tick_at = Time::ZERO;
+                tracing::info!("draining");
+                control.broadcast(|| Mail::Drain);
+            }
+        }
+        if now() >= rotate_at {
+            control.rotate_keys();
+        }
+        if now() >= tick_at {
+            let reports = control.tick().await?;
+            let draining = socket_file.is_none();
+            if now() >= stop_at
+                || (draining && reports.iter().all(|report| report.connections == 0))
+            {
+                break;
+            }
+            tick_at = now() + if draining { DRAIN_TICK } else { TICK };
+        }
+    }
+    control.broadcast(|| Mail::Stop);
+    for worker in workers {
+        worker.join().ok().context("a worker panicked")?;
+    }
+    control.shared.steering.set_program(None)?;
+    tracing::info!("stopped");
+    Ok(())
+}
+
+impl Control {
+    fn start(
+        config: Config,
+        netlink: Netlink,
+        door: Door,
+        errands: mpsc::Sender<Errand>,
+    ) -> Result<(Rc<Self>, Vec<JoinHandle<()>>)> {
+        let mut datapath = Datapath::open(&config.datapath)?;
+        let (ports, steering) = (std::mem::take(&mut datapath.ports), datapath.steering.clone());
+        let count = ports.len();
+        let (mailboxes, inboxes): (Vec<_>, Vec<_>) = (ports.iter())
+            .map(|(.., waker)| {
+                let (sender, inbox) = std::sync::mpsc::sync_channel(QUEUE_LEN);
+                (Mailbox { sender, waker: waker.clone() }, inbox)
+            })
+            .unzip();
+        let interval = config.protocol.ephemeral_interval;
+        let host_keys = (config.host_key).map(|key| {
+            HostKeys::new(key, &config.versions, interval, Secret::random(), now(), wall_clock())
+        });
+        let (solver, jobs) = std::sync::mpsc::sync_channel(solver::MAX_JOBS);
+        let defence = Defence::new(steering.clone(), &config.puzzle)?;
+        let shared = Arc::new(Shared {
+            policy: config.policy,
+            offers: Default::default(),
+            host_keys: host_keys.map(Arc::new).into(),
+            steering,
+            mailboxes,
+            control: errands,
+            solver,
+        });
+        let for_solver = shared.clone();
+        std::thread::Builder::new()
+            .name("solver".into())
+            .spawn(move || solver::run(&for_solver, &jobs))?;
+
+        let mut protocol = config.protocol;
+        protocol.max_tunnels = protocol.max_tunnels.div_ceil(count);
+        protocol.max_memory /= count as u64;
+        let (mut door, mut workers) = (Some(door), Vec::new());
+        for (index, ((port, poll, _), mail)) in ports.into_iter().zip(inboxes).enumerate() {
+            let (shared, may_change_port) = (shared.clone(), config.port_is_random && count == 1);
+            let setup = Setup {
+                index,
+                shared,
+                config: protocol.clone(),
+                port,
+                poll,
+                mail,
+                door: door.take(),
+                may_change_port,
+            };
+            let run = move || {
+                Worker::run(setup)
+                    .unwrap_or_else(|error| panic!("worker {index} failed: {error:#}"))
+            };
+            workers.push(std::thread::Builder::new().name(format!("worker-{index}")).spawn(run)?);
+        }
+        let control = Self {
+            shared,
+            datapath,
+            netlink,
+            defence: RefCell::new(defence),
+            rates: RefCell::default(),
+            resolver: Resolver::default(),
+            tasks: Arc::new(Semaphore::new(MAX_TASKS)),
+            statuses: Semaphore::new(4),
+            started: now(),
+        };
+        Ok((Rc::new(control), workers))
+    }
+
+    fn announce(&self, socket: &SocketFile) {
+        if let Some(reason) = &self.datapath.fallback_reason {
+            tracing::warn!("falling back: {reason}");
+        }
+        let datapath = match &self.datapath.xdp {
+            Some(xdp) => format!("{} XDP on {}", Some(xdp.mode).word(), xdp.interface),
+            None => "UDP".into(),
+        };
+        let key = self
+            .shared
+            .host_keys
+            .load()
+            .as_ref()
+            .map(|keys| tracing::field::display(keys.identity()));
+        let (listen, workers) = (self.datapath.address, self.shared.mailboxes.len());
+        tracing::info!(key, %listen, socket = %socket.0.display(), workers, "ready, using {datapath}");
+    }
+
+    fn broadcast(&self, mail: impl Fn() -> Mail) {
+        self.shared.mailboxes.iter().for_each(|mailbox| mailbox.send(mail()));
+    }
+
+    /// Asks every worker, and gathers the answers of those that are still there.
+    async fn ask_all<T>(&self, mail: impl Fn(oneshot::Sender<T>) -> Mail) -> Vec<T> {
+        let ask = |mailbox: &Mailbox| {
+            let (reply, answer) = oneshot::channel();
+            mailbox.send(mail(reply));
+            answer
+        };
+        futures_util::future::join_all(self.shared.mailboxes.iter().map(ask))
+            .await
+            .into_iter()
+            .flatten()
+            .collect()
+    }
+
+    fn rotate_keys(&self) {
+        let rotated = self
+            .shared
+            .host_keys
+            .load()
+            .as_ref()
+            .map(|keys| keys.rotated(Secret::random(), now(), wall_clock()));
+        self.shared.host_keys.store(rotated.map(Arc::new));
+        minimalt_sodium::wipe_stack();
+        self.broadcast(|| Mail::KeysRotated);
+    }
+
+    async fn tick(&self) -> Result<Vec<Report>> {
+        let reports = self.ask_all(|reply| Mail::Report { max_tunnels: 0, reply }).await;
+        let gate = self.shared.steering.stats().into_iter().sum();
+        self.rates.borrow_mut().record(now(), gate);
+        let shed = reports.iter().map(|report| report.first_packets_shed).sum();
+        self.defence.borrow_mut().tick(now(), gate, shed)?;
+        Ok(reports)
+    }
+
+    fn on_changes(&self, changes: impl Iterator<Item = Change>) {
+        let own = self.datapath.xdp.as_ref().map(|xdp| Change::Neighbour { interface: xdp.index });
+        let (mut network, mut neighbours) = (false, false);
+        for change in changes {
+            network |= change == Change::Network;
+            neighbours |= Some(change) == own;
+        }
+        if network {
+            self.broadcast(|| Mail::NetworkChanged);
+            if let Err(error) = self.datapath.refresh_addresses() {
+                tracing::warn!("cannot tell the gate of new addresses: {error}");
+            }
+        } else if neighbours {
+            self.broadcast(|| Mail::NeighboursChanged);
+        }
+    }
+
+    fn on_errand(self: &Rc<Self>, errand: Errand) {
+        let (control, permit) = (self.clone(), self.tasks.clone().try_acquire_owned());
+        spawn_local(async move {
+            match (errand, &permit) {
+                (Errand::NextHop { worker, path }, _) => {
+                    let interface = control.datapath.xdp.as_ref().map_or(0, |xdp| xdp.index);
+                    let hop = control.netlink.next_hop(interface, path).await;
+                    control.shared.mailboxes[worker].send(Mail::NextHop(path, hop));
+                }
+                (Errand::Order(caller, _) | Errand::Resolve(caller, ..), Err(_)) => {
+                    caller.refuse(&overloaded())
+                }
+                (Errand::Order(caller, order), Ok(_)) => control.on_order(caller, order).await,
+                (Errand::Resolve(caller, host, request), Ok(_)) => {
+                    match control.resolver.resolve(host).await {
+                        Ok(target) => {
+                            let mailbox =
+                                &control.shared.mailboxes[control.shared.mailbox_for(&target)];
+                            mailbox.send(Mail::Connect(caller, request(target)));
+                        }
+                        Err(refusal) => caller.refuse(&refusal),
+                    }
+                }
+            }
+        });
+    }
+}

@@ -1,0 +1,142 @@
+//! What `status --json` prints. `docs/api.md` explains the fields.
+
+use super::Control;
+use crate::config::file::Keyword;
+use crate::shared::{Mail, Report};
+use minimalt_datapath::{Counter, GateStats, now};
+use minimalt_proto::wire::header::Role;
+use minimalt_proto::{Time, TunnelInfo};
+use serde_json::{Value, json};
+use std::collections::{BTreeMap, VecDeque};
+use std::time::Duration;
+
+const FORMAT: u32 = 0;
+const RATE_WINDOW: Duration = Duration::from_secs(1);
+const TOP_SOURCES: usize = 5;
+
+/// The gate's recent counters.
+#[derive(Default)]
+pub(super) struct Rates(VecDeque<(Time, GateStats)>);
+
+impl Rates {
+    pub fn record(&mut self, now: Time, stats: GateStats) {
+        while self.0.get(1).is_some_and(|(then, _)| now - *then >= RATE_WINDOW) {
+            self.0.pop_front();
+        }
+        self.0.push_back((now, stats));
+    }
+
+    fn per_second(&self, now: Time, stats: GateStats) -> GateStats {
+        let Some((then, earlier)) = self.0.front() else { return GateStats::default() };
+        let seconds = (now - *then).max(RATE_WINDOW).as_secs_f64();
+        GateStats(stats.since(earlier).0.map(|count| (count as f64 / seconds).round() as u64))
+    }
+}
+
+fn named(stats: GateStats) -> BTreeMap<&'static str, u64> {
+    Counter::ALL.into_iter().map(|counter| (counter.name(), stats[counter])).collect()
+}
+
+fn tunnel(worker: usize, tunnel: &TunnelInfo) -> Value {
+    json!({
+        "role": if tunnel.role == Role::Client { "client" } else { "server" },
+        "id": tunnel.id.map(|id| format!("{id:?}")),
+        "server": tunnel.server.map(|server| server.to_string()),
+        "peer": tunnel.peer.to_string(),
+        "validated": tunnel.validated,
+        "worker": worker,
+        "box_version": tunnel.version as u8,
+        "generation": tunnel.generation,
+        "connections": tunnel.connections,
+        "rtt_us": tunnel.rtt.as_micros() as u64,
+        "mtu": tunnel.mtu,
+        "congestion_window": tunnel.congestion_window,
+        "bytes_sent": tunnel.bytes_sent,
+        "bytes_received": tunnel.bytes_received,
+        "age_ms": tunnel.age.as_millis() as u64,
+        "silence_ms": tunnel.silence.as_millis() as u64,
+    })
+}
+
+impl Control {
+    pub(super) async fn status(&self, max_tunnels: usize) -> String {
+        let reports = self.ask_all(|reply| Mail::Report { max_tunnels, reply }).await;
+        let total = |field: fn(&Report) -> u64| reports.iter().map(field).sum::<u64>();
+        let mut counters = BTreeMap::from([
+            ("first_packets_shed", total(|report| report.first_packets_shed)),
+            ("worker_allocations", total(|report| report.allocations)),
+        ]);
+        for (name, count) in
+            reports.iter().flat_map(|report| report.protocol.named().chain(report.port.named()))
+        {
+            *counters.entry(name).or_default() += count;
+        }
+        let (now, steering) = (now(), &self.shared.steering);
+        let (settings, [in_xdp, in_daemon]) = (steering.settings(), steering.stats());
+        let gate = [in_xdp, in_daemon].into_iter().sum();
+        let listen = std::net::SocketAddr::new(self.datapath.address.ip(), settings.port);
+        let mut services = self.shared.offers.names();
+        services.extend(
+            self.shared
+                .policy
+                .services
+                .iter()
+                .filter(|(_, s)| s.to.is_some())
+                .map(|(name, _)| name),
+        );
+        services.sort();
+        let blocked = |(network, until): (&ipnet::IpNet, &Time)| json!({ "prefix": network.to_string(), "remaining_s": (*until != Time::NEVER).then(|| (*until - now).as_secs()) });
+        let source = |(address, share): (std::net::IpAddr, f64)| json!({ "address": address.to_string(), "share": share });
+        let worker = |report: &Report| json!({ "tunnels": report.tunnel_count, "handshakes": report.protocol.handshakes });
+        let mut status = json!({
+            "format": FORMAT,
+            "version": env!("CARGO_PKG_VERSION"),
+            "key": self.shared.host_keys.load().as_ref().map(|keys| keys.identity().to_string()),
+            "listen": listen.to_string(),
+            "uptime_s": (now - self.started).as_secs(),
+            "datapath": if self.datapath.xdp.is_some() { "xdp" } else { "udp" },
+            "fallback_reason": self.datapath.fallback_reason,
+            "xdp": self.datapath.xdp.as_ref().map(|xdp| json!({
+                "interface": xdp.interface,
+                "mode": Some(xdp.mode).word(),
+                "queues": xdp.queues,
+                "zero_copy": xdp.zero_copy,
+                "send": Some(xdp.send).word(),
+            })),
+            "services": services.iter().map(ToString::to_string).collect::<Vec<_>>(),
+            "workers": reports.iter().map(worker).collect::<Vec<_>>(),
+            "tunnel_count": total(|report| report.tunnel_count as u64),
+            "tunnel_ids": steering.tunnel_ids(),
+            "connections": total(|report| report.connections as u64),
+            "buffered_bytes": total(|report| report.buffered_bytes),
+            "reserved_bytes": total(|report| report.reserved_bytes),
+            "secrets_locked": minimalt_sodium::all_secrets_locked(),
+            "rekeys": total(|report| report.protocol.rekeys),
+            "handshakes": total(|report| report.protocol.handshakes),
+            "counters": counters,
+            "gate": named(gate),
+            "gate_in_daemon": named(in_daemon),
+            "gate_per_second": named(self.rates.borrow().per_second(now, gate)),
+            "puzzle": {
+                "mode": settings.puzzle_mode.word(),
+                "active": steering.demands_puzzles(now),
+                "bits": settings.puzzle_bits,
+            },
+            "blocked": self.defence.borrow().blocked.iter().map(blocked).collect::<Vec<_>>(),
+            "top_sources": steering.top_sources(now, TOP_SOURCES).into_iter().map(source).collect::<Vec<_>>(),
+        })
+        .to_string();
+        // One at a time: a tree of values for every tunnel would take ten times the memory of the text.
+        status.pop();
+        status += ",\"tunnels\":[";
+        let tunnels = reports
+            .iter()
+            .enumerate()
+            .flat_map(|(worker, r)| r.tunnels.iter().map(move |t| tunnel(worker, t)));
+        for (index, tunnel) in tunnels.take(max_tunnels).enumerate() {
+            status += if index == 0 { "" } else { "," };
+            status += &tunnel.to_string();
+        }
+        status + "]}"
+    }
+}

@@ -1,0 +1,15 @@
+//! The `minimalt` program. It is a library only so that fuzz targets can reach its parsers.
+
+mod access;
+mod address;
+mod cli;
+mod commands;
+pub mod config;
+mod control;
+pub mod request;
+mod services;
+mod shared;
+mod worker;
+
+pub use cli::Cli;
+pub use worker::FrameParser;

@@ -1,0 +1,147 @@
+//! The services that applications offer by LISTEN, and the meeting of their ACCEPTs with callers.
+
+use crate::access::Allow;
+use crate::config::Policy;
+use crate::shared::Caller;
+use foldhash::HashMap;
+use minimalt_client::{Code, Refusal};
+use minimalt_proto::{ConnectionKey, Incoming, ResetCode, ServiceName};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use std::collections::VecDeque;
+use std::os::fd::AsFd;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+pub const MAX_BACKLOG: usize = 4096;
+pub const MAX_WAITING_ACCEPTS: usize = 1024;
+const MAX_OFFERS: usize = 1024;
+
+/// A connection that waits for an ACCEPT.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Queued {
+    pub worker: usize,
+    pub connection: ConnectionKey,
+}
+
+struct Offer {
+    uid: u32,
+    allow: Allow,
+    waiting: VecDeque<Caller>,
+    backlog: VecDeque<Queued>,
+}
+
+/// Its lock is taken once for each connection, never for a packet.
+#[derive(Default)]
+pub struct Offers(Mutex<HashMap<ServiceName, Offer>>);
+
+fn has_hung_up(caller: &Caller) -> bool {
+    poll(&mut [PollFd::new(caller.socket.as_fd(), PollFlags::empty())], PollTimeout::ZERO) == Ok(1)
+}
+
+fn not_offered(service: &ServiceName) -> Refusal {
+    Code::NotFound.because(format!("nothing offers {service}; keep a LISTEN for it open"))
+}
+
+impl Offers {
+    fn lock(&self) -> MutexGuard<'_, HashMap<ServiceName, Offer>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn open(
+        &self,
+        policy: &Policy,
+        service: ServiceName,
+        uid: u32,
+        allow: Allow,
+    ) -> Result<(), Refusal> {
+        let configured = policy.services.get(&service);
+        if !policy.is_admin(uid) && !configured.is_some_and(|service| service.uids.contains(&uid)) {
+            return Err(Code::Denied
+                .because(format!("uid {uid} is not among the uids of [service.{service}]")));
+        }
+        let mut offers = self.lock();
+        if offers.contains_key(&service) || configured.is_some_and(|service| service.to.is_some()) {
+            return Err(Code::Busy.because(format!("the service name {service} is taken")));
+        }
+        if offers.len() >= MAX_OFFERS {
+            return Err(
+                Code::Busy.because(format!("the daemon is at its limit of {MAX_OFFERS} LISTENs"))
+            );
+        }
+        offers.insert(
+            service,
+            Offer { uid, allow, waiting: VecDeque::new(), backlog: VecDeque::new() },
+        );
+        Ok(())
+    }
+
+    /// Returns the connections that must now be refused.
+    pub fn withdraw(&self, service: &ServiceName) -> VecDeque<Queued> {
+        let Some(offer) = self.lock().remove(service) else { return VecDeque::new() };
+        offer.waiting.iter().for_each(|caller| caller.refuse(&not_offered(service)));
+        offer.backlog
+    }
+
+    pub fn names(&self) -> Vec<ServiceName> {
+        self.lock().keys().copied().collect()
+    }
+
+    /// An ACCEPT for a new connection, or `None` if the connection has joined the backlog.
+    pub fn on_incoming(
+        &self,
+        worker: usize,
+        incoming: &Incoming,
+    ) -> Result<Option<Caller>, ResetCode> {
+        let mut offers = self.lock();
+        let offer = offers.get_mut(&incoming.service).ok_or(ResetCode::NoSuchService)?;
+        if !offer.allow.admits(incoming.user.as_ref()) {
+            return Err(ResetCode::NotAllowed);
+        }
+        let caller = offer.waiting.pop_front();
+        if caller.is_none() {
+            if offer.backlog.len() >= MAX_BACKLOG {
+                return Err(ResetCode::Busy);
+            }
+            offer.backlog.push_back(Queued { worker, connection: incoming.connection });
+        }
+        Ok(caller)
+    }
+
+    /// A connection for a new ACCEPT. Otherwise the caller has been set to wait, or refused.
+    pub fn on_accept(
+        &self,
+        policy: &Policy,
+        service: &ServiceName,
+        caller: Caller,
+    ) -> Option<(Caller, Queued)> {
+        let mut offers = self.lock();
+        let refusal = match offers.get_mut(service) {
+            None => not_offered(service),
+            Some(offer) if offer.uid != caller.uid && !policy.is_admin(caller.uid) => {
+                Code::Denied.because(format!("another uid offers {service}"))
+            }
+            Some(offer) => {
+                if let Some(queued) = offer.backlog.pop_front() {
+                    return Some((caller, queued));
+                }
+                if offer.waiting.len() >= MAX_WAITING_ACCEPTS {
+                    offer.waiting.retain(|waiting| !has_hung_up(waiting));
+                }
+                if offer.waiting.len() < MAX_WAITING_ACCEPTS {
+                    offer.waiting.push_back(caller);
+                    return None;
+                }
+                Code::Busy
+                    .because(format!("{MAX_WAITING_ACCEPTS} ACCEPTs already wait for {service}"))
+            }
+        };
+        caller.refuse(&refusal);
+        None
+    }
+
+    /// Takes a connection that has failed out of the backlog.
+    pub fn forget(&self, service: &ServiceName, gone: Queued) {
+        if let Some(offer) = self.lock().get_mut(service) {
+            offer.backlog.retain(|queued| *queued != gone);
+        }
+    }
+}

@@ -1,0 +1,219 @@
+//! From a new socket on the API to a request. CONNECT and ACCEPT stay with the workers, which spares
+//! each connection two changes of thread.
+
+use super::session::Session;
+use super::{FIRST_SLOT_TOKEN, Slot, Worker};
+use crate::address::HostAddress;
+use crate::request::{Connect, Request};
+use crate::shared::{Caller, Errand, Mail, Plaintext, overloaded, refusal_for, say};
+use minimalt_client::{Code, MAX_LINE, Refusal};
+use minimalt_proto::{Framing, Time};
+use mio::unix::SourceFd;
+use mio::{Interest, Token};
+use nix::sys::socket::{getsockopt, sockopt};
+use socket2::Socket;
+use std::io::{self, Read};
+use std::os::fd::{AsRawFd, RawFd};
+use std::time::Duration;
+use tokio::sync::mpsc::error::TrySendError;
+
+const ACCEPTS_PER_TURN: usize = 64;
+const MAX_GREETINGS: usize = 4096;
+const GREETING_TIMEOUT: Duration = Duration::from_secs(60);
+
+/// The API's listening socket.
+pub struct Door {
+    listener: Socket,
+    /// Given up for a moment when descriptors run out, so that a caller can be told why.
+    spare: Option<Socket>,
+    readable: bool,
+    greetings: usize,
+}
+
+impl Door {
+    pub fn new(listener: Socket) -> Self {
+        Self { spare: listener.try_clone().ok(), listener, readable: true, greetings: 0 }
+    }
+
+    pub(super) fn on_ready(&mut self) {
+        self.readable = true;
+    }
+
+    fn accept(&self) -> io::Result<Socket> {
+        self.listener.accept4(libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC).map(|(socket, _)| socket)
+    }
+
+    fn next(&mut self) -> Option<Socket> {
+        let error = match self.readable.then(|| self.accept())? {
+            Ok(socket) => return Some(socket),
+            Err(error) => error,
+        };
+        self.readable = false;
+        if matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE)) {
+            self.spare = None;
+            let refusal =
+                Code::Busy.because("the daemon is out of file descriptors; raise its limit");
+            self.readable = self.accept().map(|socket| say(&socket, &refusal.to_line())).is_ok();
+            self.spare = self.listener.try_clone().ok();
+        }
+        None
+    }
+}
+
+impl AsRawFd for Door {
+    fn as_raw_fd(&self) -> RawFd {
+        self.listener.as_raw_fd()
+    }
+}
+
+/// A socket whose line is not yet whole.
+pub(super) struct Greeting {
+    socket: Socket,
+    partial: Vec<u8>,
+    expires: Time,
+}
+
+impl Worker {
+    /// True if more may be waiting.
+    pub(super) fn admit_callers(&mut self) -> bool {
+        for _ in 0..ACCEPTS_PER_TURN {
+            let Some(socket) = self.door.as_mut().and_then(Door::next) else { break };
+            self.greet(Greeting {
+                socket,
+                partial: Vec::new(),
+                expires: self.now + GREETING_TIMEOUT,
+            });
+        }
+        self.door.as_ref().is_some_and(|door| door.readable)
+    }
+
+    fn take_greeting(&mut self, slot: usize) -> Greeting {
+        let Slot::Greeting(greeting) = self.slots.remove(slot) else {
+            unreachable!("the caller looked")
+        };
+        self.door.iter_mut().for_each(|door| door.greetings -= 1);
+        // It cannot fail for a socket that is registered.
+        let _ = self.poll.registry().deregister(&mut SourceFd(&greeting.socket.as_raw_fd()));
+        greeting
+    }
+
+    pub(super) fn continue_greeting(&mut self, slot: usize) {
+        let greeting = self.take_greeting(slot);
+        self.greet(greeting);
+    }
+
+    pub(super) fn expire_greetings(&mut self) {
+        // In case an accept failed for want of memory, and its readiness was lost.
+        let Some(door) = &mut self.door else { return };
+        door.on_ready();
+        if door.greetings == 0 {
+            return;
+        }
+        let expired = |(slot, held): (usize, &Slot)| {
+            matches!(held, Slot::Greeting(g) if self.now >= g.expires).then_some(slot)
+        };
+        for slot in self.slots.iter().filter_map(expired).collect::<Vec<_>>() {
+            say(
+                &self.take_greeting(slot).socket,
+                &Code::Timeout.because("no whole line came within a minute").to_line(),
+            );
+        }
+    }
+
+    fn greet(&mut self, mut greeting: Greeting) {
+        let (buffer, held) = (self.scratch.take(2 * MAX_LINE), greeting.partial.len());
+        buffer[..held].copy_from_slice(&greeting.partial);
+        let read = (&greeting.socket).read(&mut buffer[held..]);
+        let bytes = &buffer[..held + read.as_ref().map_or(0, |len| *len)];
+        let refusal = match (bytes.iter().take(MAX_LINE).position(|byte| *byte == b'\n'), read) {
+            (Some(end), _) => {
+                let (request, early) =
+                    (Request::parse(&bytes[..end]), Plaintext(bytes[end + 1..].into()));
+                return self.on_line(greeting.socket, request, early);
+            }
+            _ if bytes.len() >= MAX_LINE => {
+                Code::BadRequest.because(format!("the line is longer than {MAX_LINE} bytes"))
+            }
+            (None, Ok(0)) => Code::BadRequest.because("the line has no newline at its end"),
+            (None, Err(error)) if error.kind() != io::ErrorKind::WouldBlock => return,
+            (None, _) => {
+                greeting.partial = bytes.to_vec();
+                let token = Token(FIRST_SLOT_TOKEN + self.slots.vacant_key());
+                let socket = &mut SourceFd(&greeting.socket.as_raw_fd());
+                match self.door.as_mut().filter(|door| door.greetings < MAX_GREETINGS) {
+                    Some(door)
+                        if self
+                            .poll
+                            .registry()
+                            .register(socket, token, Interest::READABLE)
+                            .is_ok() =>
+                    {
+                        door.greetings += 1;
+                        self.slots.insert(Slot::Greeting(greeting));
+                        return;
+                    }
+                    _ => overloaded(),
+                }
+            }
+        };
+        say(&greeting.socket, &refusal.to_line());
+    }
+
+    fn on_line(&mut self, socket: Socket, request: Result<Request, Refusal>, early: Plaintext) {
+        let Ok(credentials) = getsockopt(&socket, sockopt::PeerCredentials) else { return };
+        let caller = Caller { socket, uid: credentials.uid(), framing: Framing::Raw, early };
+        match request {
+            Err(refusal) => caller.refuse(&refusal),
+            Ok(Request::Connect(line)) => {
+                self.on_connect_line(Caller { framing: line.framing, ..caller }, line)
+            }
+            Ok(Request::Accept { service, framing }) => {
+                self.on_accept_line(Caller { framing, ..caller }, service)
+            }
+            Ok(Request::Control(order)) => self.ask_control(Errand::Order(caller, order)),
+        }
+    }
+
+    fn ask_control(&self, errand: Errand) {
+        if let Err(TrySendError::Full(Errand::Order(caller, _) | Errand::Resolve(caller, ..))) =
+            self.shared.control.try_send(errand)
+        {
+            caller.refuse(&overloaded());
+        }
+    }
+
+    fn on_connect_line(&mut self, caller: Caller, line: Connect) {
+        let policy = &self.shared.policy;
+        let found = policy.host(&line.host).and_then(|(host, alias_user)| {
+            let user = line.user.as_deref().or(alias_user);
+            Ok((host, user.map(|name| policy.user_key(name, caller.uid)).transpose()?))
+        });
+        let (host, user) = match found {
+            Ok(found) => found,
+            Err(refusal) => return caller.refuse(&refusal),
+        };
+        let Connect { service, own_tunnel, .. } = line;
+        let request = move |target| minimalt_proto::Request { target, service, user, own_tunnel };
+        let target = match host {
+            HostAddress::Numeric(target) => target,
+            HostAddress::Named(host) => {
+                return self.ask_control(Errand::Resolve(caller, host, Box::new(request)));
+            }
+        };
+        self.next_worker = (self.next_worker + 1) % self.shared.mailboxes.len();
+        let worker = if own_tunnel { self.next_worker } else { self.shared.mailbox_for(&target) };
+        if let Err(mail) = self.pass(worker, Mail::Connect(caller, request(target)))
+            && let Mail::Connect(caller, _) = *mail
+        {
+            caller.refuse(&overloaded());
+        }
+    }
+
+    pub(super) fn connect(&mut self, caller: Caller, request: minimalt_proto::Request) {
+        let server = request.target.identity;
+        match self.endpoint.connect(request) {
+            Ok(connection) => self.add_session(Session::calling(caller, connection, server)),
+            Err(failure) => caller.refuse(&refusal_for(failure)),
+        }
+    }
+}

@@ -1,0 +1,37 @@
+//! First packets wait here, so that key agreements never hold up established tunnels for long.
+
+use minimalt_proto::limits::MAX_PACKET;
+use minimalt_proto::{Endpoint, Path};
+use std::collections::VecDeque;
+
+const CAPACITY: usize = 1024;
+const PER_TURN: usize = 8;
+
+pub(super) struct Handshakes {
+    waiting: VecDeque<(Path, usize, [u8; MAX_PACKET])>,
+    pub shed: u64,
+}
+
+impl Handshakes {
+    pub fn new() -> Self {
+        Self { waiting: VecDeque::with_capacity(CAPACITY), shed: 0 }
+    }
+
+    pub fn defer(&mut self, path: Path, packet: &[u8]) {
+        if self.waiting.len() == CAPACITY {
+            return self.shed += 1;
+        }
+        let (.., bytes) = self.waiting.push_back_mut((path, packet.len(), [0; MAX_PACKET]));
+        bytes[..packet.len()].copy_from_slice(packet);
+    }
+
+    /// True if more are waiting.
+    pub fn run_some(&mut self, endpoint: &mut Endpoint) -> bool {
+        for _ in 0..PER_TURN {
+            let Some((path, len, bytes)) = self.waiting.front_mut() else { break };
+            endpoint.receive(*path, &mut bytes[..*len]);
+            self.waiting.pop_front();
+        }
+        !self.waiting.is_empty()
+    }
+}

@@ -1,0 +1,147 @@
+//! From a peer's new connection to a service.
+
+use super::session::Session;
+use super::{Holder, Worker, proxy};
+use crate::address::StreamAddress;
+use crate::services::Queued;
+use crate::shared::{Caller, Mail, overloaded, say};
+use minimalt_proto::{Budget, ConnectionKey, Failure, Incoming, ResetCode, ServiceName};
+use socket2::{SockAddr, Socket, Type};
+use std::io;
+use std::time::Duration;
+
+const LOG_BUDGET: Budget = Budget::per_second(20, 200);
+
+fn dial(target: &StreamAddress) -> io::Result<Socket> {
+    let address = match target {
+        StreamAddress::Tcp(address) => SockAddr::from(*address),
+        StreamAddress::Unix(path) => SockAddr::unix(path)?,
+    };
+    let socket = Socket::new(address.domain(), Type::STREAM.nonblocking(), None)?;
+    if !address.is_unix() {
+        socket.set_tcp_nodelay(true)?;
+        // Until both ends are clean, any close is a RST, even that of a daemon that is killed.
+        socket.set_linger(Some(Duration::ZERO))?;
+    }
+    match socket.connect(&address) {
+        Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => Err(error),
+        _ => Ok(socket),
+    }
+}
+
+impl Worker {
+    pub(super) fn on_incoming(&mut self, incoming: Incoming) {
+        let verdict = self.route(incoming);
+        if let Err(code) = verdict {
+            self.refuse(incoming.connection, code);
+        }
+        if LOG_BUDGET.take(&mut self.log_repaid_at, self.now) {
+            let Incoming { service, peer, user, .. } = incoming;
+            let configured = self.shared.policy.services.get(&service);
+            let label = user.and_then(|user| configured?.allow.label(&user));
+            let user = user.map(tracing::field::display);
+            match verdict {
+                Ok(()) => tracing::info!(%service, %peer, user, label, "admitted"),
+                Err(code) => {
+                    tracing::info!(%service, %peer, user, label, "refused: {}", Failure::Refused(code))
+                }
+            }
+        }
+    }
+
+    fn route(&mut self, incoming: Incoming) -> Result<(), ResetCode> {
+        if self.endpoint.status(incoming.connection).failure.is_some() {
+            return Err(ResetCode::Aborted);
+        }
+        let configured = self.shared.policy.services.get(&incoming.service);
+        if configured.is_some_and(|service| !service.allow.admits(incoming.user.as_ref())) {
+            return Err(ResetCode::NotAllowed);
+        }
+        if let Some(service) = configured
+            && let Some(target) = &service.to
+        {
+            let socket = dial(target).map_err(|error| match error.raw_os_error() {
+                Some(libc::EAGAIN | libc::EMFILE | libc::ENFILE | libc::EADDRNOTAVAIL) => {
+                    ResetCode::Busy
+                }
+                _ => ResetCode::ServiceDown,
+            })?;
+            let header =
+                if service.proxy_protocol { proxy::header(&incoming, target) } else { Vec::new() };
+            self.add_session(Session::dialling(socket, incoming.connection, header));
+            return Ok(());
+        }
+        while let Some(caller) = self.shared.offers.on_incoming(self.index, &incoming)? {
+            if self.hand_over(caller, &incoming) {
+                return Ok(());
+            }
+        }
+        self.holders.insert(incoming.connection, Holder::Backlog(incoming));
+        Ok(())
+    }
+
+    /// False if the application that sent this ACCEPT has gone.
+    fn hand_over(&mut self, caller: Caller, incoming: &Incoming) -> bool {
+        let Incoming { connection, session, peer, user, .. } = *incoming;
+        let user = user.map_or_else(|| "-".into(), |user| user.to_string());
+        let alive = say(&caller.socket, &format!("OK user={user} session={session} peer={peer}\n"));
+        if alive {
+            self.endpoint.accept(connection);
+            self.add_session(Session::answering(caller, connection));
+        }
+        alive
+    }
+
+    fn refuse(&mut self, connection: ConnectionKey, code: ResetCode) {
+        self.endpoint.reset(connection, code);
+        self.release(connection);
+    }
+
+    fn in_backlog(&self, connection: ConnectionKey) -> Option<Incoming> {
+        match self.holders.get(connection)? {
+            Holder::Backlog(incoming) => Some(*incoming),
+            Holder::Slot(_) => None,
+        }
+    }
+
+    pub(super) fn on_accept_line(&mut self, caller: Caller, service: ServiceName) {
+        if let Some((caller, queued)) =
+            self.shared.offers.on_accept(&self.shared.policy, &service, caller)
+            && let Err(mail) =
+                self.pass(queued.worker, Mail::Accept(caller, service, queued.connection))
+            && let Mail::Accept(caller, ..) = *mail
+        {
+            // The connection is refused as busy when its wait runs out.
+            caller.refuse(&overloaded());
+        }
+    }
+
+    pub(super) fn accept_from_backlog(
+        &mut self,
+        caller: Caller,
+        service: ServiceName,
+        connection: ConnectionKey,
+    ) {
+        let Some(incoming) = self.in_backlog(connection) else {
+            return self.on_accept_line(caller, service);
+        };
+        if !self.hand_over(caller, &incoming)
+            && let Err(code) = self.route(incoming)
+        {
+            self.refuse(connection, code);
+        }
+    }
+
+    pub(super) fn on_backlog_changed(&mut self, Incoming { connection, service, .. }: Incoming) {
+        if self.endpoint.status(connection).failure.is_some() {
+            self.shared.offers.forget(&service, Queued { worker: self.index, connection });
+            self.release(connection);
+        }
+    }
+
+    pub(super) fn on_withdrawn(&mut self, connection: ConnectionKey) {
+        if self.in_backlog(connection).is_some() {
+            self.refuse(connection, ResetCode::NoSuchService);
+        }
+    }
+}

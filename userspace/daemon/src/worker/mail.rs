@@ -1,0 +1,80 @@
+//! What other threads ask of a worker.
+
+use super::Worker;
+use crate::shared::{Mail, Report};
+use minimalt_datapath::CountingAllocator;
+use minimalt_proto::Ticket;
+
+const MAIL_PER_TURN: usize = 256;
+
+impl Worker {
+    /// True if there may be more.
+    pub(super) fn read_mail(&mut self) -> bool {
+        (0..MAIL_PER_TURN).all(|_| self.mail.try_recv().map(|mail| self.on_mail(*mail)).is_ok())
+    }
+
+    pub(super) fn on_mail(&mut self, mail: Mail) {
+        match mail {
+            Mail::Connect(caller, request) => self.connect(caller, request),
+            Mail::Accept(caller, service, connection) => {
+                self.accept_from_backlog(caller, service, connection)
+            }
+            Mail::Withdrawn(connection) => self.on_withdrawn(connection),
+            Mail::Lookup(target, reply) => {
+                let ticket = Ticket(self.lookups.insert(reply) as u64);
+                self.endpoint.lookup(target, ticket);
+            }
+            Mail::Inquiry(inquiry) => self.endpoint.answer(inquiry),
+            Mail::Solved(job, solution) => self.endpoint.solved(&job, solution),
+            Mail::NextHop(path, hop) => self.port.on_resolved(path, hop),
+            Mail::NeighboursChanged => self.port.forget_next_hops(),
+            Mail::NetworkChanged => self.on_network_changed(),
+            Mail::KeysRotated => self.tidy(),
+            Mail::Rekey(reply) => _ = reply.send(self.endpoint.rekey_all()),
+            Mail::Report { max_tunnels, reply } => drop(reply.send(self.report(max_tunnels))),
+            Mail::Drain => {
+                self.door = None;
+                self.endpoint.drain();
+            }
+            Mail::Stop => {
+                self.stopping = true;
+                self.endpoint.close_all();
+            }
+        }
+    }
+
+    /// Sends the request to the worker that it is for. If that is overloaded, it comes back.
+    pub(super) fn pass(&mut self, worker: usize, mail: Mail) -> Result<(), Box<Mail>> {
+        if worker != self.index {
+            return self.shared.mailboxes[worker].try_send(mail);
+        }
+        self.on_mail(mail);
+        Ok(())
+    }
+
+    fn on_network_changed(&mut self) {
+        self.sources.borrow_mut().clear();
+        self.port.forget_next_hops();
+        if self.endpoint.network_changed(false) && self.may_change_port {
+            match self.port.change_port(self.poll.registry()) {
+                Ok(()) => _ = self.endpoint.network_changed(true),
+                Err(error) => tracing::warn!("cannot take a new port after a move: {error}"),
+            }
+        }
+    }
+
+    fn report(&self, max_tunnels: usize) -> Report {
+        let (buffered_bytes, reserved_bytes) = self.endpoint.memory();
+        Report {
+            allocations: CountingAllocator::on_this_thread(),
+            protocol: self.endpoint.counters(),
+            port: self.port.counters(),
+            tunnel_count: self.endpoint.tunnel_count(),
+            tunnels: self.endpoint.tunnels().take(max_tunnels).collect(),
+            connections: self.endpoint.connection_count(),
+            buffered_bytes,
+            reserved_bytes,
+            first_packets_shed: self.handshakes.shed,
+        }
+    }
+}

@@ -1,0 +1,260 @@
+//! A worker: one thread that owns some tunnels and their applications' sockets, and never waits for
+//! anything but work.
+
+mod framing;
+mod greeting;
+mod handshakes;
+mod incoming;
+mod mail;
+mod platform;
+mod proxy;
+mod session;
+
+pub use framing::FrameParser;
+pub use greeting::Door;
+
+use crate::shared::{Errand, Mail, Shared};
+use anyhow::Result;
+use greeting::Greeting;
+use handshakes::Handshakes;
+use minimalt_datapath::{Port, now};
+use minimalt_proto::{Config, ConnectionKey, Endpoint, Event, Failure, Found, Incoming, Time};
+use mio::unix::SourceFd;
+use mio::{Events, Interest, Poll, Token};
+use platform::{SourceCache, WorkerPlatform};
+use session::{Scratch, Session, Step};
+use slab::Slab;
+use slotmap::SecondaryMap;
+use std::collections::VecDeque;
+use std::io;
+use std::os::fd::AsRawFd;
+use std::sync::Arc;
+use std::sync::mpsc::Receiver;
+use std::time::Duration;
+use tokio::sync::oneshot;
+
+const DOOR_TOKEN: Token = Token(Port::FIRST_FREE_TOKEN);
+const FIRST_SLOT_TOKEN: usize = Port::FIRST_FREE_TOKEN + 1;
+/// Also the longest sleep, since epoll's timeout does not count suspended time.
+const TIDY_INTERVAL: Duration = Duration::from_secs(1);
+
+/// An application's socket.
+enum Slot {
+    Greeting(Greeting),
+    Session(Session),
+}
+
+/// Where a connection that this worker holds has got to.
+#[derive(Clone, Copy)]
+enum Holder {
+    Slot(usize),
+    Backlog(Incoming),
+}
+
+pub struct Setup {
+    pub index: usize,
+    pub shared: Arc<Shared>,
+    pub config: Config,
+    pub port: Port,
+    pub poll: Poll,
+    pub mail: Receiver<Box<Mail>>,
+    /// One worker takes the API's new sockets.
+    pub door: Option<Door>,
+    pub may_change_port: bool,
+}
+
+pub struct Worker {
+    index: usize,
+    shared: Arc<Shared>,
+    endpoint: Endpoint,
+    port: Port,
+    poll: Poll,
+    mail: Receiver<Box<Mail>>,
+    door: Option<Door>,
+    may_change_port: bool,
+    sources: SourceCache,
+    handshakes: Handshakes,
+    slots: Slab<Slot>,
+    holders: SecondaryMap<ConnectionKey, Holder>,
+    /// Sessions with something to do.
+    runnable: VecDeque<usize>,
+    lookups: Slab<oneshot::Sender<Result<Box<Found>, Failure>>>,
+    scratch: Scratch,
+    now: Time,
+    tidy_at: Time,
+    log_repaid_at: Time,
+    /// The worker that gets the next connection that wants its own tunnel.
+    next_worker: usize,
+    stopping: bool,
+}
+
+impl Worker {
+    pub fn run(setup: Setup) -> Result<()> {
+        let Setup { index, shared, config, port, poll, mail, door, may_change_port } = setup;
+        if let Some(door) = &door {
+            poll.registry().register(
+                &mut SourceFd(&door.as_raw_fd()),
+                DOOR_TOKEN,
+                Interest::READABLE,
+            )?;
+        }
+        let sources = SourceCache::default();
+        let platform =
+            WorkerPlatform::new(shared.clone(), index, port.address().ip(), sources.clone())?;
+        let mut worker = Self {
+            endpoint: Endpoint::new(config, Box::new(platform), now()),
+            index,
+            shared,
+            port,
+            poll,
+            mail,
+            door,
+            may_change_port,
+            sources,
+            handshakes: Handshakes::new(),
+            slots: Slab::new(),
+            holders: SecondaryMap::new(),
+            runnable: VecDeque::new(),
+            lookups: Slab::new(),
+            scratch: Scratch::new(),
+            now: now(),
+            tidy_at: Time::ZERO,
+            log_repaid_at: Time::ZERO,
+            next_worker: 0,
+            stopping: false,
+        };
+        let (mut events, mut busy) = (Events::with_capacity(1024), true);
+        while busy || !worker.stopping {
+            let wake_at = worker.endpoint.deadline().min(worker.tidy_at);
+            let timeout = if busy { Duration::ZERO } else { wake_at - worker.now };
+            match worker.poll.poll(&mut events, Some(timeout)) {
+                Err(error) if error.kind() != io::ErrorKind::Interrupted => {
+                    return Err(error.into());
+                }
+                _ => busy = worker.turn(&events),
+            }
+        }
+        Ok(())
+    }
+
+    /// Does a bounded share of each kind of work. True if there is more.
+    fn turn(&mut self, events: &Events) -> bool {
+        self.now = now();
+        self.endpoint.set_time(self.now);
+        for event in events {
+            match event.token() {
+                DOOR_TOKEN => self.door.iter_mut().for_each(Door::on_ready),
+                Token(token @ FIRST_SLOT_TOKEN..) => {
+                    self.on_socket_ready(token - FIRST_SLOT_TOKEN, event)
+                }
+                token => self.port.on_ready(token),
+            }
+        }
+        let mut more = self.read_mail() | self.admit_callers();
+        let (endpoint, handshakes) = (&mut self.endpoint, &mut self.handshakes);
+        more |= self.port.receive(self.now, |path, packet| match endpoint.is_costly(packet) {
+            true => handshakes.defer(path, packet),
+            false => endpoint.receive(path, packet),
+        });
+        more |= handshakes.run_some(endpoint);
+        while let Some(event) = self.endpoint.next_event() {
+            self.on_event(event);
+        }
+        for _ in 0..self.runnable.len() {
+            self.run_next_session();
+        }
+        self.endpoint.poll(&mut self.port);
+        self.port.flush();
+        self.ask_for_next_hops();
+        if self.now >= self.tidy_at {
+            self.tidy();
+        }
+        more || !self.runnable.is_empty() || self.endpoint.deadline() <= self.now
+    }
+
+    fn on_socket_ready(&mut self, slot: usize, event: &mio::event::Event) {
+        match self.slots.get_mut(slot) {
+            Some(Slot::Greeting(_)) => self.continue_greeting(slot),
+            Some(Slot::Session(session)) => {
+                session.on_ready(event);
+                self.schedule(slot);
+            }
+            None => {}
+        }
+    }
+
+    fn on_event(&mut self, event: Event) {
+        match event {
+            Event::Incoming(incoming) => self.on_incoming(incoming),
+            Event::Changed(connection) => match self.holders.get(connection) {
+                Some(Holder::Slot(slot)) => self.schedule(*slot),
+                Some(Holder::Backlog(incoming)) => self.on_backlog_changed(*incoming),
+                None => {}
+            },
+            Event::Found(ticket, result) => {
+                drop(self.lookups.remove(ticket.0 as usize).send(result))
+            }
+            Event::Solve(job) => {
+                if self.shared.solver.try_send((self.index, job)).is_err() {
+                    self.endpoint.solved(&job, None);
+                }
+            }
+            // If the mailbox is full the probe is lost, and its sender tries again.
+            Event::Inquiry { worker, inquiry } => {
+                drop(self.shared.mailboxes[worker].try_send(Mail::Inquiry(inquiry)))
+            }
+        }
+    }
+
+    fn add_session(&mut self, session: Session) {
+        let connection = session.connection;
+        let slot = self.slots.insert(Slot::Session(session));
+        self.holders.insert(connection, Holder::Slot(slot));
+        self.schedule(slot);
+    }
+
+    fn schedule(&mut self, slot: usize) {
+        if let Slot::Session(session) = &mut self.slots[slot]
+            && !std::mem::replace(&mut session.scheduled, true)
+        {
+            self.runnable.push_back(slot);
+        }
+    }
+
+    fn run_next_session(&mut self) {
+        let Some(slot) = self.runnable.pop_front() else { return };
+        let Slot::Session(session) = &mut self.slots[slot] else { return };
+        session.scheduled = false;
+        let step = session.pump(&mut self.endpoint, &mut self.scratch);
+        let watched = step != Step::Done
+            && session.watch(self.poll.registry(), Token(FIRST_SLOT_TOKEN + slot)).is_ok();
+        if !watched {
+            let connection = session.connection;
+            self.slots.remove(slot);
+            self.release(connection);
+        } else if step == Step::Again {
+            self.schedule(slot);
+        }
+    }
+
+    fn release(&mut self, connection: ConnectionKey) {
+        self.holders.remove(connection);
+        self.endpoint.release(connection);
+    }
+
+    fn ask_for_next_hops(&mut self) {
+        while let Some(path) = self.port.next_unresolved() {
+            if self.shared.control.try_send(Errand::NextHop { worker: self.index, path }).is_err() {
+                self.port.on_resolved(path, None);
+            }
+        }
+    }
+
+    fn tidy(&mut self) {
+        self.tidy_at = self.now + TIDY_INTERVAL;
+        self.endpoint.tidy();
+        self.expire_greetings();
+        self.scratch.wipe();
+        minimalt_sodium::wipe_stack();
+    }
+}

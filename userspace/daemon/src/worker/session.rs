@@ -1,0 +1,350 @@
+//! Joins one application's socket to one connection.
+
+use super::framing::{FrameParser, Piece};
+use crate::shared::{Caller, Plaintext, refusal_for};
+use minimalt_client::frame::{HEADER_LEN, Header, Kind};
+use minimalt_proto::{
+    ConnectionKey, Delivery, Endpoint, Failure, Framing, Identity, ResetCode, SendState,
+};
+use mio::event::Event;
+use mio::unix::SourceFd;
+use mio::{Interest, Registry, Token};
+use socket2::Socket;
+use std::io::{self, IoSlice, Read};
+use std::net::Shutdown;
+use std::os::fd::AsRawFd;
+
+/// The most that one application is read in one turn.
+const SCRATCH_LEN: usize = 128 * 1024;
+/// One more than the endpoint offers at once.
+const MAX_SLICES: usize = 65;
+
+/// Where applications' bytes land on their way into a connection.
+pub(super) struct Scratch {
+    bytes: Box<[u8]>,
+    used: usize,
+}
+
+impl Scratch {
+    pub fn new() -> Self {
+        Self { bytes: vec![0; SCRATCH_LEN].into(), used: 0 }
+    }
+
+    pub fn take(&mut self, at_most: usize) -> &mut [u8] {
+        let len = at_most.min(SCRATCH_LEN);
+        self.used = self.used.max(len);
+        &mut self.bytes[..len]
+    }
+
+    pub fn wipe(&mut self) {
+        minimalt_sodium::wipe(&mut self.bytes[..std::mem::take(&mut self.used)]);
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Step {
+    Wait,
+    Again,
+    Done,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Phase {
+    /// The application is owed its OK or ERR line.
+    Calling(Identity),
+    /// The service's target has yet to take the connection.
+    Dialling,
+    Open,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Direction {
+    Open,
+    Ended,
+    /// Bytes were lost. The reset waits until what the application sent has got through.
+    Broken,
+}
+
+pub(super) struct Session {
+    pub connection: ConnectionKey,
+    pub scheduled: bool,
+    socket: Socket,
+    framing: Framing,
+    parser: FrameParser,
+    phase: Phase,
+    is_target: bool,
+    early: Plaintext,
+    /// The daemon's own bytes for the application, which go before any others.
+    pending: Vec<u8>,
+    from_app: Direction,
+    to_app: Direction,
+    readable: bool,
+    writable: bool,
+    /// The application has shut down, so a short read is followed by no other event.
+    hung_up: bool,
+    /// It takes nothing more.
+    deaf: bool,
+    interest: Option<Interest>,
+}
+
+impl Session {
+    fn new(socket: Socket, connection: ConnectionKey, phase: Phase) -> Self {
+        Self {
+            connection,
+            scheduled: false,
+            socket,
+            framing: Framing::Raw,
+            parser: FrameParser::default(),
+            phase,
+            is_target: phase == Phase::Dialling,
+            early: Plaintext::default(),
+            pending: Vec::new(),
+            from_app: Direction::Open,
+            to_app: Direction::Open,
+            readable: false,
+            writable: true,
+            hung_up: false,
+            deaf: false,
+            interest: None,
+        }
+    }
+
+    pub fn calling(caller: Caller, connection: ConnectionKey, server: Identity) -> Self {
+        // What fills the first packet may not all have come with the line.
+        Self {
+            phase: Phase::Calling(server),
+            readable: true,
+            ..Self::answering(caller, connection)
+        }
+    }
+
+    pub fn answering(caller: Caller, connection: ConnectionKey) -> Self {
+        let Caller { socket, framing, early, .. } = caller;
+        Self { framing, early, ..Self::new(socket, connection, Phase::Open) }
+    }
+
+    pub fn dialling(socket: Socket, connection: ConnectionKey, header: Vec<u8>) -> Self {
+        Self { pending: header, ..Self::new(socket, connection, Phase::Dialling) }
+    }
+
+    pub fn on_ready(&mut self, event: &Event) {
+        self.hung_up |= event.is_read_closed() || event.is_error();
+        self.readable |= event.is_readable() || self.hung_up;
+        self.writable |= event.is_writable() || event.is_write_closed() || event.is_error();
+    }
+
+    /// Asks to hear of room to write only while that is needed, since every read by the application
+    /// would otherwise wake the worker.
+    pub fn watch(&mut self, registry: &Registry, token: Token) -> io::Result<()> {
+        let wanted = if self.writable {
+            Interest::READABLE
+        } else {
+            Interest::READABLE | Interest::WRITABLE
+        };
+        let socket = &mut SourceFd(&self.socket.as_raw_fd());
+        match self.interest.replace(wanted) {
+            None => registry.register(socket, token, wanted),
+            Some(held) if held != wanted => registry.reregister(socket, token, wanted),
+            Some(_) => Ok(()),
+        }
+    }
+
+    pub fn pump(&mut self, endpoint: &mut Endpoint, scratch: &mut Scratch) -> Step {
+        let key = self.connection;
+        self.advance_phase(endpoint);
+        let mut more = false;
+        if self.phase != Phase::Dialling {
+            match self.read(endpoint, scratch) {
+                Ok(again) => more = again,
+                Err(reason) => return self.fail(endpoint, Some(reason)),
+            }
+        }
+        if self.phase == Phase::Open {
+            self.write(endpoint);
+        }
+        if endpoint.status(key).failure.is_some() {
+            return self.fail(endpoint, None);
+        }
+        let mut flushed = || endpoint.send_state(key) == SendState::Flushed;
+        match (self.from_app, self.to_app) {
+            (Direction::Broken, _) | (Direction::Ended, Direction::Broken) if flushed() => {
+                Step::Done
+            }
+            // A framed application may wait to hear that all it sent has arrived.
+            (Direction::Ended, Direction::Ended)
+                if self.pending.is_empty() && (self.framing == Framing::Raw || flushed()) =>
+            {
+                if self.is_target {
+                    let _ = self.socket.set_linger(None);
+                }
+                Step::Done
+            }
+            _ if more => Step::Again,
+            _ => Step::Wait,
+        }
+    }
+
+    fn advance_phase(&mut self, endpoint: &mut Endpoint) {
+        match self.phase {
+            Phase::Calling(server) => {
+                if let Some(session) = endpoint.status(self.connection).session {
+                    self.pending = format!("OK server={server} session={session}\n").into_bytes();
+                    self.phase = Phase::Open;
+                }
+            }
+            Phase::Dialling if self.socket.peer_addr().is_ok() => {
+                endpoint.accept(self.connection);
+                (self.phase, self.writable) = (Phase::Open, true);
+            }
+            Phase::Dialling if self.hung_up => {
+                endpoint.reset(self.connection, ResetCode::ServiceDown)
+            }
+            Phase::Dialling => self.writable = false,
+            Phase::Open => {}
+        }
+    }
+
+    /// True if there may be more to read. An error is the application's, and resets at once.
+    fn read(&mut self, endpoint: &mut Endpoint, scratch: &mut Scratch) -> Result<bool, String> {
+        let early = std::mem::take(&mut self.early);
+        self.forward(endpoint, &early.0)?;
+        let room = match (self.from_app, self.framing) {
+            _ if !self.readable => 0,
+            (Direction::Open, _) => endpoint.send_space(self.connection).saturating_sub(HEADER_LEN),
+            // A reset may follow the end.
+            (Direction::Ended, Framing::Framed) => HEADER_LEN,
+            _ => 0,
+        };
+        if room == 0 {
+            return Ok(false);
+        }
+        let buffer = scratch.take(room);
+        match (&self.socket).read(buffer) {
+            Ok(len @ 1..) => {
+                self.readable = len == buffer.len() || self.hung_up;
+                self.forward(endpoint, &buffer[..len])?;
+            }
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => self.readable = false,
+            closed => {
+                self.readable = false;
+                match (self.from_app, self.framing, closed) {
+                    (Direction::Open, Framing::Framed, _) => {
+                        return Err("the socket closed without an end frame".into());
+                    }
+                    // A failed write may have taken the error that this read would have had.
+                    (Direction::Open, Framing::Raw, Ok(_))
+                        if self.to_app != Direction::Broken || !self.is_target =>
+                    {
+                        self.end(endpoint)
+                    }
+                    (Direction::Open, Framing::Raw, _) => self.from_app = Direction::Broken,
+                    _ => {}
+                }
+            }
+        }
+        Ok(self.readable)
+    }
+
+    fn end(&mut self, endpoint: &mut Endpoint) {
+        endpoint.finish(self.connection);
+        self.from_app = Direction::Ended;
+    }
+
+    fn forward(&mut self, endpoint: &mut Endpoint, mut bytes: &[u8]) -> Result<(), String> {
+        let key = self.connection;
+        if self.framing == Framing::Raw {
+            if !bytes.is_empty() {
+                endpoint.begin_message(key, 0, bytes.len());
+                endpoint.write(key, bytes);
+            }
+            return Ok(());
+        }
+        while let Some(piece) =
+            self.parser.next(&mut bytes).map_err(|error| format!("bad frame: {error}"))?
+        {
+            match piece {
+                Piece::Header(Header { kind: Kind::Message, function, len }) => {
+                    endpoint.begin_message(key, function, len)
+                }
+                Piece::Header(Header { kind: Kind::End, .. }) => self.end(endpoint),
+                Piece::Header(Header { kind: Kind::Reset, .. }) => {
+                    return Err("this end reset it".into());
+                }
+                Piece::Payload(payload) => endpoint.write(key, payload),
+            }
+        }
+        Ok(())
+    }
+
+    /// Writes what is pending and then `data`. Returns how much of the data went.
+    fn send(&mut self, data: &[IoSlice]) -> usize {
+        if self.deaf && !data.is_empty() {
+            self.to_app = Direction::Broken;
+        }
+        if self.deaf {
+            self.pending.clear();
+        }
+        if self.deaf || !self.writable || (data.is_empty() && self.pending.is_empty()) {
+            return 0;
+        }
+        let mut slices = [IoSlice::new(&self.pending); MAX_SLICES];
+        slices[1..=data.len()].copy_from_slice(data);
+        let slices = &slices[..=data.len()];
+        let offered: usize = slices.iter().map(|slice| slice.len()).sum();
+        let sent = match self.socket.send_vectored_with_flags(slices, libc::MSG_NOSIGNAL) {
+            Ok(sent) => sent,
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => 0,
+            Err(_) => {
+                (self.deaf, self.readable, self.hung_up) = (true, true, true);
+                return self.send(data);
+            }
+        };
+        self.writable = sent == offered;
+        let own = sent.min(self.pending.len());
+        self.pending.drain(..own);
+        sent - own
+    }
+
+    fn write(&mut self, endpoint: &mut Endpoint) {
+        let (key, framing) = (self.connection, self.framing);
+        let ends = self.to_app == Direction::Open
+            && endpoint.deliver(key, framing, |data| self.send(data)) == Delivery::End;
+        if ends {
+            self.to_app = Direction::Ended;
+        }
+        if ends && framing == Framing::Framed {
+            self.pending.extend(Header::END.encode());
+        }
+        self.send(&[]);
+        if ends && framing == Framing::Raw {
+            // Only a first line can be pending here, and that always fits.
+            let _ = self.socket.shutdown(Shutdown::Write);
+        }
+    }
+
+    /// Tells the application what it can be told. A framed socket that closes without an end frame
+    /// means a reset too, so nothing is lost if this does not fit.
+    fn fail(&mut self, endpoint: &mut Endpoint, own_fault: Option<String>) -> Step {
+        endpoint.reset(self.connection, ResetCode::Aborted);
+        let failure = endpoint.status(self.connection).failure.unwrap_or(Failure::Timeout);
+        match (self.phase, own_fault) {
+            (Phase::Calling(_), None) => self.pending = refusal_for(failure).to_line().into_bytes(),
+            (Phase::Calling(_), Some(reason)) => {
+                use minimalt_client::Code::{BadRequest, UnknownOutcome};
+                let code = if failure.may_have_delivered() { UnknownOutcome } else { BadRequest };
+                self.pending = code.because(reason).to_line().into_bytes();
+            }
+            (Phase::Open, reason)
+                if self.framing == Framing::Framed
+                    && endpoint.is_between_messages(self.connection) =>
+            {
+                let reason = reason.unwrap_or_else(|| failure.to_string());
+                self.pending.extend(Header { len: reason.len(), ..Header::RESET }.encode());
+                self.pending.extend(reason.as_bytes());
+            }
+            _ => {}
+        }
+        self.send(&[]);
+        Step::Done
+    }
+}

@@ -1,0 +1,93 @@
+//! The headers around a packet in an AF_XDP frame.
+
+use etherparse::{EtherType, Ethernet2Header, IpNumber, Ipv4Header, Ipv6Header, UdpHeader};
+use minimalt_proto::Path;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6};
+use std::ops::Range;
+
+const HOP_LIMIT: u8 = 64;
+const IP: usize = Ethernet2Header::LEN;
+
+/// How to reach an address through the gate's interface.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct NextHop {
+    pub source_mac: [u8; 6],
+    pub destination_mac: [u8; 6],
+    pub mtu: usize,
+}
+
+impl NextHop {
+    pub(crate) fn carries(&self, path: Path, payload_len: usize) -> bool {
+        headers_len(path.remote.is_ipv6()) - IP + payload_len <= self.mtu
+    }
+}
+
+pub(crate) fn headers_len(ipv6: bool) -> usize {
+    IP + UdpHeader::LEN + if ipv6 { Ipv6Header::LEN } else { Ipv4Header::MIN_LEN }
+}
+
+pub(crate) struct Steered {
+    pub owner: u8,
+    pub path: Path,
+    pub payload: Range<usize>,
+}
+
+/// Reads a frame that the gate has checked and marked. Checksums are not verified: veth leaves them
+/// unfinished, and the authenticator is stronger.
+pub(crate) fn read(frame: &[u8], interface: u32) -> Option<Steered> {
+    let bytes = |at: usize| frame.get(at..);
+    let number = |at| Some(u16::from_be_bytes(*bytes(at)?.first_chunk()?));
+    let ipv6 = number(IP - 2)? == EtherType::IPV6.0;
+    let start = headers_len(ipv6);
+    let (port, udp_len) = (number(start - 8)?, usize::from(number(start - 4)?));
+    let path = if ipv6 {
+        let address = |at| Some(Ipv6Addr::from(*bytes(at)?.first_chunk::<16>()?));
+        let source = address(IP + 8)?;
+        let scope = if source.is_unicast_link_local() { interface } else { 0 };
+        Path {
+            local: address(IP + 24)?.into(),
+            remote: SocketAddrV6::new(source, port, 0, scope).into(),
+        }
+    } else {
+        let address = |at| Some(IpAddr::from(Ipv4Addr::from(*bytes(at)?.first_chunk::<4>()?)));
+        Path { local: address(IP + 16)?, remote: SocketAddr::new(address(IP + 12)?, port) }
+    };
+    let payload = start..start + udp_len.checked_sub(UdpHeader::LEN)?;
+    (payload.end <= frame.len()).then_some(Steered { owner: frame[0], path, payload })
+}
+
+/// Writes the headers, with whole checksums, before a payload that is already in place.
+pub(crate) fn write(frame: &mut [u8], hop: &NextHop, path: Path, source_port: u16) -> Option<()> {
+    let (headers, payload) = frame.split_at_mut_checked(headers_len(path.remote.is_ipv6()))?;
+    let (udp_len, port) = ((UdpHeader::LEN + payload.len()) as u16, path.remote.port());
+    let (ethernet, rest) = headers.split_at_mut(IP);
+    let (ip, udp) = rest.split_at_mut(rest.len() - UdpHeader::LEN);
+    let (ether_type, udp_header) = match (path.local, path.remote.ip()) {
+        (IpAddr::V4(from), IpAddr::V4(to)) => {
+            let mut header =
+                Ipv4Header::new(udp_len, HOP_LIMIT, IpNumber::UDP, from.octets(), to.octets())
+                    .ok()?;
+            header.header_checksum = header.calc_header_checksum();
+            ip.copy_from_slice(&header.to_bytes());
+            (EtherType::IPV4, UdpHeader::with_ipv4_checksum(source_port, port, &header, payload))
+        }
+        (IpAddr::V6(from), IpAddr::V6(to)) => {
+            let header = Ipv6Header {
+                payload_length: udp_len,
+                next_header: IpNumber::UDP,
+                hop_limit: HOP_LIMIT,
+                source: from.octets(),
+                destination: to.octets(),
+                ..Ipv6Header::default()
+            };
+            ip.copy_from_slice(&header.to_bytes());
+            (EtherType::IPV6, UdpHeader::with_ipv6_checksum(source_port, port, &header, payload))
+        }
+        _ => return None,
+    };
+    udp.copy_from_slice(&udp_header.ok()?.to_bytes());
+    let header =
+        Ethernet2Header { source: hop.source_mac, destination: hop.destination_mac, ether_type };
+    ethernet.copy_from_slice(&header.to_bytes());
+    Some(())
+}

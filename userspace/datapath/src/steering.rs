@@ -1,0 +1,202 @@
+//! Keeps the XDP gate and the Rust gate in step.
+
+use crate::gate::{Gate, Rules, milliseconds, prefix};
+use crate::maps::{GateStats, PuzzleMode, Secrets, Settings, TunnelValue};
+use crate::program::{Program, TunnelMap, flatten};
+use aya::maps::lpm_trie::Key;
+use ipnet::IpNet;
+use minimalt_proto::Time;
+use minimalt_proto::wire::header::{GateKey, TunnelId};
+use minimalt_proto::wire::puzzle::address_bytes;
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+use std::io;
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+pub const MAX_BLOCKED_PREFIXES: usize = 65_536;
+const SAMPLE_LIFETIME: Duration = Duration::from_secs(5);
+const BPF_NOEXIST: u64 = 1;
+const BPF_EXIST: u64 = 2;
+
+struct Control {
+    program: Option<Program>,
+    /// The XDP gate's. Each gate has its own puzzle keys, so a solution cannot be spent at both.
+    secrets: Secrets,
+}
+
+/// The control plane's side of both gates. The packet path never takes its lock.
+pub struct Steering {
+    gate: Gate,
+    control: Mutex<Control>,
+}
+
+impl Steering {
+    pub fn new(settings: Settings, xdp: Secrets, kernel_socket: Secrets) -> Self {
+        let control = Mutex::new(Control { program: None, secrets: xdp });
+        Self { gate: Gate::new(settings, kernel_socket), control }
+    }
+
+    fn control(&self) -> MutexGuard<'_, Control> {
+        self.control.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn gate(&self) -> &Gate {
+        &self.gate
+    }
+
+    /// Puts a loaded program under this one's settings, or with `None`, detaches and unloads it.
+    pub fn set_program(&self, program: Option<Program>) -> io::Result<()> {
+        self.control().program = program;
+        self.change(|_, _| Ok(()))
+    }
+
+    pub fn with_program<T>(&self, act: impl FnOnce(&mut Program) -> T) -> Option<T> {
+        self.control().program.as_mut().map(act)
+    }
+
+    fn change(
+        &self,
+        edit: impl FnOnce(&mut Rules, &mut Control) -> io::Result<()>,
+    ) -> io::Result<()> {
+        let control = &mut *self.control();
+        let mut rules = Rules::clone(&self.gate.rules.load());
+        edit(&mut rules, control)?;
+        if let Some(program) = &mut control.program {
+            program.secrets.set(0, control.secrets, 0).map_err(flatten)?;
+            program
+                .config
+                .set(0, rules.settings.to_map(!rules.blocked.is_empty()), 0)
+                .map_err(flatten)?;
+        }
+        self.gate.rules.store(Arc::new(rules));
+        Ok(())
+    }
+
+    pub fn settings(&self) -> Settings {
+        self.gate.rules.load().settings.clone()
+    }
+
+    pub fn configure(&self, edit: impl FnOnce(&mut Settings)) -> io::Result<()> {
+        self.change(|rules, _| {
+            edit(&mut rules.settings);
+            Ok(())
+        })
+    }
+
+    /// Call it every few seconds.
+    pub fn renew_puzzle_keys(&self, now: Time) -> io::Result<()> {
+        self.change(|rules, control| {
+            rules.secrets.renew(milliseconds(now));
+            control.secrets.renew(milliseconds(now));
+            Ok(())
+        })
+    }
+
+    /// The caller keeps within [`MAX_BLOCKED_PREFIXES`], and unblocks only what it has blocked.
+    pub fn set_blocked(&self, network: IpNet, blocked: bool) -> io::Result<()> {
+        let address = address_bytes(network.network());
+        let length = network.prefix_len() + (128 - network.max_prefix_len());
+        self.change(|rules, control| {
+            if let Some(Program { blocked: trie, .. }) = &mut control.program {
+                let key = Key::new(length.into(), address);
+                if blocked { trie.insert(&key, 1, 0) } else { trie.remove(&key) }
+                    .map_err(flatten)?;
+            }
+            let by_length = Arc::make_mut(&mut rules.blocked);
+            let (held, prefix) = (by_length.entry(length).or_default(), prefix(address, length));
+            if blocked {
+                held.insert(prefix)
+            } else {
+                held.remove(&prefix)
+            };
+            by_length.retain(|_, held| !held.is_empty());
+            Ok(())
+        })
+    }
+
+    /// The XDP gate's counters, and the Rust gate's.
+    pub fn stats(&self) -> [GateStats; 2] {
+        [self.with_program(|program| program.stats()).unwrap_or_default(), self.gate.stats()]
+    }
+
+    pub fn demands_puzzles(&self, now: Time) -> bool {
+        let xdp = self.with_program(|program| program.puzzles_until()).unwrap_or_default();
+        match self.settings().puzzle_mode {
+            PuzzleMode::Auto => now < xdp.max(self.gate.puzzles_until()),
+            mode => mode == PuzzleMode::Always,
+        }
+    }
+
+    /// Who the packets turned away of late came from, with their shares of the samples.
+    pub fn top_sources(&self, now: Time, count: usize) -> Vec<(IpAddr, f64)> {
+        let mut samples: Vec<_> = self.with_program(|p| p.samples().collect()).unwrap_or_default();
+        samples.extend(*self.gate.samples.lock().unwrap_or_else(PoisonError::into_inner));
+        samples.retain(|s| s.time_ns > 0 && now - Time::from_nanos(s.time_ns) < SAMPLE_LIFETIME);
+        let mut tally = BTreeMap::<IpAddr, u32>::new();
+        for sample in &samples {
+            *tally.entry(Ipv6Addr::from(sample.source).to_canonical()).or_default() += 1;
+        }
+        let mut top: Vec<_> = tally.into_iter().collect();
+        top.sort_by_key(|(_, hits)| Reverse(*hits));
+        let share = |(source, hits)| (source, f64::from(hits) / samples.len() as f64);
+        top.into_iter().take(count).map(share).collect()
+    }
+
+    pub fn tunnel_ids(&self) -> usize {
+        self.gate.tunnels.len()
+    }
+
+    pub fn table(self: &Arc<Self>, worker: u8) -> io::Result<TunnelTable> {
+        let map = self.with_program(|program| program.tunnel_map()).transpose()?;
+        Ok(TunnelTable { steering: self.clone(), map, worker })
+    }
+}
+
+/// One worker's access to both gates' tunnel maps.
+pub struct TunnelTable {
+    steering: Arc<Steering>,
+    map: Option<TunnelMap>,
+    worker: u8,
+}
+
+impl TunnelTable {
+    /// False if the ID is in use or the map is full.
+    pub fn claim(&mut self, key: GateKey, peer: SocketAddr) -> bool {
+        let (value, tunnels) =
+            (TunnelValue::new(peer, self.worker, false), self.steering.gate.tunnels.pin());
+        if tunnels.try_insert(key, value.into()).is_err() {
+            return false;
+        }
+        let inserted =
+            self.map.as_mut().is_none_or(|map| map.insert(key.0, value, BPF_NOEXIST).is_ok());
+        if !inserted {
+            tunnels.remove(&key);
+        }
+        inserted
+    }
+
+    pub fn update(&mut self, key: GateKey, peer: SocketAddr, throttled: bool) {
+        let value = TunnelValue::new(peer, self.worker, throttled);
+        self.steering.gate.tunnels.pin().insert(key, value.into());
+        if let Some(map) = &mut self.map {
+            // If the kernel is out of memory the old entry stays, and the peer gets the stray budget.
+            let _ = map.insert(key.0, value, BPF_EXIST);
+        }
+    }
+
+    pub fn release(&mut self, key: GateKey) {
+        if let Some(map) = &mut self.map {
+            // It can fail only if someone has deleted the entry by hand.
+            let _ = map.remove(&key.0);
+        }
+        self.steering.gate.tunnels.pin().remove(&key);
+    }
+
+    pub fn other_owner(&self, id: TunnelId) -> Option<usize> {
+        let rules = self.steering.gate.rules.load();
+        let owner = rules.secrets.first_owner(id, rules.settings.workers);
+        (owner != self.worker).then_some(owner.into())
+    }
+}

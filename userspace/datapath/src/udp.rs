@@ -1,0 +1,170 @@
+//! The kernel UDP socket, batched by GSO and GRO.
+
+use minimalt_proto::Path;
+use minimalt_proto::limits::MAX_PACKET;
+use nix::sys::socket::{setsockopt, sockopt};
+use quinn_udp::{RecvMeta, Transmit, UdpSocketState};
+use socket2::{Domain, Socket, Type};
+use std::io::{self, IoSliceMut};
+use std::net::{IpAddr, SocketAddr};
+use std::os::fd::{AsRawFd, RawFd};
+
+const SOCKET_BUFFER: usize = 8 << 20;
+const RECEIVE_BUFFERS: usize = 16;
+/// The longest that GRO merges to.
+const RECEIVE_BUFFER_LEN: usize = 65_536;
+/// Under the limit of one IP packet, whichever the family.
+const MAX_BATCH_BYTES: usize = 65_000;
+
+/// Packets for one path, all of one length but for a shorter last one.
+#[derive(Clone, Copy)]
+struct Batch {
+    path: Path,
+    segment: usize,
+    len: usize,
+}
+
+pub(crate) struct Udp {
+    socket: Socket,
+    state: UdpSocketState,
+    address: SocketAddr,
+    incoming: Box<[u8]>,
+    outgoing: Box<[u8]>,
+    batch: Option<Batch>,
+    pub send_errors: u64,
+}
+
+pub(crate) fn bind_socket(address: SocketAddr, shared: bool) -> io::Result<Socket> {
+    let socket = Socket::new(Domain::for_address(address), Type::DGRAM, None)?;
+    if address.is_ipv6() {
+        socket.set_only_v6(false)?;
+    }
+    socket.set_reuse_port(shared)?;
+    socket.bind(&address.into())?;
+    Ok(socket)
+}
+
+fn canonical(mut address: SocketAddr) -> SocketAddr {
+    address.set_ip(address.ip().to_canonical());
+    address
+}
+
+impl Udp {
+    pub fn new(socket: Socket) -> io::Result<Self> {
+        // Without privilege the system's maximum applies.
+        if setsockopt(&socket, sockopt::RcvBufForce, &SOCKET_BUFFER).is_err() {
+            socket.set_recv_buffer_size(SOCKET_BUFFER)?;
+        }
+        if setsockopt(&socket, sockopt::SndBufForce, &SOCKET_BUFFER).is_err() {
+            socket.set_send_buffer_size(SOCKET_BUFFER)?;
+        }
+        Ok(Self {
+            state: UdpSocketState::new((&socket).into())?,
+            address: socket.local_addr()?.as_socket().expect("it is an IP socket"),
+            socket,
+            incoming: vec![0; RECEIVE_BUFFERS * RECEIVE_BUFFER_LEN].into(),
+            outgoing: vec![0; MAX_BATCH_BYTES + MAX_PACKET].into(),
+            batch: None,
+            send_errors: 0,
+        })
+    }
+
+    pub fn address(&self) -> SocketAddr {
+        self.address
+    }
+
+    /// Generic XDP runs after GRO, and could not tell small merged datagrams from one.
+    pub fn disable_merging(&self) -> io::Result<()> {
+        Ok(setsockopt(&self.socket, sockopt::UdpGroSegment, &false)?)
+    }
+
+    /// Lends each packet of one batch to `read`. True if there may be more.
+    pub fn receive(&mut self, mut read: impl FnMut(Path, &mut [u8])) -> bool {
+        let mut chunks = self.incoming.chunks_exact_mut(RECEIVE_BUFFER_LEN);
+        let mut buffers: [_; RECEIVE_BUFFERS] =
+            std::array::from_fn(|_| IoSliceMut::new(chunks.next().expect("one for each")));
+        let mut metas = [RecvMeta::default(); RECEIVE_BUFFERS];
+        let count = match self.state.recv((&self.socket).into(), &mut buffers, &mut metas) {
+            Ok(count) => count,
+            Err(error) => return error.kind() != io::ErrorKind::WouldBlock,
+        };
+        for (buffer, meta) in buffers.iter_mut().zip(&metas[..count]) {
+            let local = meta.dst_ip.unwrap_or(self.address.ip()).to_canonical();
+            let path = Path { local, remote: canonical(meta.addr) };
+            match meta.len {
+                0 => read(path, &mut []),
+                len => buffer[..len]
+                    .chunks_mut(meta.stride.max(1))
+                    .for_each(|packet| read(path, packet)),
+            }
+        }
+        count == RECEIVE_BUFFERS
+    }
+
+    /// The next packet is built where it can join the batch.
+    pub fn reserve(&mut self, len: usize) -> &mut [u8] {
+        let start = self.batch.map_or(0, |batch| batch.len);
+        &mut self.outgoing[start..start + len]
+    }
+
+    pub fn commit(&mut self, path: Path, len: usize) {
+        if let Some(batch) = &mut self.batch {
+            let (full_segments, tail) = (batch.len / batch.segment, batch.len % batch.segment);
+            if batch.path == path
+                && tail == 0
+                && len <= batch.segment
+                && batch.len + len <= MAX_BATCH_BYTES
+                && full_segments < self.state.max_gso_segments()
+            {
+                batch.len += len;
+                return;
+            }
+            let start = batch.len;
+            self.flush();
+            self.outgoing.copy_within(start..start + len, 0);
+        }
+        self.batch = Some(Batch { path, segment: len, len });
+    }
+
+    pub fn flush(&mut self) {
+        let Some(Batch { path, segment, len }) = self.batch.take() else { return };
+        // A peer's generic XDP would take a short batch for one packet.
+        if len > segment && len > MAX_PACKET {
+            match self.send(path, 0..len, Some(segment)) {
+                // GSO can fail long after it passed its probe, and is then turned off.
+                Err(error)
+                    if matches!(
+                        error.raw_os_error(),
+                        Some(libc::EIO | libc::EINVAL | libc::EMSGSIZE)
+                    ) => {}
+                result => return self.send_errors += u64::from(result.is_err()),
+            }
+        }
+        for start in (0..len).step_by(segment) {
+            let failed = self.send(path, start..len.min(start + segment), None).is_err();
+            self.send_errors += u64::from(failed);
+        }
+    }
+
+    fn send(
+        &self,
+        path: Path,
+        bytes: std::ops::Range<usize>,
+        segment_size: Option<usize>,
+    ) -> io::Result<()> {
+        let mut destination = path.remote;
+        if let (SocketAddr::V6(_), IpAddr::V4(remote)) = (self.address, destination.ip()) {
+            destination.set_ip(remote.to_ipv6_mapped().into());
+        }
+        let contents = &self.outgoing[bytes];
+        let transmit =
+            Transmit { destination, ecn: None, contents, segment_size, src_ip: Some(path.local) };
+        self.state.try_send((&self.socket).into(), &transmit)
+    }
+}
+
+impl AsRawFd for Udp {
+    fn as_raw_fd(&self) -> RawFd {
+        self.socket.as_raw_fd()
+    }
+}

@@ -1,0 +1,163 @@
+//! One AF_XDP socket with its own frames. A frame is always in exactly one place: the free list,
+//! one of the four rings, the batch being read, or the batch being written.
+
+use crate::program::flatten;
+use std::io;
+use std::os::fd::{AsRawFd, RawFd};
+use xdp::nic::NicIndex;
+use xdp::slab::{HeapSlab, Slab};
+use xdp::socket::{SocketError, XdpSocket, XdpSocketBuilder};
+use xdp::umem::{FrameSize, UmemCfgBuilder};
+use xdp::{
+    CompletionRing, Packet, RingConfigBuilder, RxRing, Umem, WakableFillRing, WakableTxRing,
+};
+
+const RECEIVE_BATCH: usize = 128;
+const SEND_FRAMES: usize = 512;
+/// What one system call sends in copy mode.
+const KERNEL_SEND_BATCH: usize = 32;
+
+pub(crate) struct Xsk {
+    // The socket is dropped before the memory that the kernel writes to.
+    socket: XdpSocket,
+    fill: WakableFillRing,
+    receive: RxRing,
+    transmit: WakableTxRing,
+    completion: CompletionRing,
+    arrived: HeapSlab,
+    outgoing: HeapSlab,
+    /// The frame that [`Self::reserve`] last handed out.
+    building: Option<Packet>,
+    /// Frames taken for sending and not yet back.
+    sending: usize,
+    zero_copy: bool,
+    umem: Umem,
+}
+
+// SAFETY: the raw pointers all lead into mappings that this value owns, so they move with it.
+unsafe impl Send for Xsk {}
+
+impl Xsk {
+    pub fn bind(
+        interface: u32,
+        queue: u32,
+        receive_frames: u32,
+        zero_copy: bool,
+    ) -> io::Result<Self> {
+        let umem = UmemCfgBuilder {
+            frame_size: FrameSize::TwoK,
+            frame_count: receive_frames + SEND_FRAMES as u32,
+            ..UmemCfgBuilder::default()
+        };
+        let mut umem = Umem::map(umem.build().map_err(flatten)?)?;
+        let sizes = RingConfigBuilder {
+            rx_count: receive_frames,
+            fill_count: receive_frames,
+            tx_count: SEND_FRAMES as u32,
+            completion_count: SEND_FRAMES as u32,
+        };
+        let mut builder = XdpSocketBuilder::new().map_err(cause)?;
+        let (mut rings, mut flags) =
+            builder.build_wakable_rings(&umem, sizes.build().map_err(flatten)?).map_err(cause)?;
+        // Left to choose, the kernel would not say which mode it took.
+        if zero_copy {
+            flags.force_zerocopy()
+        } else {
+            flags.force_copy()
+        }
+        // SAFETY: the frames go to the ring of the socket that their UMEM is registered with.
+        // Some drivers need them there before the bind.
+        unsafe { rings.fill_ring.enqueue(&mut umem, receive_frames as usize, false) }?;
+        Ok(Self {
+            socket: builder.bind(NicIndex(interface), queue, flags).map_err(cause)?,
+            fill: rings.fill_ring,
+            receive: rings.rx_ring.expect("its size is not zero"),
+            transmit: rings.tx_ring.expect("its size is not zero"),
+            completion: rings.completion_ring,
+            arrived: HeapSlab::with_capacity(RECEIVE_BATCH),
+            outgoing: HeapSlab::with_capacity(SEND_FRAMES),
+            building: None,
+            sending: 0,
+            zero_copy,
+            umem,
+        })
+    }
+
+    /// Lends each frame of one batch to `read`. True if the batch was full.
+    pub fn receive(&mut self, mut read: impl FnMut(&mut [u8])) -> bool {
+        // SAFETY: the packets point into our UMEM, and are freed below.
+        let count = unsafe { self.receive.recv(&self.umem, &mut self.arrived) };
+        while let Some(mut frame) = self.arrived.pop_back() {
+            read(&mut frame);
+            self.umem.free_packet(frame);
+        }
+        // SAFETY: as in bind. The wake-up can fail only while the interface is down.
+        let _ = unsafe { self.fill.enqueue(&mut self.umem, count, self.zero_copy) };
+        count >= RECEIVE_BATCH
+    }
+
+    /// False if every frame for sending is with the kernel.
+    pub fn reserve(&mut self, len: usize) -> bool {
+        if self.sending == SEND_FRAMES {
+            self.flush();
+        }
+        // SAFETY: the packet points into our UMEM, and is dropped before it.
+        self.building =
+            (self.sending < SEND_FRAMES).then(|| unsafe { self.umem.alloc() }).flatten();
+        let Some(frame) = &mut self.building else { return false };
+        frame.adjust_tail(len as i32).expect("a frame holds the largest packet");
+        true
+    }
+
+    pub fn reserved(&mut self) -> &mut [u8] {
+        self.building.as_mut().expect("a frame was reserved")
+    }
+
+    /// Queues the first `len` bytes of the reserved frame, if `finish` accepts them.
+    pub fn commit(&mut self, len: usize, finish: impl FnOnce(&mut [u8]) -> bool) {
+        let mut frame = self.building.take().expect("a frame was reserved");
+        frame.adjust_tail(len as i32 - frame.len() as i32).expect("it only shrinks");
+        if finish(&mut frame) {
+            self.sending += 1;
+            self.outgoing.push_front(frame);
+        } else {
+            self.umem.free_packet(frame);
+        }
+    }
+
+    pub fn flush(&mut self) {
+        if self.sending == 0 {
+            return;
+        }
+        // SAFETY: the packets are from our UMEM. The ring has room for every sending frame.
+        let _ = unsafe { self.transmit.send(&mut self.outgoing, false) };
+        let calls = if self.zero_copy { 1 } else { self.sending.div_ceil(KERNEL_SEND_BATCH) };
+        for _ in 0..calls {
+            // SAFETY: an empty send, which only tells the kernel to look at the ring. If it fails,
+            // the frames wait for the next flush.
+            unsafe { libc::send(self.as_raw_fd(), std::ptr::null(), 0, libc::MSG_DONTWAIT) };
+        }
+        self.sending -= self.completion.dequeue(&mut self.umem, self.sending);
+    }
+
+    /// Frames that the gate steered here and that the kernel had no room for.
+    pub fn overflows(&self) -> u64 {
+        self.socket.statistics().map_or(0, |stats| stats.rx_dropped + stats.rx_ring_full)
+    }
+}
+
+impl AsRawFd for Xsk {
+    fn as_raw_fd(&self) -> RawFd {
+        self.socket.raw_fd()
+    }
+}
+
+fn cause(error: SocketError) -> io::Error {
+    match error {
+        SocketError::SocketCreation(inner)
+        | SocketError::Bind(inner)
+        | SocketError::SetSockOpt { inner, .. }
+        | SocketError::GetSockOpt { inner, .. }
+        | SocketError::RingMap { inner, .. } => inner,
+    }
+}

@@ -1,0 +1,70 @@
+//! `cargo xtask`: whatever is too long or too showy to be a test.
+
+mod bench;
+mod demo;
+mod sim;
+mod table;
+
+use anyhow::{Context, Result, ensure};
+use clap::Parser;
+use std::env;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+/// Names the daemon once it is built, so that the run as root builds nothing.
+const BINARY_VARIABLE: &str = "MINIMALT_BINARY";
+
+#[derive(Parser)]
+#[command(name = "cargo xtask")]
+enum Task {
+    /// Fetch a file through two daemons, and show the gate's counters
+    Demo,
+    /// Measure both datapaths beside TCP
+    Bench(bench::Options),
+    /// Run the simulator over many seeds
+    Sim(sim::Options),
+}
+
+fn main() -> Result<()> {
+    match Task::parse() {
+        Task::Demo => demo::run(&build_daemon()?),
+        Task::Bench(options) => bench::run(&daemon_as_root()?, &options),
+        Task::Sim(options) => sim::run(&options),
+    }
+}
+
+fn repository() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("xtask is in the repository")
+}
+
+fn build_daemon() -> Result<PathBuf> {
+    if let Some(binary) = env::var_os(BINARY_VARIABLE) {
+        return Ok(binary.into());
+    }
+    let mut cargo = Command::new(env::var_os("CARGO").unwrap_or("cargo".into()));
+    // The same packages as `cargo build --release`, so that no dependency is built twice.
+    cargo.current_dir(repository()).args([
+        "build",
+        "--quiet",
+        "--release",
+        "--workspace",
+        "--bin",
+        "minimalt",
+    ]);
+    ensure!(cargo.status()?.success(), "the daemon does not build");
+    Ok(env::current_exe()?.with_file_name("minimalt"))
+}
+
+/// Builds as the user, then starts over under sudo if need be.
+fn daemon_as_root() -> Result<PathBuf> {
+    let binary = build_daemon()?;
+    if minimalt_lab::is_privileged() {
+        return Ok(binary);
+    }
+    ensure!(env::var_os("SUDO_UID").is_none(), "even root cannot make network namespaces here");
+    let mut sudo = Command::new("sudo");
+    sudo.arg(format!("{BINARY_VARIABLE}={}", binary.display())).arg(env::current_exe()?);
+    Err(sudo.args(env::args_os().skip(1)).exec())
+        .context("the lab needs root, and sudo does not run")
+}
