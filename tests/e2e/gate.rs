@@ -1,9 +1,11 @@
 //! The gate on a real interface: what it stops, what it leaves alone, and how it comes and goes.
 
 use crate::support::*;
-use minimalt_lab::{Daemon, Datapath, INTERFACE, Lab, Namespace, SERVER, SERVER_V6, wait_for};
-use minimalt_proto::wire::header::{Header, Kind, TunnelId};
-use nix::sys::signal::Signal;
+use minimalt_lab::Signal;
+use minimalt_lab::{
+    Daemon, Datapath, INTERFACE, Lab, Namespace, SERVER, SERVER_V6, shaped_packet, wait_for,
+};
+use minimalt_proto::wire::header::{Kind, TunnelId};
 use serde_json::Value;
 use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream, UdpSocket};
@@ -38,11 +40,7 @@ pub fn dump_map(lab: &Lab, name: &str) -> Value {
 fn junk_is_counted_and_reaches_no_tunnel(datapath: Datapath) {
     let pair = Pair::direct(datapath);
     let socket = pair.outsider();
-    let shaped = |kind, len| {
-        let mut packet = random_bytes(len);
-        Header { kind, id: TunnelId::from_bits(fastrand::u64(..)), nonce: 0 }.write(&mut packet);
-        packet
-    };
+    let shaped = |kind, len| shaped_packet(kind, TunnelId::from_bits(fastrand::u64(..)), len);
     for round in 1..=100 {
         for packet in [
             Vec::new(),

@@ -2,9 +2,13 @@
 
 mod api;
 mod applications;
+mod erasure;
 mod files;
+mod flood;
 mod gate;
 mod loopback;
+mod networks;
+mod resources;
 mod stock;
 mod support;
 mod wire;

@@ -2,6 +2,9 @@
 
 mod bench;
 mod demo;
+mod flood;
+mod fuzz;
+mod path;
 mod sim;
 mod table;
 
@@ -22,6 +25,12 @@ enum Task {
     Demo,
     /// Measure both datapaths beside TCP
     Bench(bench::Options),
+    /// Measure latency, throughput, fairness and recovery on a slow path
+    Path,
+    /// Flood a server in a lab of its own, while honest clients call it
+    Flood(flood::Options),
+    /// Run the fuzz targets
+    Fuzz(fuzz::Options),
     /// Run the simulator over many seeds
     Sim(sim::Options),
 }
@@ -30,6 +39,9 @@ fn main() -> Result<()> {
     match Task::parse() {
         Task::Demo => demo::run(&build_daemon()?),
         Task::Bench(options) => bench::run(&daemon_as_root()?, &options),
+        Task::Path => path::run(&daemon_as_root()?),
+        Task::Flood(options) => flood::run(&daemon_as_root()?, &options),
+        Task::Fuzz(options) => fuzz::run(&options),
         Task::Sim(options) => sim::run(&options),
     }
 }
@@ -38,20 +50,19 @@ fn repository() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("xtask is in the repository")
 }
 
+fn cargo() -> Command {
+    let mut cargo = Command::new(env::var_os("CARGO").unwrap_or("cargo".into()));
+    cargo.current_dir(repository());
+    cargo
+}
+
 fn build_daemon() -> Result<PathBuf> {
     if let Some(binary) = env::var_os(BINARY_VARIABLE) {
         return Ok(binary.into());
     }
-    let mut cargo = Command::new(env::var_os("CARGO").unwrap_or("cargo".into()));
+    let mut cargo = cargo();
     // The same packages as `cargo build --release`, so that no dependency is built twice.
-    cargo.current_dir(repository()).args([
-        "build",
-        "--quiet",
-        "--release",
-        "--workspace",
-        "--bin",
-        "minimalt",
-    ]);
+    cargo.args(["build", "--quiet", "--release", "--workspace", "--bin", "minimalt"]);
     ensure!(cargo.status()?.success(), "the daemon does not build");
     Ok(env::current_exe()?.with_file_name("minimalt"))
 }

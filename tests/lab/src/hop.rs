@@ -2,20 +2,18 @@
 //! what tcpdump on a host with the gate would miss.
 
 use crate::Namespace;
-use anyhow::{Context, Result};
+use anyhow::Result;
 use etherparse::{NetSlice, SlicedPacket, TransportSlice};
-use nix::sys::socket::{bind, setsockopt, sockopt};
-use socket2::{Domain, Protocol, Socket, Type};
+use nix::sys::socket::{setsockopt, sockopt};
+use socket2::Socket;
 use std::collections::BTreeMap;
 use std::io::Read;
 use std::net::{IpAddr, SocketAddr};
-use std::os::fd::AsRawFd;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-const ETH_P_ALL: u16 = 3;
 const STOP_CHECK: Duration = Duration::from_millis(100);
 
 /// They apply in both directions, to UDP and TCP. Neighbour discovery is only delayed.
@@ -54,26 +52,16 @@ pub struct Hop {
     _namespace: Namespace,
 }
 
-fn open(link: &str) -> Result<Socket> {
-    let socket =
-        Socket::new(Domain::PACKET, Type::RAW, Some(Protocol::from(i32::from(ETH_P_ALL.to_be()))))?;
-    let mut entries = nix::ifaddrs::getifaddrs()?.filter(|entry| entry.interface_name == link);
-    let address =
-        entries.find_map(|entry| entry.address?.as_link_addr().copied()).context("no such link")?;
-    bind(socket.as_raw_fd(), &address)?;
-    setsockopt(&socket, sockopt::RcvBufForce, &(16 << 20))?;
-    socket.set_read_timeout(Some(STOP_CHECK))?;
-    Ok(socket)
-}
-
 impl Hop {
     /// `links` are the one towards the client, and the one towards the server.
     pub(crate) fn start(namespace: Namespace, links: [&str; 2]) -> Result<Self> {
-        let [near, far] = namespace.enter(|| links.map(open));
+        let [near, far] = links.map(|link| namespace.frame_socket(link));
         let (near, far, state) = (near?, far?, Arc::<State>::default());
         for (from, to, to_server) in
             [(near.try_clone()?, far.try_clone()?, true), (far, near, false)]
         {
+            from.set_read_timeout(Some(STOP_CHECK))?;
+            setsockopt(&from, sockopt::RcvBufForce, &(16 << 20))?;
             let ((queue, queued), state) = (channel(), state.clone());
             std::thread::spawn(move || receive(&state, &from, to_server, &queue));
             std::thread::spawn(move || release(&queued, &to));

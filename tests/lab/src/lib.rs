@@ -4,6 +4,7 @@
 //! hold them, and the children die with the thread that started them, so nothing outlives a failure.
 
 mod daemon;
+mod frames;
 mod hop;
 mod namespace;
 mod process;
@@ -11,8 +12,10 @@ mod service;
 mod topology;
 
 pub use daemon::{Daemon, Datapath};
+pub use frames::{Disguise, first_packet, shaped_packet, udp_frame};
 pub use hop::{Captured, Faults, Hop};
 pub use namespace::{Namespace, is_privileged};
+pub use nix::sys::signal::Signal;
 pub use process::{Process, output, pin_thread};
 pub use service::Echo;
 pub use topology::{CLIENT, CLIENT_V6, INTERFACE, Lab, Offloads, PORT, SERVER, SERVER_V6};

@@ -61,6 +61,7 @@ fn assign(namespace: &Namespace, link: &str, subnet: u8, host: u8) -> Result<()>
     namespace.run(&line).map(drop)
 }
 
+const BPF_RETURN: u16 = 6;
 const WIRE: &str = "tso off gso off tx-udp-segmentation off gro on";
 
 impl Lab {
@@ -116,6 +117,53 @@ impl Lab {
         }
         lab.router = Some((router, Hop::start(middle, ["near", "far"])?));
         Ok(lab)
+    }
+
+    /// Writes frames to the client's link, as if from its kernel, and addressed to the server's.
+    pub fn injector(&self) -> Result<impl Fn(&mut [u8]) -> bool + use<>> {
+        let (socket, server) =
+            (self.client.frame_socket(INTERFACE)?, self.server.link_address(INTERFACE)?);
+        let mac = server.addr().unwrap_or_default();
+        // It only sends, so nothing should be copied to it.
+        socket.attach_filter(&[socket2::SockFilter::new(BPF_RETURN, 0, 0, 0)])?;
+        Ok(move |frame: &mut [u8]| {
+            frame[..6].copy_from_slice(&mac);
+            socket.send(frame).is_ok()
+        })
+    }
+
+    /// Moves each link's receive work, XDP included, to a thread on its own side's CPU. Otherwise
+    /// veth charges it to the sender. Attaching a program undoes this.
+    pub fn thread_receive_work(&self) -> Result<()> {
+        for namespace in [&self.client, &self.server] {
+            // The threads are known only by the link's name, which other labs use too.
+            let threads = || {
+                namespace.run(&format!("grep -ls '^napi/{INTERFACE}-' /proc/[0-9]*/comm || true"))
+            };
+            let before = threads()?;
+            namespace.run(&format!("unshare --mount sh -ec 'mount -t sysfs none /sys; echo 1 > /sys/class/net/{INTERFACE}/threaded'"))?;
+            let after = threads()?;
+            let new: Vec<_> = after
+                .lines()
+                .filter(|path| !before.contains(path))
+                .filter_map(|path| path.split('/').nth(2))
+                .collect();
+            let (&[thread], Some(cpu)) = (&new[..], namespace.cpu) else {
+                anyhow::bail!(
+                    "cannot tell which NAPI thread is this lab's; is another lab starting?"
+                );
+            };
+            namespace.run(&format!("taskset -pc {cpu} {thread}"))?;
+        }
+        Ok(())
+    }
+
+    /// Gives the client's namespace every address of 10.200.0.0/16, to send floods from.
+    pub fn add_crowd(&self) -> Result<()> {
+        self.client.run("ip route add local 10.200.0.0/16 dev lo")?;
+        self.server
+            .run(&format!("ip route add 10.200.0.0/16 via {CLIENT} dev {INTERFACE} onlink"))
+            .map(drop)
     }
 
     pub fn router(&self) -> &Namespace {

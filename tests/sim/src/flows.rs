@@ -94,6 +94,8 @@ struct End {
 
 #[derive(Default)]
 pub struct Flows {
+    /// A peer lies, so the applications read whatever comes, and check nothing.
+    pub expect_lies: bool,
     flows: Vec<Flow>,
     /// The client's ends, then the server's.
     ends: [BTreeMap<ConnectionKey, End>; 2],
@@ -203,7 +205,11 @@ impl Flows {
         let after = |span: fn(&Plan) -> Duration| {
             client_plan.is_none_or(|(plan, start)| now >= start + span(&plan))
         };
-        if after(|plan| plan.stall) {
+        if self.expect_lies {
+            let framing = if is_server { Framing::Framed } else { Framing::Raw };
+            let all = |slices: &[std::io::IoSlice]| slices.iter().map(|slice| slice.len()).sum();
+            end.saw_end = endpoint.deliver(key, framing, all) == Delivery::End;
+        } else if after(|plan| plan.stall) {
             end.read(endpoint, key, &mut self.flows, now);
         }
         if let Some(id) = end.flow {

@@ -35,6 +35,8 @@ struct Surroundings {
     keys: Option<Arc<HostKeys>>,
     address: IpAddr,
     ids: HashSet<GateKey>,
+    /// Every secret key that it has drawn.
+    secrets: Vec<[u8; 32]>,
 }
 
 #[derive(Clone)]
@@ -42,7 +44,9 @@ struct Shared(Rc<RefCell<Surroundings>>);
 
 impl Platform for Shared {
     fn fill_random(&mut self, bytes: &mut [u8]) {
-        self.0.borrow_mut().rng.fill(bytes);
+        let mut surroundings = self.0.borrow_mut();
+        surroundings.rng.fill(bytes);
+        surroundings.secrets.extend(<[u8; 32]>::try_from(&*bytes));
     }
 
     fn host_keys(&self) -> Option<Arc<HostKeys>> {
@@ -96,8 +100,13 @@ impl Host {
         identity: Option<(SigningKey, Vec<Version>)>,
         rng: fastrand::Rng,
     ) -> Self {
-        let surroundings =
-            Surroundings { rng, keys: None, address: address.ip(), ids: HashSet::new() };
+        let surroundings = Surroundings {
+            rng,
+            keys: None,
+            address: address.ip(),
+            ids: HashSet::new(),
+            secrets: Vec::new(),
+        };
         let shared = Shared(Rc::new(RefCell::new(surroundings)));
         Self {
             endpoint: Endpoint::new(config.clone(), Box::new(shared.clone()), Time::ZERO),
@@ -135,6 +144,16 @@ impl Host {
         SocketAddr::new(local, self.address.port())
     }
 
+    pub fn secrets(&self) -> Vec<Secret> {
+        self.shared
+            .0
+            .borrow()
+            .secrets
+            .iter()
+            .map(|drawn| Secret::filled_by(|bytes| *bytes = *drawn))
+            .collect()
+    }
+
     pub fn claimed_ids(&self) -> usize {
         self.shared.0.borrow().ids.len()
     }
@@ -161,7 +180,7 @@ impl Host {
             return false;
         }
         let clock = self.clock(now);
-        let ephemeral = || Secret::filled_by(|bytes| self.shared.0.borrow_mut().rng.fill(bytes));
+        let ephemeral = || Secret::filled_by(|bytes| self.shared.clone().fill_random(bytes));
         let keys = match (&self.identity, self.shared.host_keys()) {
             (Some((key, versions)), _) if self.restarting => {
                 let interval = self.config.ephemeral_interval;

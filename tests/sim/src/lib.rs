@@ -6,10 +6,12 @@ mod host;
 mod network;
 mod promises;
 pub mod scenario;
+mod spy;
 
 pub use flows::{Flow, FlowId, Outcome, Plan};
 pub use host::{Collector, Host};
 pub use network::{Packet, Weather};
+pub use spy::Spy;
 
 use flows::Flows;
 use minimalt_proto::wire::boxing::Version;

@@ -11,5 +11,7 @@ mod services;
 mod shared;
 mod worker;
 
+pub use access::Allow;
+pub use address::HostAddress;
 pub use cli::Cli;
 pub use worker::FrameParser;

@@ -25,6 +25,7 @@ pub use port::{Port, PortCounters, SendMode};
 pub use program::{AttachMode, Program, TestRun, XdpAction};
 pub use setup::{Datapath, MAX_WORKERS, Options, Preference, SetupError, XdpInfo};
 pub use steering::{MAX_BLOCKED_PREFIXES, Steering, TunnelTable};
+pub use xsk::Xsk;
 
 use minimalt_proto::Time;
 use nix::time::{ClockId, clock_gettime};

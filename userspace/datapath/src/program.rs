@@ -2,6 +2,7 @@
 
 use crate::maps::{ConfigValue, GateStats, SAMPLES, SampleValue, Secrets, TunnelValue};
 use crate::steering::MAX_BLOCKED_PREFIXES;
+use crate::xsk::Xsk;
 use aya::maps::lpm_trie::LpmTrie;
 use aya::maps::{Array, HashMap, Map, MapData, MapError, PerCpuArray, XskMap};
 use aya::programs::{TestRun as _, TestRunOptions, Xdp};
@@ -45,7 +46,7 @@ pub struct Program {
     pub(crate) config: Array<MapData, ConfigValue>,
     pub(crate) secrets: Array<MapData, Secrets>,
     pub(crate) blocked: LpmTrie<MapData, [u8; 16], u8>,
-    pub(crate) sockets: XskMap<MapData>,
+    sockets: XskMap<MapData>,
     tunnels: MapData,
     stats: PerCpuArray<MapData, GateStats>,
     load: Array<MapData, [u64; 3]>,
@@ -120,6 +121,19 @@ impl Program {
         // SAFETY: the call returned a new descriptor that nothing else owns.
         self.link = Some(unsafe { OwnedFd::from_raw_fd(link as i32) });
         Ok(())
+    }
+
+    /// The gate steers that queue's packets to the socket for as long as it is open.
+    pub fn bind_socket(
+        &mut self,
+        interface: u32,
+        queue: u32,
+        frames: u32,
+        zero_copy: bool,
+    ) -> io::Result<Xsk> {
+        let socket = Xsk::bind(interface, queue, frames, zero_copy)?;
+        self.sockets.set(queue, socket.as_raw_fd(), 0).map_err(flatten)?;
+        Ok(socket)
     }
 
     /// A handle of its own for each worker, so that they need no lock.

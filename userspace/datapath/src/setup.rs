@@ -3,15 +3,13 @@
 use crate::interface::{self, Interface};
 use crate::maps::{Secrets, Settings};
 use crate::port::{Outbox, Port, SendMode};
-use crate::program::{AttachMode, Program, flatten};
+use crate::program::{AttachMode, Program};
 use crate::steering::Steering;
 use crate::udp::{Udp, bind_socket};
-use crate::xsk::Xsk;
 use minimalt_proto::wire::header::KnockKey;
 use mio::{Poll, Waker};
 use std::io;
 use std::net::SocketAddr;
-use std::os::fd::AsRawFd;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -178,11 +176,11 @@ impl Datapath {
         let frames = (RECEIVE_FRAMES / queues.next_power_of_two()).clamp(512, 4096);
         let mut sockets = Vec::new();
         for queue in 0..queues {
-            let socket = retry_while_busy(|| Xsk::bind(index, queue, frames, options.zero_copy))
-                .map_err(|error| {
+            let socket =
+                retry_while_busy(|| program.bind_socket(index, queue, frames, options.zero_copy))
+                    .map_err(|error| {
                     explain(&format!("bind AF_XDP to queue {queue} of {name}"), &error)
                 })?;
-            program.sockets.set(queue, socket.as_raw_fd(), 0).map_err(flatten)?;
             sockets.push(socket);
         }
         // Until now the gate has had no address to guard, and has passed everything.

@@ -168,3 +168,40 @@ impl AsRawFd for Udp {
         self.socket.as_raw_fd()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use std::net::{Ipv4Addr, UdpSocket};
+
+    #[test]
+    fn batch_is_resent_unsegmented_when_gso_starts_to_fail() {
+        let receiver = UdpSocket::bind("127.0.0.1:0").unwrap();
+        receiver.set_read_timeout(Some(minimalt_lab::PATIENCE)).unwrap();
+        let path =
+            Path { local: Ipv4Addr::LOCALHOST.into(), remote: receiver.local_addr().unwrap() };
+        let mut udp =
+            Udp::new(bind_socket(SocketAddr::new(path.local, 0), false).unwrap()).unwrap();
+        assert!(udp.state.max_gso_segments() > 1);
+        // SAFETY: the option is one int. Without checksums the kernel refuses GSO with EINVAL.
+        let set = unsafe {
+            libc::setsockopt(
+                udp.as_raw_fd(),
+                libc::SOL_SOCKET,
+                libc::SO_NO_CHECK,
+                (&1 as *const i32).cast(),
+                4,
+            )
+        };
+        assert_eq!(set, 0);
+
+        let lengths = [1200, 1200, 1200, 70];
+        for len in lengths {
+            udp.reserve(MAX_PACKET);
+            udp.commit(path, len);
+        }
+        udp.flush();
+        assert_eq!(lengths.map(|_| receiver.recv(&mut [0; 5000]).unwrap()), lengths);
+        assert_eq!(udp.state.max_gso_segments(), 1);
+    }
+}

@@ -17,7 +17,7 @@ const SEND_FRAMES: usize = 512;
 /// What one system call sends in copy mode.
 const KERNEL_SEND_BATCH: usize = 32;
 
-pub(crate) struct Xsk {
+pub struct Xsk {
     // The socket is dropped before the memory that the kernel writes to.
     socket: XdpSocket,
     fill: WakableFillRing,
@@ -38,7 +38,7 @@ pub(crate) struct Xsk {
 unsafe impl Send for Xsk {}
 
 impl Xsk {
-    pub fn bind(
+    pub(crate) fn bind(
         interface: u32,
         queue: u32,
         receive_frames: u32,
@@ -84,7 +84,7 @@ impl Xsk {
     }
 
     /// Lends each frame of one batch to `read`. True if the batch was full.
-    pub fn receive(&mut self, mut read: impl FnMut(&mut [u8])) -> bool {
+    pub(crate) fn receive(&mut self, mut read: impl FnMut(&mut [u8])) -> bool {
         // SAFETY: the packets point into our UMEM, and are freed below.
         let count = unsafe { self.receive.recv(&self.umem, &mut self.arrived) };
         while let Some(mut frame) = self.arrived.pop_back() {
@@ -97,7 +97,7 @@ impl Xsk {
     }
 
     /// False if every frame for sending is with the kernel.
-    pub fn reserve(&mut self, len: usize) -> bool {
+    pub(crate) fn reserve(&mut self, len: usize) -> bool {
         if self.sending == SEND_FRAMES {
             self.flush();
         }
@@ -109,12 +109,12 @@ impl Xsk {
         true
     }
 
-    pub fn reserved(&mut self) -> &mut [u8] {
+    pub(crate) fn reserved(&mut self) -> &mut [u8] {
         self.building.as_mut().expect("a frame was reserved")
     }
 
     /// Queues the first `len` bytes of the reserved frame, if `finish` accepts them.
-    pub fn commit(&mut self, len: usize, finish: impl FnOnce(&mut [u8]) -> bool) {
+    pub(crate) fn commit(&mut self, len: usize, finish: impl FnOnce(&mut [u8]) -> bool) {
         let mut frame = self.building.take().expect("a frame was reserved");
         frame.adjust_tail(len as i32 - frame.len() as i32).expect("it only shrinks");
         if finish(&mut frame) {
@@ -125,7 +125,7 @@ impl Xsk {
         }
     }
 
-    pub fn flush(&mut self) {
+    pub(crate) fn flush(&mut self) {
         if self.sending == 0 {
             return;
         }
@@ -141,7 +141,7 @@ impl Xsk {
     }
 
     /// Frames that the gate steered here and that the kernel had no room for.
-    pub fn overflows(&self) -> u64 {
+    pub(crate) fn overflows(&self) -> u64 {
         self.socket.statistics().map_or(0, |stats| stats.rx_dropped + stats.rx_ring_full)
     }
 }

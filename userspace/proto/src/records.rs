@@ -45,6 +45,10 @@ impl Records {
         Ok(known)
     }
 
+    pub fn forget(&mut self, server: &Identity) {
+        self.0.remove(server);
+    }
+
     pub fn forget_expired(&mut self, now: Time) {
         self.0.retain(|_, known| now < known.usable_until);
     }

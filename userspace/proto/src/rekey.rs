@@ -235,9 +235,13 @@ impl KeyChain {
         let previous = self.previous.take_if(|previous| now >= previous.erase_at);
         self.discard(cx, previous);
         let current = self.current.take_if(|current| now >= current.erase_at);
-        if current.is_some() && self.role == Role::Client {
+        if current.is_some()
+            && self.role == Role::Client
+            && let Some(last) =
+                self.announced.iter().rfind(|held| held.progress == Progress::Accepted)
+        {
             // The server has erased these too by now, or soon will.
-            self.announced.iter_mut().for_each(|held| held.progress = Progress::Due);
+            self.skip_to(cx, last.announcement.generation + 1);
         }
         self.discard(cx, current);
     }

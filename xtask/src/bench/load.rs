@@ -84,7 +84,13 @@ fn rate(span: Duration, mut step: impl FnMut() -> Result<usize>) -> Result<f64> 
     Ok(count as f64 / started.elapsed().as_secs_f64())
 }
 
-/// The clock stops when the service has read the last byte and closed.
+/// The service closes when it has read the last byte of a bulk transfer.
+pub fn wait_until_read(mut socket: &Socket) -> Result<()> {
+    socket.shutdown(Shutdown::Write)?;
+    ensure!(socket.read(&mut [0])? == 0, "the service answered a bulk transfer");
+    Ok(())
+}
+
 pub fn bulk(way: &Way, span: Duration) -> Result<f64> {
     let (mut socket, block) = (way.open(Some(PATIENCE))?, vec![BULK; BLOCK]);
     let (started, mut bytes) = (Instant::now(), 0);
@@ -92,8 +98,7 @@ pub fn bulk(way: &Way, span: Duration) -> Result<f64> {
         socket.write_all(&block)?;
         bytes += BLOCK;
     }
-    socket.shutdown(Shutdown::Write)?;
-    ensure!(socket.read(&mut [0])? == 0, "the service answered a bulk transfer");
+    wait_until_read(&socket)?;
     Ok(8.0 * bytes as f64 / 1e9 / started.elapsed().as_secs_f64())
 }
 

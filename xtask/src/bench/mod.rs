@@ -1,13 +1,14 @@
 //! Runs each workload over each transport in turn, several times, on the same link and cores.
 
-mod load;
+pub mod load;
 mod server;
 
 use crate::table::{self, figure, percentile};
 use anyhow::{Result, ensure};
 pub use load::Way;
 use minimalt_lab::{Daemon, Datapath, Lab, Offloads, SERVER};
-pub use server::Server;
+use server::Server;
+pub use server::{BLOCK, BULK};
 use socket2::SockAddr;
 use std::net::SocketAddr;
 use std::path::Path;
@@ -74,6 +75,11 @@ pub fn pinned(mut lab: Lab) -> Result<Lab> {
     Ok(lab)
 }
 
+pub fn plain_tcp(lab: &Lab) -> Result<(impl Drop + use<>, Way)> {
+    let address = SockAddr::from(SocketAddr::from((SERVER, TCP_PORT)));
+    Ok((Server::start(&lab.server, &address)?, Way { address, line: String::new() }))
+}
+
 /// Two daemons, and the benchmark's service behind them.
 pub struct Tunnelled {
     pub client: Daemon,
@@ -132,12 +138,8 @@ fn measure(
         lab.client.enter(|| (workload.run)(&way, span / 5).and_then(|_| (workload.run)(&way, span)))
     };
     let Some(datapath) = transport.datapath else {
-        let address = SockAddr::from(SocketAddr::from((SERVER, TCP_PORT)));
-        let _server = Server::start(&lab.server, &address)?;
-        return workloads
-            .iter()
-            .map(|workload| run(workload, Way { address: address.clone(), line: String::new() }))
-            .collect();
+        let (_server, way) = plain_tcp(&lab)?;
+        return workloads.iter().map(|workload| run(workload, way.clone())).collect();
     };
     let pair = Tunnelled::start(&lab, binary, datapath, transport.config)?;
     let measure = |workload: &&Workload| {

@@ -32,6 +32,10 @@ impl Handshakes {
             endpoint.receive(*path, &mut bytes[..*len]);
             self.waiting.pop_front();
         }
+        if self.waiting.is_empty() {
+            // Starts at the front again, so that a quiet daemon touches only the first slots.
+            self.waiting.clear();
+        }
         !self.waiting.is_empty()
     }
 }

@@ -18,7 +18,9 @@ use anyhow::Result;
 use greeting::Greeting;
 use handshakes::Handshakes;
 use minimalt_datapath::{Port, now};
-use minimalt_proto::{Config, ConnectionKey, Endpoint, Event, Failure, Found, Incoming, Time};
+use minimalt_proto::{
+    Config, ConnectionKey, Endpoint, Event, Failure, Found, Incoming, ResetCode, Time,
+};
 use mio::unix::SourceFd;
 use mio::{Events, Interest, Poll, Token};
 use platform::{SourceCache, WorkerPlatform};
@@ -37,6 +39,7 @@ const DOOR_TOKEN: Token = Token(Port::FIRST_FREE_TOKEN);
 const FIRST_SLOT_TOKEN: usize = Port::FIRST_FREE_TOKEN + 1;
 /// Also the longest sleep, since epoll's timeout does not count suspended time.
 const TIDY_INTERVAL: Duration = Duration::from_secs(1);
+const LAST_BYTES_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// An application's socket.
 enum Slot {
@@ -78,6 +81,8 @@ pub struct Worker {
     holders: SecondaryMap<ConnectionKey, Holder>,
     /// Sessions with something to do.
     runnable: VecDeque<usize>,
+    /// Connections to reset if they have not ended by then.
+    doomed: VecDeque<(Time, ConnectionKey)>,
     lookups: Slab<oneshot::Sender<Result<Box<Found>, Failure>>>,
     scratch: Scratch,
     now: Time,
@@ -115,6 +120,7 @@ impl Worker {
             slots: Slab::new(),
             holders: SecondaryMap::new(),
             runnable: VecDeque::new(),
+            doomed: VecDeque::new(),
             lookups: Slab::new(),
             scratch: Scratch::new(),
             now: now(),
@@ -234,6 +240,8 @@ impl Worker {
             self.release(connection);
         } else if step == Step::Again {
             self.schedule(slot);
+        } else if step == Step::Doomed {
+            self.doomed.push_back((self.now + LAST_BYTES_TIMEOUT, session.connection));
         }
     }
 
@@ -254,6 +262,11 @@ impl Worker {
         self.tidy_at = self.now + TIDY_INTERVAL;
         self.endpoint.tidy();
         self.expire_greetings();
+        while let Some((_, connection)) = self.doomed.pop_front_if(|(due, _)| *due <= self.now) {
+            if self.holders.contains_key(connection) {
+                self.endpoint.reset(connection, ResetCode::Aborted);
+            }
+        }
         self.scratch.wipe();
         minimalt_sodium::wipe_stack();
     }

@@ -45,6 +45,8 @@ impl Scratch {
 pub(super) enum Step {
     Wait,
     Again,
+    /// It is bound to be reset. That waits for its last bytes, but must not wait for ever.
+    Doomed,
     Done,
 }
 
@@ -84,6 +86,7 @@ pub(super) struct Session {
     hung_up: bool,
     /// It takes nothing more.
     deaf: bool,
+    doomed: bool,
     interest: Option<Interest>,
 }
 
@@ -105,6 +108,7 @@ impl Session {
             writable: true,
             hung_up: false,
             deaf: false,
+            doomed: false,
             interest: None,
         }
     }
@@ -180,6 +184,11 @@ impl Session {
                 Step::Done
             }
             _ if more => Step::Again,
+            (Direction::Broken, _) | (_, Direction::Broken)
+                if !std::mem::replace(&mut self.doomed, true) =>
+            {
+                Step::Doomed
+            }
             _ => Step::Wait,
         }
     }

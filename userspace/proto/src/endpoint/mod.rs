@@ -162,8 +162,15 @@ impl Endpoint {
         }
         tunnel.release_ids(&mut self.cx);
         match &tunnel.side {
-            Side::Client(client) if client.dedicated => {}
-            Side::Client(client) => drop(self.shared_tunnels.remove(&client.target)),
+            Side::Client(client) => {
+                if !client.dedicated {
+                    self.shared_tunnels.remove(&client.target);
+                }
+                // The server may be stopping. A request that waits for a probe is safe meanwhile.
+                if matches!(fate, Fate::Goodbye { .. }) {
+                    self.cx.records.forget(&client.target.identity);
+                }
+            }
             Side::Server(_) => {
                 self.handles.remove(&tunnel.link.handle);
                 self.tombstones.add(tunnel.link.handle, self.cx.now);

@@ -1,0 +1,194 @@
+//! A peer with the right keys and the wrong intentions.
+
+use crate::*;
+use minimalt_proto::limits::*;
+use minimalt_proto::wire::boxing::Version;
+use minimalt_proto::wire::codec::{Reader, Writer};
+use minimalt_proto::wire::frame::{Ack, Announcement, Frame};
+use minimalt_proto::wire::header::ClientKey;
+use minimalt_proto::wire::rpc::Create;
+use minimalt_proto::{Budget, Config, Counters, Failure, Identity, ResetCode};
+use minimalt_sim::{Packet, Spy, VICTIM, Weather};
+
+/// A validated tunnel with connection 1 open, whose real client has been cut off.
+fn hijacked(server: Config) -> (Sim, Spy) {
+    let mut sim = Sim::new(0, Config::default(), server, &Version::ALL);
+    hold_open(&mut sim, seconds(100));
+    (sim.network.weather, sim.flows.expect_lies) = (Weather::outage(), true);
+    let spy = Spy::new(&sim);
+    (sim, spy)
+}
+
+fn counters(sim: &Sim) -> Counters {
+    sim.server.endpoint.counters()
+}
+
+fn data(connection: u64, offset: u64, bytes: &[u8]) -> Frame<'_> {
+    Frame::Data { connection, offset, bytes, end: false }
+}
+
+fn create(user: Option<(Identity, [u8; 32])>) -> Vec<u8> {
+    Create { service: "echo".parse().unwrap(), user }.encode()
+}
+
+#[test]
+fn frames_that_break_the_rules_end_the_tunnel() {
+    for (to_server, frame) in [
+        (true, data(1, INITIAL_WINDOW, b"x")),
+        (true, data(INITIAL_CREDIT + 1, 0, b"x")),
+        (true, Frame::Data { connection: 1, offset: 0, bytes: b"", end: true }),
+        (true, Frame::Reset { connection: 0, code: ResetCode::Aborted }),
+        (true, Frame::Credit { highest: 9 }),
+        (false, data(2, 0, b"x")),
+        (false, Frame::Solution([0; 16])),
+    ] {
+        let (mut sim, mut spy) = hijacked(Config::default());
+        sim.deliver(spy.say(to_server, &[frame]));
+        let victim = if to_server { &sim.server } else { &sim.client };
+        assert_eq!(
+            (victim.endpoint.counters().protocol_violations, victim.endpoint.tunnel_count()),
+            (1, 0),
+            "{frame:?}"
+        );
+    }
+}
+
+#[test]
+fn acknowledging_blindly_is_caught_by_a_skipped_number() {
+    let mut sim = Sim::pair();
+    sim.start(Plan::sized(28, 10 << 20));
+    sim.run_for(ms(170));
+    let sent = sim.network.capture.iter().filter(|packet| !packet.is_to_server()).count() as u64;
+    let mut frames = [0; 100];
+    Ack::write(&mut Writer::new(&mut frames), Duration::ZERO, std::iter::once(0..sent - 5));
+    sim.deliver(Spy::new(&sim).seal(true, &frames));
+    assert_eq!(counters(&sim).protocol_violations, 1);
+}
+
+#[test]
+fn malformed_rpc_resets_only_its_connection() {
+    for rpc in [
+        &[0, 0, 0, 0, 0, 0, 1, 9][..],
+        &[1, 0x80, 9, 0, 0, 0, 0],
+        &[1, 0x80, 1, 0, 1, 0, 0],
+        &[1, 0x80, 1, 0, 0, 0, 2, 1, 0x1b],
+    ] {
+        let (mut sim, mut spy) = hijacked(Config::default());
+        sim.deliver(spy.say(true, &[data(2, 0, rpc)]));
+        assert_eq!((counters(&sim).protocol_violations, tunnel(&sim.server).connections), (1, 1));
+    }
+}
+
+#[test]
+fn unknown_frames_and_rpcs_are_skipped() {
+    let (mut sim, mut spy) = hijacked(Config::default());
+    sim.deliver(spy.seal(true, &[0x55, 0, 2, 1, 2]));
+    let unknown = [1, 0x11, 0x11, 0, 0, 0, 2, 1, 2];
+    sim.deliver(spy.say(
+        true,
+        &[data(0, 0, &unknown), data(2, 0, &[&unknown[..], &create(None), &unknown].concat())],
+    ));
+    assert_eq!((counters(&sim).protocol_violations, counters(&sim).connections_opened), (0, 2));
+}
+
+#[test]
+fn gaps_are_capped() {
+    let (mut sim, mut spy) = hijacked(Config::default());
+    for index in 0..MAX_STREAM_GAPS as u64 + 10 {
+        sim.deliver(spy.say(true, &[data(1, 1000 + 2 * index, b"x")]));
+    }
+    assert_eq!(counters(&sim).dropped_over_cap, 10);
+}
+
+#[test]
+fn connections_past_the_memory_limit_are_refused_as_busy() {
+    let limit = 10 * 2 * INITIAL_WINDOW;
+    let mut sim = Sim::new(
+        0,
+        Config::default(),
+        Config { max_memory: limit, ..Config::default() },
+        &Version::ALL,
+    );
+    let flows = [(); 12].map(|()| sim.start(Plan { linger: seconds(1), ..Plan::exchange() }));
+    sim.run_for(ms(500));
+    assert_eq!(sim.server.endpoint.memory().1, limit);
+    let busy = Some(Outcome::Failed(Failure::Refused(ResetCode::Busy)));
+    assert_eq!(flows.iter().filter(|flow| sim.finish(**flow).outcome == busy).count(), 2);
+}
+
+#[test]
+fn announcements_are_capped() {
+    let (mut sim, mut spy) = hijacked(Config::default());
+    for generation in [1 << 40].into_iter().chain(1..50) {
+        sim.deliver(spy.say(
+            true,
+            &[Frame::NextTid(Announcement { generation, key: ClientKey([generation as u8; 32]) })],
+        ));
+    }
+    assert_eq!(sim.server.claimed_ids(), 1 + MAX_ANNOUNCED_IDS);
+}
+
+#[test]
+fn authenticator_from_another_connection_or_tunnel_is_worthless() {
+    let mut sim = Sim::pair();
+    sim.learn_record();
+    sim.complete(Plan { with_user: true, ..Plan::exchange() });
+    sim.run_for(2 * RTT);
+    let mut same_tunnel = Spy::new(&sim);
+    let frames = same_tunnel.open(&sim.network.capture[0]).unwrap();
+    let Ok(Some(Frame::Data { bytes, .. })) = Frame::next(&mut Reader(&frames)) else { panic!() };
+
+    sim.network.weather = Weather::outage();
+    sim.start(Plan { own_tunnel: true, ..Plan::sized(2000, 0) });
+    sim.run_for(ms(1));
+    let (opened, mut other_tunnel) = (counters(&sim).connections_opened, Spy::new(&sim));
+    sim.deliver(sim.network.capture.last().unwrap().clone());
+    sim.deliver(other_tunnel.say(true, &[data(1, 0, bytes)]));
+    sim.deliver(same_tunnel.say(true, &[data(2, 0, bytes)]));
+    assert_eq!(
+        (sim.server.endpoint.tunnel_count(), counters(&sim).connections_opened),
+        (2, opened)
+    );
+    assert_eq!(sim.server.endpoint.connection_count(), 0);
+}
+
+#[test]
+fn inventing_users_stops_at_a_puzzle() {
+    let (mut sim, mut spy) = hijacked(Config::default());
+    let user = Identity::of(&sim.user);
+    for connection in 2..200 {
+        sim.deliver(spy.say(true, &[data(connection, 0, &create(Some((user, [0; 32]))))]));
+    }
+    assert_eq!(counters(&sim).tolls_posed, 1);
+    assert!(tunnel(&sim.server).connections > 90, "the rest wait, unexamined");
+}
+
+#[test]
+fn honest_client_that_opens_connections_too_fast_pays_and_goes_on() {
+    let mut sim = Sim::with(Config {
+        connection_budget: Budget::per_second(10, 10),
+        toll_bits: 8,
+        ..Config::default()
+    });
+    let flows = [(); 100].map(|()| sim.start(Plan::exchange()));
+    flows.into_iter().for_each(|flow| expect_clean(&mut sim, flow));
+    assert_eq!(counters(&sim).tolls_posed, 9);
+}
+
+#[test]
+fn garbage_from_the_peers_address_makes_the_tunnel_leave_its_id_and_other_garbage_does_not() {
+    for (to_server, from_peer) in [(true, true), (false, true), (true, false)] {
+        let mut sim = Sim::pair();
+        let flow = hold_open(&mut sim, seconds(5));
+        let mut garbage = Spy::new(&sim).seal(to_server, &[0; 50]);
+        garbage.bytes[40] ^= 1;
+        for _ in 0..1000 {
+            sim.deliver(Packet {
+                from: if from_peer { garbage.from } else { VICTIM },
+                ..garbage.clone()
+            });
+        }
+        expect_clean(&mut sim, flow);
+        assert_eq!((counters(&sim).rekeys, counters(&sim).handshakes), (from_peer.into(), 2));
+    }
+}

@@ -1,0 +1,39 @@
+//! The protocol core in virtual time. The simulator checks the promises throughout each story.
+
+mod hostile;
+mod opening;
+mod rekeying;
+mod restarts;
+mod seeds;
+mod transport;
+
+use minimalt_proto::TunnelInfo;
+use minimalt_sim::{FlowId, Host, Outcome, Plan, Sim};
+use std::time::Duration;
+
+const RTT: Duration = ms(20);
+
+const fn ms(count: u64) -> Duration {
+    Duration::from_millis(count)
+}
+
+const fn seconds(count: u64) -> Duration {
+    Duration::from_secs(count)
+}
+
+fn tunnel(host: &Host) -> TunnelInfo {
+    host.endpoint.tunnels().next().expect("a tunnel is open")
+}
+
+/// A connection that has had its answer, and stays open this long.
+fn hold_open(sim: &mut Sim, linger: Duration) -> FlowId {
+    let flow = sim.start(Plan { linger, ..Plan::exchange() });
+    assert!(sim.run_until(seconds(10), |sim| sim.flows[flow].answered.is_some()));
+    sim.run_for(2 * RTT);
+    flow
+}
+
+#[track_caller]
+fn expect_clean(sim: &mut Sim, flow: FlowId) {
+    assert_eq!(sim.finish(flow).outcome, Some(Outcome::Clean));
+}

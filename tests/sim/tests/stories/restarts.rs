@@ -1,0 +1,71 @@
+use crate::*;
+use minimalt_proto::Failure;
+use minimalt_sim::Weather;
+
+#[test]
+fn request_after_a_restart_is_resent_unseen() {
+    for own_tunnel in [false, true] {
+        let mut sim = Sim::pair();
+        sim.complete(Plan::exchange());
+        sim.crash_server(ms(100));
+        sim.run_for(ms(120));
+        let flow = sim.complete(Plan { own_tunnel, with_user: true, ..Plan::exchange() });
+        assert_eq!((flow.outcome, flow.deliveries), (Some(Outcome::Clean), 1));
+        assert!(flow.latency() < ms(500));
+        assert_eq!(sim.client.endpoint.counters().connections_resent, 1);
+    }
+}
+
+#[test]
+fn request_that_the_old_server_may_have_had_is_never_resent() {
+    let mut sim = Sim::pair();
+    sim.complete(Plan::exchange());
+    sim.network.weather.to_client_blocked = true;
+    let flow = sim.start(Plan::exchange());
+    sim.run_for(RTT);
+    sim.crash_server(ms(1));
+    sim.network.weather = Weather::default();
+    let flow = sim.finish(flow);
+    assert!(matches!(flow.outcome, Some(Outcome::Failed(Failure::UnknownOutcome(_)))));
+    assert_eq!(flow.deliveries, 1);
+}
+
+#[test]
+fn transfer_cut_by_a_restart_ends_in_a_reset() {
+    for plan in [Plan::sized(28, 10 << 20), Plan::sized(10 << 20, 58)] {
+        let mut sim = Sim::pair();
+        let flow = sim.start(plan);
+        sim.run_for(ms(150));
+        sim.crash_server(ms(10));
+        let started = sim.now();
+        assert!(matches!(sim.finish(flow).outcome, Some(Outcome::Failed(Failure::Reset(_)))));
+        assert!(sim.now() - started < seconds(2));
+    }
+}
+
+#[test]
+fn request_that_crosses_the_servers_goodbye_is_resent() {
+    let mut sim = Sim::pair();
+    sim.complete(Plan::exchange());
+    sim.run_for(seconds(1));
+    sim.server.endpoint.close_all();
+    sim.run_for(ms(1));
+    sim.crash_server(ms(1));
+    let flow = sim.start(Plan::exchange());
+    expect_clean(&mut sim, flow);
+}
+
+#[test]
+fn dead_server_gives_a_timeout_only_if_nothing_was_sent() {
+    let mut sim = Sim::pair();
+    sim.network.weather = Weather::outage();
+    assert_eq!(sim.complete(Plan::exchange()).outcome, Some(Outcome::Failed(Failure::Timeout)));
+    sim.network.weather = Weather::default();
+    sim.learn_record();
+    sim.network.weather = Weather::outage();
+    assert!(matches!(
+        sim.complete(Plan::exchange()).outcome,
+        Some(Outcome::Failed(Failure::UnknownOutcome(_)))
+    ));
+    sim.check_nothing_is_left();
+}
