@@ -406,3 +406,23 @@ fn daemon_out_of_descriptors_says_so_and_recovers() {
     wait_for("descriptors to be freed", || pair.client.process.descriptors() <= limit - 5).unwrap();
     pair.check_echo();
 }
+
+#[tokio::test]
+async fn daemon_that_dies_after_the_peers_end_is_no_clean_close() {
+    let mut pair = Pair::routed(Datapath::Udp);
+    let _offer = listen(&pair.server, "sink", "anyone");
+    let mut caller = Client::new(&pair.client.socket)
+        .connect(&Dial::new(pair.server.host(), "sink"))
+        .await
+        .unwrap();
+    let mut service = pair.server.api("ACCEPT sink\n").unwrap();
+    expect_ok(&mut service);
+    service.shutdown(Shutdown::Write).unwrap();
+    assert!(caller.receiver.receive().await.unwrap().is_none());
+
+    pair.lab.hop().set(minimalt_lab::Faults { loss: 1.0, ..Default::default() });
+    caller.sender.send(0, b"never arrives").await.and(caller.sender.finish().await).unwrap();
+    wait_for("the daemon to take it", || pair.client.count("buffered_bytes") > 0).unwrap();
+    pair.client.process.kill();
+    assert!(caller.receiver.closed().await.is_err());
+}

@@ -33,7 +33,7 @@ impl PacketSink for Collector {
 struct Surroundings {
     rng: fastrand::Rng,
     keys: Option<Arc<HostKeys>>,
-    address: IpAddr,
+    addresses: Vec<IpAddr>,
     ids: HashSet<GateKey>,
     /// Every secret key that it has drawn.
     secrets: Vec<[u8; 32]>,
@@ -54,7 +54,7 @@ impl Platform for Shared {
     }
 
     fn source_for(&mut self, remote: SocketAddr) -> Option<IpAddr> {
-        Some(self.0.borrow().address).filter(|own| own.is_ipv6() == remote.is_ipv6())
+        self.0.borrow().addresses.iter().copied().find(|own| own.is_ipv6() == remote.is_ipv6())
     }
 
     fn claim(&mut self, key: GateKey, _: SocketAddr) -> bool {
@@ -87,7 +87,7 @@ pub struct Host {
     pub wall: Duration,
     /// Makes its gate demand puzzles.
     pub puzzle_bits: Option<u8>,
-    identity: Option<(SigningKey, Vec<Version>)>,
+    pub identity: Option<(SigningKey, Vec<Version>)>,
     shared: Shared,
     restarting: bool,
     tidy_at: Time,
@@ -103,7 +103,7 @@ impl Host {
         let surroundings = Surroundings {
             rng,
             keys: None,
-            address: address.ip(),
+            addresses: vec![address.ip()],
             ids: HashSet::new(),
             secrets: Vec::new(),
         };
@@ -168,9 +168,14 @@ impl Host {
         (self.restarting, self.asleep_until) = (true, at);
     }
 
+    /// One that it can send from, but that nothing reaches.
+    pub fn add_address(&mut self, address: IpAddr) {
+        self.shared.0.borrow_mut().addresses.push(address);
+    }
+
     pub fn move_to(&mut self, address: SocketAddr, now: Time) {
         self.address = address;
-        self.shared.0.borrow_mut().address = address.ip();
+        self.shared.0.borrow_mut().addresses = vec![address.ip()];
         self.endpoint_at(now).network_changed(false);
     }
 

@@ -116,9 +116,6 @@ impl Receiver {
         if !self.ended {
             return Err(Error::Invalid("the end has not been received".into()));
         }
-        if !self.stream.fill_buf().await?.is_empty() {
-            self.read_frame(&mut Message::default()).await?;
-        }
-        Ok(())
+        self.read_frame(&mut Message::default()).await.map(drop)
     }
 }

@@ -79,7 +79,7 @@ impl Dial {
 
     fn line(&self) -> Result<Vec<u8>, Error> {
         let user = self.user.as_ref().map(|user| format!("user={user}"));
-        let mut words = vec!["CONNECT", &self.host, &self.service, "mode=framed"];
+        let mut words = vec!["CONNECT", &self.host, &self.service, "mode=framed", "confirm=yes"];
         words.extend(user.as_deref());
         words.extend(self.own_tunnel.then_some("tunnel=own"));
         line(&words)
@@ -168,7 +168,7 @@ impl Client {
         offer.receiver.accepted().await?;
         Ok(Listener {
             client: self.clone(),
-            accept: line(&["ACCEPT", service, "mode=framed"])?,
+            accept: line(&["ACCEPT", service, "mode=framed", "confirm=yes"])?,
             _offer: offer,
         })
     }

@@ -14,7 +14,7 @@ use std::time::Duration;
 #[derive(Debug, PartialEq, Eq)]
 pub enum Request {
     Connect(Connect),
-    Accept { service: ServiceName, framing: Framing },
+    Accept { service: ServiceName, mode: Mode },
     Control(Order),
 }
 
@@ -23,8 +23,19 @@ pub struct Connect {
     pub host: String,
     pub service: ServiceName,
     pub user: Option<String>,
-    pub framing: Framing,
+    pub mode: Mode,
     pub own_tunnel: bool,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Mode {
+    pub framing: Framing,
+    /// A second end frame tells the application that the peer has all it sent.
+    pub confirm: bool,
+}
+
+impl Mode {
+    pub const RAW: Self = Self { framing: Framing::Raw, confirm: false };
 }
 
 /// The requests that the control plane answers.
@@ -41,6 +52,10 @@ pub enum Order {
 
 impl Keyword for Framing {
     const WORDS: &[(&str, Self)] = &[("raw", Self::Raw), ("framed", Self::Framed)];
+}
+
+impl Keyword for bool {
+    const WORDS: &[(&str, Self)] = &[("yes", true), ("no", false)];
 }
 
 fn bad(explanation: impl Display) -> Refusal {
@@ -76,8 +91,14 @@ impl<'a> Words<'a> {
         value(self.0.remove(index)).map(|(_, value)| value)
     }
 
-    fn framing(&mut self) -> Result<Framing, Refusal> {
-        self.option("mode").map_or(Ok(Framing::Raw), Framing::from_word).map_err(bad)
+    fn mode(&mut self) -> Result<Mode, Refusal> {
+        let framing =
+            self.option("mode").map_or(Ok(Framing::Raw), Framing::from_word).map_err(bad)?;
+        let confirm = self.option("confirm").map_or(Ok(false), bool::from_word).map_err(bad)?;
+        if confirm && framing == Framing::Raw {
+            return Err(bad("confirm=yes needs mode=framed"));
+        }
+        Ok(Mode { framing, confirm })
     }
 }
 
@@ -91,7 +112,7 @@ impl Request {
                 host: words.next("HOST")?.into(),
                 service: value(words.next("SERVICE")?)?,
                 user: words.option("user").map(Into::into),
-                framing: words.framing()?,
+                mode: words.mode()?,
                 own_tunnel: match words.option("tunnel") {
                     None | Some("shared") => false,
                     Some("own") => true,
@@ -101,7 +122,7 @@ impl Request {
                 },
             }),
             "ACCEPT" => {
-                Self::Accept { service: value(words.next("SERVICE")?)?, framing: words.framing()? }
+                Self::Accept { service: value(words.next("SERVICE")?)?, mode: words.mode()? }
             }
             verb => Self::Control(Order::parse(verb, &mut words)?),
         };

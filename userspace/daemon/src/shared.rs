@@ -2,14 +2,14 @@
 
 use crate::address::NamedHost;
 use crate::config::Policy;
-use crate::request::Order;
+use crate::request::{Mode, Order};
 use crate::services::Offers;
 use arc_swap::ArcSwapOption;
 use minimalt_client::{Code, Refusal};
 use minimalt_datapath::{NextHop, PortCounters, Steering};
 use minimalt_proto::wire::puzzle::Solution;
 use minimalt_proto::{
-    ConnectionKey, Counters, Failure, Found, Framing, HostKeys, Inquiry, Path, PuzzleJob, Request,
+    ConnectionKey, Counters, Failure, Found, HostKeys, Inquiry, Path, PuzzleJob, Request,
     ResetCode, Target, TunnelInfo,
 };
 use socket2::Socket;
@@ -38,7 +38,7 @@ impl Shared {
 pub struct Caller {
     pub socket: Socket,
     pub uid: u32,
-    pub framing: Framing,
+    pub mode: Mode,
     /// What it sent after the line.
     pub early: Plaintext,
 }

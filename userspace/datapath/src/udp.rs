@@ -31,6 +31,8 @@ pub(crate) struct Udp {
     incoming: Box<[u8]>,
     outgoing: Box<[u8]>,
     batch: Option<Batch>,
+    /// Kept here, since quinn-udp gives GSO up on any EINVAL, such as that for a lost address.
+    max_segments: usize,
     pub send_errors: u64,
 }
 
@@ -58,8 +60,10 @@ impl Udp {
         if setsockopt(&socket, sockopt::SndBufForce, &SOCKET_BUFFER).is_err() {
             socket.set_send_buffer_size(SOCKET_BUFFER)?;
         }
+        let state = UdpSocketState::new((&socket).into())?;
         Ok(Self {
-            state: UdpSocketState::new((&socket).into())?,
+            max_segments: state.max_gso_segments(),
+            state,
             address: socket.local_addr()?.as_socket().expect("it is an IP socket"),
             socket,
             incoming: vec![0; RECEIVE_BUFFERS * RECEIVE_BUFFER_LEN].into(),
@@ -91,6 +95,10 @@ impl Udp {
         for (buffer, meta) in buffers.iter_mut().zip(&metas[..count]) {
             let local = meta.dst_ip.unwrap_or(self.address.ip()).to_canonical();
             let path = Path { local, remote: canonical(meta.addr) };
+            // No answer could be sent from a group's address, or across families.
+            if local.is_multicast() || local.is_ipv6() != path.remote.is_ipv6() {
+                continue;
+            }
             match meta.len {
                 0 => read(path, &mut []),
                 len => buffer[..len]
@@ -114,7 +122,7 @@ impl Udp {
                 && tail == 0
                 && len <= batch.segment
                 && batch.len + len <= MAX_BATCH_BYTES
-                && full_segments < self.state.max_gso_segments()
+                && full_segments < self.max_segments
             {
                 batch.len += len;
                 return;
@@ -129,20 +137,20 @@ impl Udp {
     pub fn flush(&mut self) {
         let Some(Batch { path, segment, len }) = self.batch.take() else { return };
         // A peer's generic XDP would take a short batch for one packet.
-        if len > segment && len > MAX_PACKET {
-            match self.send(path, 0..len, Some(segment)) {
-                // GSO can fail long after it passed its probe, and is then turned off.
-                Err(error)
-                    if matches!(
-                        error.raw_os_error(),
-                        Some(libc::EIO | libc::EINVAL | libc::EMSGSIZE)
-                    ) => {}
-                result => return self.send_errors += u64::from(result.is_err()),
-            }
-        }
-        for start in (0..len).step_by(segment) {
-            let failed = self.send(path, start..len.min(start + segment), None).is_err();
-            self.send_errors += u64::from(failed);
+        let batched = len > segment && len > MAX_PACKET;
+        let refusal = match batched.then(|| self.send(path, 0..len, Some(segment))) {
+            Some(Ok(())) => return,
+            Some(Err(error)) => error.raw_os_error(),
+            None => None,
+        };
+        let singly = (0..len)
+            .step_by(segment)
+            .map(|start| self.send(path, start..len.min(start + segment), None));
+        let failures = singly.filter(Result::is_err).count() as u64;
+        self.send_errors += failures;
+        // GSO can fail long after it passed its probe.
+        if failures == 0 && matches!(refusal, Some(libc::EIO | libc::EINVAL)) {
+            self.max_segments = 1;
         }
     }
 
@@ -182,7 +190,12 @@ mod tests {
             Path { local: Ipv4Addr::LOCALHOST.into(), remote: receiver.local_addr().unwrap() };
         let mut udp =
             Udp::new(bind_socket(SocketAddr::new(path.local, 0), false).unwrap()).unwrap();
-        assert!(udp.state.max_gso_segments() > 1);
+        // An error that is not GSO's own must not turn it off.
+        for _ in 0..2 {
+            udp.commit(Path { remote: SocketAddr::new(path.local, 0), ..path }, 1200);
+        }
+        udp.flush();
+        assert!(udp.send_errors == 2 && udp.max_segments > 1);
         // SAFETY: the option is one int. Without checksums the kernel refuses GSO with EINVAL.
         let set = unsafe {
             libc::setsockopt(
@@ -202,6 +215,6 @@ mod tests {
         }
         udp.flush();
         assert_eq!(lengths.map(|_| receiver.recv(&mut [0; 5000]).unwrap()), lengths);
-        assert_eq!(udp.state.max_gso_segments(), 1);
+        assert_eq!(udp.max_segments, 1);
     }
 }

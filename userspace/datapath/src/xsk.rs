@@ -86,7 +86,9 @@ impl Xsk {
     /// Lends each frame of one batch to `read`. True if the batch was full.
     pub(crate) fn receive(&mut self, mut read: impl FnMut(&mut [u8])) -> bool {
         // SAFETY: the packets point into our UMEM, and are freed below.
-        let count = unsafe { self.receive.recv(&self.umem, &mut self.arrived) };
+        let mut take = || unsafe { self.receive.recv(&self.umem, &mut self.arrived) };
+        // The first call may stop at a position cached earlier; the second looks again.
+        let count = take() + take();
         while let Some(mut frame) = self.arrived.pop_back() {
             read(&mut frame);
             self.umem.free_packet(frame);
@@ -159,5 +161,42 @@ fn cause(error: SocketError) -> io::Error {
         | SocketError::SetSockOpt { inner, .. }
         | SocketError::GetSockOpt { inner, .. }
         | SocketError::RingMap { inner, .. } => inner,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::{AttachMode, Program, Secrets, Settings, Steering};
+    use minimalt_lab::*;
+    use minimalt_proto::wire::header::{Kind, KnockKey, Role, TunnelId};
+
+    #[test]
+    fn short_batch_means_that_the_ring_is_empty() {
+        let (lab, mut program) =
+            (Lab::direct(Offloads::Wire, 1).unwrap(), Program::load(1, 1).unwrap());
+        let link = lab.server.link_address(INTERFACE).unwrap().ifindex() as u32;
+        let bind = || {
+            program
+                .attach(link, AttachMode::Native)
+                .and_then(|()| program.bind_socket(link, 0, 512, false))
+        };
+        let mut socket = lab.server.enter(bind).unwrap();
+        let settings =
+            Settings { port: PORT, addresses: vec![SERVER.into()], ..Settings::new(false, 1, 1) };
+        let (secrets, id, peer) =
+            (Secrets::random(KnockKey([0; 16])), TunnelId::from_bits(1), (CLIENT, 9).into());
+        let steering = std::sync::Arc::new(Steering::new(settings, secrets, secrets));
+        steering.set_program(Some(program)).unwrap();
+        assert!(steering.table(0).unwrap().claim(id.at(Role::Server), peer));
+
+        let (inject, mut sent, mut received) = (lab.injector().unwrap(), 0, 0);
+        let mut frame =
+            udp_frame(peer, (SERVER, PORT).into(), &shaped_packet(Kind::ToServer, id, 64));
+        for (arrivals, more) in [(158, true), (20, false)] {
+            sent += (0..arrivals).filter(|_| inject(&mut frame)).count() as u64;
+            wait_for("the gate", || steering.stats()[0][crate::Counter::Steered] == sent).unwrap();
+            assert_eq!(socket.receive(|_| received += 1), more);
+        }
+        assert_eq!(received, 178);
     }
 }

@@ -118,6 +118,7 @@ pub struct TunnelInfo {
     pub rtt: Duration,
     pub mtu: usize,
     pub congestion_window: u64,
+    pub packets_in_flight: usize,
     pub bytes_sent: u64,
     pub bytes_received: u64,
     pub age: Duration,
@@ -145,6 +146,7 @@ counters! {
     /// Key agreements done as a server, for first packets and probes.
     handshakes,
     probes_answered,
+    records_verified,
     tunnels_opened,
     /// Tunnels ended because the client never proved its address.
     never_validated,

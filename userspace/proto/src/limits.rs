@@ -39,5 +39,7 @@ pub const TOMBSTONE_LIFETIME: Duration = Duration::from_secs(60);
 pub const ANNOUNCEMENT_BUDGET: Budget = Budget::per_second(20, 40);
 /// Key agreements for users not seen before. Past it, the tunnel pays with a puzzle.
 pub const NEW_USER_BUDGET: Budget = Budget::per_second(50, 100);
-/// Forged packets from a tunnel's own address. Past it, the ID is throttled and left behind.
+/// Forged or replayed packets from a tunnel's own address. Past it, the ID is throttled and left behind.
 pub const GARBAGE_BUDGET: Budget = Budget::per_second(200, 400);
+/// Records that a server pushes, or that answer one probe. Each costs a signature check.
+pub const RECORD_BUDGET: Budget = Budget::per_second(2, 8);

@@ -1,7 +1,7 @@
 //! The client's side of the exchange under a server's long-term key (§5.1), and of gate puzzles.
 
 use crate::context::{Context, Owner};
-use crate::limits::BASE_PACKET;
+use crate::limits::{BASE_PACKET, RECORD_BUDGET};
 use crate::records::Known;
 use crate::transport::{INITIAL_RTT, max_backoff};
 use crate::wire::boxing::Version;
@@ -13,9 +13,9 @@ use crate::wire::header::{
 use crate::wire::probe::{Answer, Question, Verdict};
 use crate::wire::puzzle::{Puzzle, Solution};
 use crate::wire::schedule::ChainKey;
-use crate::{Event, Failure, PacketSink, Path, PuzzleJob, Target, Time};
+use crate::{Event, Failure, Identity, PacketSink, Path, PuzzleJob, Target, Time};
 use minimalt_sodium::{Secret, agree, agreement_key};
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -50,15 +50,47 @@ pub(crate) struct Answered {
     pub verdict: Option<Verdict>,
 }
 
-pub(crate) struct Probe {
-    pub id: TunnelId,
-    pub puzzle: GatePuzzle,
-    pub due: Time,
-    target: Arc<Target>,
+/// What a probe shows on the wire. It is never seen from two addresses.
+struct Disguise {
+    id: TunnelId,
     client_key: ClientKey,
     send: Secret,
     receive: Secret,
     next_nonce: u64,
+}
+
+impl Disguise {
+    fn new(
+        cx: &mut Context,
+        owner: Owner,
+        server: &Identity,
+        peer: SocketAddr,
+    ) -> Result<Self, Failure> {
+        let (secret, client_key) = cx.key_pair();
+        let shared = agreement_key(&server.0).and_then(|server| agree(&secret, &server));
+        let chain = ChainKey::for_probe(&shared.ok_or(Failure::InvalidKey)?, &client_key, server);
+        let id = TunnelId::of(&client_key);
+        if !cx.claim(id.at(Role::Client), owner, peer) {
+            return Err(Failure::LocalLimit("tunnel IDs"));
+        }
+        Ok(Self {
+            id,
+            client_key,
+            send: chain.client_key(),
+            receive: chain.server_key(),
+            next_nonce: 0,
+        })
+    }
+}
+
+pub(crate) struct Probe {
+    pub puzzle: GatePuzzle,
+    pub due: Time,
+    owner: Owner,
+    target: Arc<Target>,
+    disguise: Disguise,
+    /// The local address that the disguise belongs to. `None` once the port has changed.
+    worn_at: Option<IpAddr>,
     /// The address to try next, as an index into the target's.
     next_address: usize,
     last_address: SocketAddr,
@@ -66,6 +98,7 @@ pub(crate) struct Probe {
     last_sent: Time,
     first_interval: Duration,
     tries: u32,
+    answers_repaid_at: Time,
 }
 
 impl Probe {
@@ -73,33 +106,37 @@ impl Probe {
         cx: &mut Context,
         owner: Owner,
         target: Arc<Target>,
-        first_address: SocketAddr,
+        first: Path,
         first_interval: Duration,
     ) -> Result<Self, Failure> {
-        let (secret, client_key) = cx.key_pair();
-        let shared = agreement_key(&target.identity.0).and_then(|server| agree(&secret, &server));
-        let shared = shared.ok_or(Failure::InvalidKey)?;
-        let chain = ChainKey::for_probe(&shared, &client_key, &target.identity);
-        let id = TunnelId::of(&client_key);
-        if !cx.claim(id.at(Role::Client), owner, first_address) {
-            return Err(Failure::LocalLimit("tunnel IDs"));
-        }
         Ok(Self {
-            id,
             puzzle: GatePuzzle::default(),
             due: cx.now,
-            next_address: target.addresses.iter().position(|a| *a == first_address).unwrap_or(0),
-            last_address: first_address,
+            owner,
+            disguise: Disguise::new(cx, owner, &target.identity, first.remote)?,
+            worn_at: Some(first.local),
+            next_address: target.addresses.iter().position(|a| *a == first.remote).unwrap_or(0),
+            last_address: first.remote,
             target,
-            client_key,
-            send: chain.client_key(),
-            receive: chain.server_key(),
-            next_nonce: 0,
             started: cx.now,
             last_sent: cx.now,
             first_interval,
             tries: 0,
+            answers_repaid_at: Time::ZERO,
         })
+    }
+
+    pub fn id(&self) -> TunnelId {
+        self.disguise.id
+    }
+
+    /// After a change in this host's network. True if the probe will come from elsewhere now.
+    pub fn reroute(&mut self, cx: &mut Context, new_port: bool) -> bool {
+        let moved = new_port || cx.platform.source_for(self.last_address) != self.worn_at;
+        if moved {
+            (self.worn_at, self.due) = (None, cx.now);
+        }
+        moved
     }
 
     /// Each try goes to the next address that has a route.
@@ -122,15 +159,24 @@ impl Probe {
             cx.now + self.first_interval.saturating_mul(1 << self.tries.min(16)).min(ceiling);
         self.tries += 1;
         let Some(path) = self.next_path(cx) else { return };
+        if self.worn_at != Some(path.local) {
+            let Ok(fresh) = Disguise::new(cx, self.owner, &self.target.identity, path.remote)
+            else {
+                return;
+            };
+            cx.release(std::mem::replace(&mut self.disguise, fresh).id.at(Role::Client));
+            (self.worn_at, self.puzzle.solution, self.puzzle.solving) =
+                (Some(path.local), None, false);
+        }
         (self.last_address, self.last_sent) = (path.remote, cx.now);
 
         let packet = sink.reserve(path, BASE_PACKET);
-        Header { kind: Kind::First, id: self.id, nonce: self.next_nonce }.write(packet);
-        self.next_nonce += 1;
+        Header { kind: Kind::First, id: self.id(), nonce: self.disguise.next_nonce }.write(packet);
+        self.disguise.next_nonce += 1;
         let fields = FirstFields {
             version: Version::Salsa as u8,
             slot: LONG_TERM_SLOT,
-            key: self.client_key,
+            key: self.disguise.client_key,
             solution: self.puzzle.solution,
         };
         fields.write(packet, &KnockKey::of(&self.target.identity));
@@ -139,7 +185,7 @@ impl Probe {
             question.write(&mut out);
         }
         out.pad_to(BASE_PACKET - FIRST_HEADER);
-        Version::Salsa.seal(&self.send, packet, FIRST_HEADER);
+        Version::Salsa.seal(&self.disguise.send, packet, FIRST_HEADER);
         sink.commit(BASE_PACKET);
         cx.counters.packets_sent += 1;
     }
@@ -154,15 +200,20 @@ impl Probe {
 
     /// Checks an answer, and caches the record in it.
     pub fn on_answer(
-        &self,
+        &mut self,
         cx: &mut Context,
         from: SocketAddr,
         packet: &mut [u8],
     ) -> Option<Answered> {
-        let Ok(text) = Version::Salsa.open(&self.receive, packet, ANSWER_HEADER) else {
+        let Ok(text) = Version::Salsa.open(&self.disguise.receive, packet, ANSWER_HEADER) else {
             cx.counters.dropped_forged += 1;
             return None;
         };
+        if !RECORD_BUDGET.take(&mut self.answers_repaid_at, cx.now) {
+            cx.counters.dropped_over_cap += 1;
+            return None;
+        }
+        cx.counters.records_verified += 1;
         let address = if self.target.addresses.contains(&from) { from } else { self.last_address };
         let rtt = cx.now - self.last_sent;
         // After a retry, the answer may be to an earlier try.
@@ -177,6 +228,6 @@ impl Probe {
     }
 
     pub fn end(self, cx: &mut Context) {
-        cx.release(self.id.at(Role::Client));
+        cx.release(self.id().at(Role::Client));
     }
 }

@@ -25,7 +25,7 @@ pub(crate) struct Generation {
     pub erase_at: Time,
     /// The peer has used it.
     pub confirmed: bool,
-    pub throttled: bool,
+    throttled: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -41,6 +41,7 @@ pub(crate) struct Announced {
     pub progress: Progress,
     id: TunnelId,
     erase_at: Time,
+    throttled: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -217,7 +218,7 @@ impl KeyChain {
             Role::Server => (Progress::Accepted, cx.now + cx.config.erasure_window()),
         };
         self.announced.reserve_exact(1);
-        self.announced.push(Announced { announcement, progress, id, erase_at });
+        self.announced.push(Announced { announcement, progress, id, erase_at, throttled: false });
         self.announced.sort_unstable_by_key(|held| held.announcement.generation);
         true
     }
@@ -246,10 +247,24 @@ impl KeyChain {
         self.discard(cx, current);
     }
 
+    /// Marks an ID as throttled. False if it was already.
+    pub fn throttle(&mut self, id: TunnelId) -> bool {
+        let used = self
+            .current
+            .iter_mut()
+            .chain(&mut self.previous)
+            .map(|used| (used.id, &mut used.throttled));
+        let mut all =
+            used.chain(self.announced.iter_mut().map(|held| (held.id, &mut held.throttled)));
+        all.any(|(held, throttled)| held == id && !std::mem::replace(throttled, true))
+    }
+
     /// Tells the gate where the peer now is.
     pub fn follow(&self, cx: &mut Context, peer: SocketAddr) {
         let used = self.current.iter().chain(&self.previous).map(|used| (used.id, used.throttled));
-        for (id, throttled) in used.chain(self.announced.iter().map(|held| (held.id, false))) {
+        for (id, throttled) in
+            used.chain(self.announced.iter().map(|held| (held.id, held.throttled)))
+        {
             cx.platform.update(id.at(self.role), peer, throttled);
         }
     }

@@ -5,8 +5,9 @@ use minimalt_proto::limits::*;
 use minimalt_proto::wire::boxing::Version;
 use minimalt_proto::wire::codec::{Reader, Writer};
 use minimalt_proto::wire::frame::{Ack, Announcement, Frame};
-use minimalt_proto::wire::header::ClientKey;
-use minimalt_proto::wire::rpc::Create;
+use minimalt_proto::wire::header::{ClientKey, Header, TunnelId};
+use minimalt_proto::wire::record::Record;
+use minimalt_proto::wire::rpc::{Create, GIVE_CERT, RpcHeader};
 use minimalt_proto::{Budget, Config, Counters, Failure, Identity, ResetCode};
 use minimalt_sim::{Packet, Spy, VICTIM, Weather};
 
@@ -191,4 +192,86 @@ fn garbage_from_the_peers_address_makes_the_tunnel_leave_its_id_and_other_garbag
         expect_clean(&mut sim, flow);
         assert_eq!((counters(&sim).rekeys, counters(&sim).handshakes), (from_peer.into(), 2));
     }
+}
+
+#[test]
+fn unvalidated_peers_cannot_reserve_the_memory_that_others_need() {
+    let server = Config { max_memory: 100 * 2 * INITIAL_WINDOW, ..Config::default() };
+    let mut sim = Sim::new(0, Config::default(), server, &Version::ALL);
+    sim.learn_record();
+    sim.network.weather = Weather::outage();
+    sim.start(Plan { own_tunnel: true, abort_after: Some(ms(2)), ..Plan::exchange() });
+    sim.run_for(ms(1));
+    sim.deliver(Packet { from: VICTIM, ..sim.network.capture[0].clone() });
+    let empty: Vec<_> = (2..200).map(|connection| data(connection, 0, b"")).collect();
+    sim.deliver(Packet { from: VICTIM, ..Spy::new(&sim).say(true, &empty) });
+
+    sim.network.weather = Weather::default();
+    assert_eq!(sim.complete(Plan::exchange()).outcome, Some(Outcome::Clean));
+}
+
+#[test]
+fn one_tunnel_cannot_take_the_last_of_the_memory() {
+    let (mut sim, mut spy) =
+        hijacked(Config { max_memory: 100 * 2 * INITIAL_WINDOW, ..Config::default() });
+    sim.deliver(
+        spy.say(true, &(2..200).map(|connection| data(connection, 0, b"")).collect::<Vec<_>>()),
+    );
+    sim.network.weather = Weather::default();
+    let flow = sim.start(Plan { own_tunnel: true, ..Plan::exchange() });
+    sim.run_for(2 * RTT);
+    assert_eq!((sim.flows[flow].outcome, counters(&sim).connections_opened), (None, 2));
+}
+
+#[test]
+fn peer_that_talks_but_never_acknowledges_grows_nothing() {
+    let (mut sim, mut spy) = hijacked(Config::default());
+    sim.deliver(spy.say(true, &[data(2, 0, &create(None))]));
+    for _ in 0..500 {
+        sim.deliver(spy.say(true, &[Frame::Ping]));
+        sim.run_for(ms(200));
+        assert!(tunnel(&sim.server).packets_in_flight < 100);
+    }
+}
+
+#[test]
+fn replayed_packets_and_garbage_under_an_announced_id_are_throttled_too() {
+    for announced in [false, true] {
+        let (mut sim, mut spy) = hijacked(Config::default());
+        let key = ClientKey([7; 32]);
+        let mut packet = spy.say(true, &[Frame::NextTid(Announcement { generation: 60, key })]);
+        sim.deliver(packet.clone());
+        if announced {
+            Header { id: TunnelId::of(&key), ..packet.header() }.write(&mut packet.bytes);
+        }
+        (0..1000).for_each(|_| sim.deliver(packet.clone()));
+        assert_eq!(counters(&sim).ids_throttled, 1);
+    }
+}
+
+#[test]
+fn server_cannot_keep_a_client_checking_signatures() {
+    let (mut sim, mut spy) = hijacked(Config::default());
+    let host = sim.server.identity.clone().unwrap().0;
+    let mut offset = 0;
+    for not_after in 0..100 {
+        let record = Record {
+            identity: Identity::of(&host),
+            ephemeral: [9; 32],
+            slot: 0,
+            versions: 3,
+            min_first_packet: 1200,
+            not_before: 0,
+            not_after,
+        };
+        let body = [&[1][..], &record.sign(&host)].concat();
+        let rpc = [
+            &RpcHeader { control: true, function: GIVE_CERT, len: body.len() as u32 }.encode()[..],
+            &body,
+        ]
+        .concat();
+        sim.deliver(spy.say(false, &[data(0, offset, &rpc)]));
+        offset += rpc.len() as u64;
+    }
+    assert!((1..=10).contains(&sim.client.endpoint.counters().records_verified));
 }

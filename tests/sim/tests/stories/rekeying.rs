@@ -178,3 +178,18 @@ fn open_connection_keeps_a_nat_mapping_alive() {
     assert!(times.windows(2).all(|pair| pair[1] - pair[0] < seconds(25)));
     assert!(times.len() < 100, "an idle tunnel chatters");
 }
+
+#[test]
+fn probe_that_tries_both_families_links_neither_to_the_other() {
+    let mut sim = Sim::pair();
+    sim.client.add_address("fd01::2".parse().unwrap());
+    sim.network.weather = Weather::outage();
+    sim.complete(Plan::exchange());
+    assert!(
+        [false, true].iter().all(|ipv6| sim
+            .network
+            .capture
+            .iter()
+            .any(|packet| packet.from.is_ipv6() == *ipv6))
+    );
+}

@@ -1,5 +1,7 @@
 use crate::*;
+use minimalt_proto::Config;
 use minimalt_proto::limits::{INITIAL_WINDOW, MAX_CONNECTIONS_PER_TUNNEL};
+use minimalt_proto::wire::boxing::Version;
 use minimalt_sim::Weather;
 
 fn bottleneck() -> Sim {
@@ -103,4 +105,28 @@ fn one_packet_carries_many_connections() {
     sim.run_for(RTT - ms(1));
     assert_eq!(sim.network.capture.len(), 2);
     flows.into_iter().for_each(|flow| expect_clean(&mut sim, flow));
+}
+
+#[test]
+fn pushed_record_is_taken_however_full_the_clients_buffers_are() {
+    let client = Config { max_memory: 4 * INITIAL_WINDOW, ..Config::default() };
+    let server = Config { ephemeral_interval: seconds(10), ..Config::default() };
+    let mut sim = Sim::new(0, client, server, &Version::ALL);
+    let stalled = sim.start(Plan { stall: seconds(30), ..Plan::sized(28, 1 << 20) });
+    expect_clean(&mut sim, stalled);
+    let counters = sim.client.endpoint.counters();
+    assert!(counters.records_verified > 1 && counters.dropped_over_cap == 0);
+}
+
+#[test]
+fn own_tunnel_ends_at_the_server_though_the_last_acknowledgment_is_lost() {
+    let mut sim = Sim::pair();
+    sim.learn_record();
+    sim.start(Plan { own_tunnel: true, ..Plan::exchange() });
+    sim.run_for(RTT - ms(1));
+    sim.network.weather = Weather::outage();
+    sim.run_for(ms(2));
+    sim.network.weather = Weather::default();
+    sim.run_for(seconds(2));
+    assert_eq!(sim.server.endpoint.connection_count(), 0);
 }

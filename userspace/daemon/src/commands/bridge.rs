@@ -13,15 +13,16 @@ pub(super) const FIRST_READ: usize = 4096;
 const MAX_READ: usize = 256 * 1024;
 
 /// Fails only for the input. If the daemon stops taking messages, the receiver learns why.
-async fn upload(mut input: impl AsyncRead + Unpin, sender: &mut Sender) -> Result<bool> {
+async fn upload(mut input: impl AsyncRead + Unpin, sender: &mut Sender) -> Result<()> {
     let mut buffer = vec![0; FIRST_READ];
     loop {
         let len = input.read(&mut buffer).await.context("cannot read the input")?;
         if len == 0 {
-            return Ok(sender.finish().await.is_ok());
+            let _ = sender.finish().await;
+            return Ok(());
         }
         if sender.send(0, &buffer[..len]).await.is_err() {
-            return Ok(false);
+            return Ok(());
         }
         if len == buffer.len() {
             buffer.resize((4 * len).min(MAX_READ), 0);
@@ -48,11 +49,11 @@ pub(super) async fn bridge(
 ) -> Result<()> {
     let (stop_input, input_stopped) = tokio::sync::oneshot::channel();
     let up = async {
-        let uploaded = tokio::select! {
+        tokio::select! {
             uploaded = upload(input, &mut sender) => uploaded?,
-            Ok(()) = input_stopped => sender.finish().await.is_ok(),
+            Ok(()) = input_stopped => drop(sender.finish().await),
         };
-        Ok::<_, anyhow::Error>(uploaded)
+        std::future::pending().await
     };
     let down = async {
         download(&mut receiver, output).await?;
@@ -61,17 +62,10 @@ pub(super) async fn bridge(
         }
         Ok(receiver.closed().await?)
     };
-    tokio::pin!(up, down);
-    let (mut uploaded, mut uploading) = (false, true);
-    loop {
-        tokio::select! {
-            biased;
-            result = &mut up, if uploading => (uploaded, uploading) = (result?, false),
-            result = &mut down => break result.and_then(|()| {
-                anyhow::ensure!(uploaded, "the connection was reset: the daemon closed it");
-                Ok(())
-            }),
-        }
+    tokio::select! {
+        biased;
+        failed = up => failed,
+        closed = down => closed,
     }
 }
 

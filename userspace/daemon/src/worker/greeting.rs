@@ -4,10 +4,10 @@
 use super::session::Session;
 use super::{FIRST_SLOT_TOKEN, Slot, Worker};
 use crate::address::HostAddress;
-use crate::request::{Connect, Request};
+use crate::request::{Connect, Mode, Request};
 use crate::shared::{Caller, Errand, Mail, Plaintext, overloaded, refusal_for, say};
 use minimalt_client::{Code, MAX_LINE, Refusal};
-use minimalt_proto::{Framing, Time};
+use minimalt_proto::Time;
 use mio::unix::SourceFd;
 use mio::{Interest, Token};
 use nix::sys::socket::{getsockopt, sockopt};
@@ -161,14 +161,14 @@ impl Worker {
 
     fn on_line(&mut self, socket: Socket, request: Result<Request, Refusal>, early: Plaintext) {
         let Ok(credentials) = getsockopt(&socket, sockopt::PeerCredentials) else { return };
-        let caller = Caller { socket, uid: credentials.uid(), framing: Framing::Raw, early };
+        let caller = Caller { socket, uid: credentials.uid(), mode: Mode::RAW, early };
         match request {
             Err(refusal) => caller.refuse(&refusal),
             Ok(Request::Connect(line)) => {
-                self.on_connect_line(Caller { framing: line.framing, ..caller }, line)
+                self.on_connect_line(Caller { mode: line.mode, ..caller }, line)
             }
-            Ok(Request::Accept { service, framing }) => {
-                self.on_accept_line(Caller { framing, ..caller }, service)
+            Ok(Request::Accept { service, mode }) => {
+                self.on_accept_line(Caller { mode, ..caller }, service)
             }
             Ok(Request::Control(order)) => self.ask_control(Errand::Order(caller, order)),
         }

@@ -1,6 +1,7 @@
 //! Joins one application's socket to one connection.
 
 use super::framing::{FrameParser, Piece};
+use crate::request::Mode;
 use crate::shared::{Caller, Plaintext, refusal_for};
 use minimalt_client::frame::{HEADER_LEN, Header, Kind};
 use minimalt_proto::{
@@ -72,6 +73,7 @@ pub(super) struct Session {
     pub scheduled: bool,
     socket: Socket,
     framing: Framing,
+    owes_confirmation: bool,
     parser: FrameParser,
     phase: Phase,
     is_target: bool,
@@ -84,6 +86,8 @@ pub(super) struct Session {
     writable: bool,
     /// The application has shut down, so a short read is followed by no other event.
     hung_up: bool,
+    /// TCP has marked urgent data, where a read stops short with more to come.
+    urgent: bool,
     /// It takes nothing more.
     deaf: bool,
     doomed: bool,
@@ -97,6 +101,7 @@ impl Session {
             scheduled: false,
             socket,
             framing: Framing::Raw,
+            owes_confirmation: false,
             parser: FrameParser::default(),
             phase,
             is_target: phase == Phase::Dialling,
@@ -107,6 +112,7 @@ impl Session {
             readable: false,
             writable: true,
             hung_up: false,
+            urgent: false,
             deaf: false,
             doomed: false,
             interest: None,
@@ -123,8 +129,13 @@ impl Session {
     }
 
     pub fn answering(caller: Caller, connection: ConnectionKey) -> Self {
-        let Caller { socket, framing, early, .. } = caller;
-        Self { framing, early, ..Self::new(socket, connection, Phase::Open) }
+        let Caller { socket, mode: Mode { framing, confirm }, early, .. } = caller;
+        Self {
+            framing,
+            owes_confirmation: confirm,
+            early,
+            ..Self::new(socket, connection, Phase::Open)
+        }
     }
 
     pub fn dialling(socket: Socket, connection: ConnectionKey, header: Vec<u8>) -> Self {
@@ -133,6 +144,7 @@ impl Session {
 
     pub fn on_ready(&mut self, event: &Event) {
         self.hung_up |= event.is_read_closed() || event.is_error();
+        self.urgent |= event.is_priority();
         self.readable |= event.is_readable() || self.hung_up;
         self.writable |= event.is_writable() || event.is_write_closed() || event.is_error();
     }
@@ -140,11 +152,8 @@ impl Session {
     /// Asks to hear of room to write only while that is needed, since every read by the application
     /// would otherwise wake the worker.
     pub fn watch(&mut self, registry: &Registry, token: Token) -> io::Result<()> {
-        let wanted = if self.writable {
-            Interest::READABLE
-        } else {
-            Interest::READABLE | Interest::WRITABLE
-        };
+        let reading = Interest::READABLE | Interest::PRIORITY;
+        let wanted = if self.writable { reading } else { reading | Interest::WRITABLE };
         let socket = &mut SourceFd(&self.socket.as_raw_fd());
         match self.interest.replace(wanted) {
             None => registry.register(socket, token, wanted),
@@ -170,6 +179,12 @@ impl Session {
             return self.fail(endpoint, None);
         }
         let mut flushed = || endpoint.send_state(key) == SendState::Flushed;
+        let both_ended = [self.from_app, self.to_app] == [Direction::Ended; 2];
+        if both_ended && self.owes_confirmation && flushed() {
+            self.owes_confirmation = false;
+            self.pending.extend(Header::END.encode());
+            self.send(&[]);
+        }
         match (self.from_app, self.to_app) {
             (Direction::Broken, _) | (Direction::Ended, Direction::Broken) if flushed() => {
                 Step::Done
@@ -230,7 +245,7 @@ impl Session {
         let buffer = scratch.take(room);
         match (&self.socket).read(buffer) {
             Ok(len @ 1..) => {
-                self.readable = len == buffer.len() || self.hung_up;
+                self.readable = len == buffer.len() || self.hung_up || self.urgent;
                 self.forward(endpoint, &buffer[..len])?;
             }
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => self.readable = false,
@@ -241,9 +256,7 @@ impl Session {
                         return Err("the socket closed without an end frame".into());
                     }
                     // A failed write may have taken the error that this read would have had.
-                    (Direction::Open, Framing::Raw, Ok(_))
-                        if self.to_app != Direction::Broken || !self.is_target =>
-                    {
+                    (Direction::Open, Framing::Raw, Ok(_)) if !(self.deaf && self.is_target) => {
                         self.end(endpoint)
                     }
                     (Direction::Open, Framing::Raw, _) => self.from_app = Direction::Broken,
@@ -331,8 +344,8 @@ impl Session {
         }
     }
 
-    /// Tells the application what it can be told. A framed socket that closes without an end frame
-    /// means a reset too, so nothing is lost if this does not fit.
+    /// Tells the application what it can be told. A framed socket that closes without its end frame,
+    /// or without the confirmation, means a reset too, so nothing is lost if this does not fit.
     fn fail(&mut self, endpoint: &mut Endpoint, own_fault: Option<String>) -> Step {
         endpoint.reset(self.connection, ResetCode::Aborted);
         let failure = endpoint.status(self.connection).failure.unwrap_or(Failure::Timeout);

@@ -26,7 +26,6 @@ enum Waiter {
 pub(super) struct Lookup {
     target: Arc<Target>,
     probe: Probe,
-    local: std::net::IpAddr,
     /// With the time at which each gives up.
     waiters: VecDeque<(Time, Waiter)>,
     armed: Time,
@@ -158,40 +157,24 @@ impl Endpoint {
         Ok(())
     }
 
-    fn new_probe(
-        &mut self,
-        key: LookupKey,
-        target: &Arc<Target>,
-    ) -> Result<(Probe, Path), Failure> {
-        let path = target.addresses.iter().find_map(|remote| self.cx.path_to(*remote));
-        let path = path.ok_or(Failure::NoRoute)?;
-        Ok((
-            Probe::new(
-                &mut self.cx,
-                Owner::Lookup(key),
-                target.clone(),
-                path.remote,
-                3 * INITIAL_RTT,
-            )?,
-            path,
-        ))
-    }
-
     fn start_lookup(&mut self, target: Arc<Target>) -> Result<LookupKey, Failure> {
-        let mut lookups = std::mem::take(&mut self.lookups);
-        let started = lookups.try_insert_with_key(|key| {
-            let (probe, Path { local, .. }) = self.new_probe(key, &target)?;
+        let cx = &mut self.cx;
+        let path = target
+            .addresses
+            .iter()
+            .find_map(|remote| cx.path_to(*remote))
+            .ok_or(Failure::NoRoute)?;
+        let key = self.lookups.try_insert_with_key(|key| {
+            let probe = Probe::new(cx, Owner::Lookup(key), target.clone(), path, 3 * INITIAL_RTT)?;
             Ok(Lookup {
                 target: target.clone(),
                 probe,
-                local,
                 waiters: VecDeque::new(),
                 armed: Time::NEVER,
             })
-        });
-        self.lookups = lookups;
-        self.lookups_by_target.insert(target, started?);
-        started
+        })?;
+        self.lookups_by_target.insert(target, key);
+        Ok(key)
     }
 
     fn arm_lookup(&mut self, key: LookupKey) {
@@ -282,28 +265,19 @@ impl Endpoint {
         solution: Option<Solution>,
     ) {
         if let Some(lookup) =
-            self.lookups.get_mut(key).filter(|l| Some(l.probe.id) == job.posed_for)
+            self.lookups.get_mut(key).filter(|l| Some(l.probe.id()) == job.posed_for)
         {
             lookup.probe.on_solved(self.cx.now, solution);
             self.arm_lookup(key);
         }
     }
 
-    /// A probe's ID would link two addresses just as a tunnel's would. True if any was replaced.
+    /// True if any of them moved.
     pub(super) fn reroute_lookups(&mut self, new_port: bool) -> bool {
         let mut moved = false;
         for key in self.lookups.keys().collect::<Vec<_>>() {
-            let (target, local) = (self.lookups[key].target.clone(), self.lookups[key].local);
-            let path = target.addresses.iter().find_map(|remote| self.cx.path_to(*remote));
-            if (new_port || path.is_some_and(|path| path.local != local))
-                && let Ok((probe, path)) = self.new_probe(key, &target)
-            {
-                let lookup = &mut self.lookups[key];
-                lookup.local = path.local;
-                std::mem::replace(&mut lookup.probe, probe).end(&mut self.cx);
-                self.arm_lookup(key);
-                moved = true;
-            }
+            moved |= self.lookups[key].probe.reroute(&mut self.cx, new_port);
+            self.arm_lookup(key);
         }
         moved
     }

@@ -16,13 +16,22 @@ pub(crate) struct Memory {
     unused: usize,
     lent: usize,
     connections: usize,
+    pub unproved_connections: usize,
     reserved: u64,
     limit: u64,
 }
 
 impl Memory {
     pub fn new(limit: u64) -> Self {
-        Self { spare: Vec::new(), unused: 0, lent: 0, connections: 0, reserved: 0, limit }
+        Self {
+            spare: Vec::new(),
+            unused: 0,
+            lent: 0,
+            connections: 0,
+            unproved_connections: 0,
+            reserved: 0,
+            limit,
+        }
     }
 
     pub fn reserved(&self) -> u64 {
@@ -44,8 +53,14 @@ impl Memory {
         admitted
     }
 
-    pub fn is_exhausted(&self) -> bool {
-        self.reserved + PER_CONNECTION > self.limit
+    /// The last quarter is kept for tunnels that have few connections.
+    pub fn is_scarce(&self) -> bool {
+        self.reserved >= self.limit / 4 * 3
+    }
+
+    /// Whether peers that have not proved their addresses, and so may be anyone, hold their share.
+    pub fn is_closed_to_strangers(&self) -> bool {
+        self.unproved_connections as u64 * PER_CONNECTION >= self.limit / 4
     }
 
     pub fn connections(&self) -> usize {

@@ -16,6 +16,8 @@ const PACKET_THRESHOLD: u64 = 3;
 const PERSISTENT_CONGESTION_TIMEOUTS: u32 = 3;
 /// Packets sent on each timeout, whatever the window.
 const TIMEOUT_PACKETS: u8 = 2;
+/// After so many, all in flight is written off, or a peer that never acknowledges could grow it.
+const TIMEOUTS_REMEMBERED: u32 = 16;
 
 /// Something in a packet that is sent again if the packet is lost.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -82,7 +84,10 @@ pub(crate) struct Recovery {
     skipped: Option<u64>,
     largest_acknowledged: Option<u64>,
     last_sent: Time,
+    /// The exponent of the backoff.
     timeouts: u32,
+    /// Timeouts since the last acknowledgment, and when the first of them came.
+    unanswered: (u32, Time),
     timeout_packets: u8,
     /// When the pacer lets the next packet go, if it holds one.
     paced_until: Time,
@@ -105,6 +110,7 @@ impl Recovery {
             largest_acknowledged: None,
             last_sent: Time::ZERO,
             timeouts: 0,
+            unanswered: (0, Time::NEVER),
             timeout_packets: 0,
             paced_until: Time::NEVER,
         }
@@ -112,6 +118,10 @@ impl Recovery {
 
     pub fn window(&self) -> u64 {
         self.cubic.window()
+    }
+
+    pub fn packets_in_flight(&self) -> usize {
+        self.sent.len()
     }
 
     pub fn mtu(&self) -> usize {
@@ -206,7 +216,7 @@ impl Recovery {
             if newest.info.number == ack.largest {
                 self.rtt.sample(now - newest.time, ack.delay);
             }
-            (self.timeouts, self.timeout_packets) = (0, 0);
+            (self.timeouts, self.timeout_packets, self.unanswered) = (0, 0, (0, Time::NEVER));
         }
         self.detect_losses(now, out);
         if let Some(newest) = newest {
@@ -264,14 +274,18 @@ impl Recovery {
         !packet.info.is_mtu_probe
     }
 
-    /// Sends all that is in flight again at once, with no blame on the path.
-    pub fn resend_all(&mut self, now: Time, out: &mut Vec<Outcome>) {
+    fn give_up_on_all(&mut self, now: Time, out: &mut Vec<Outcome>) {
         while let Some(&packet) = self.sent.front() {
             if !packet.acknowledged {
                 self.give_up_on(now, &packet, out);
             }
             self.pop_oldest();
         }
+    }
+
+    /// Sends all that is in flight again at once, with no blame on the path.
+    pub fn resend_all(&mut self, now: Time, out: &mut Vec<Outcome>) {
+        self.give_up_on_all(now, out);
         (self.timeouts, self.timeout_packets, self.pacer) = (0, 0, Pacer::default());
     }
 
@@ -288,11 +302,11 @@ impl Recovery {
     }
 
     fn timeout_at(&self) -> Time {
-        let Some(oldest) = self.sent.front().filter(|_| self.timeout_packets == 0) else {
+        if self.sent.is_empty() || self.timeout_packets > 0 {
             return Time::NEVER;
-        };
+        }
         let base = self.rtt.timeout();
-        let ceiling = max_backoff(self.last_sent - oldest.time).max(2 * base);
+        let ceiling = max_backoff(self.last_sent - self.unanswered.1).max(2 * base);
         self.last_sent + base.saturating_mul(1 << self.timeouts.min(16)).min(ceiling)
     }
 
@@ -310,6 +324,11 @@ impl Recovery {
             self.timeouts += 1;
             // With no sign of the peer for long, one packet asks as well as two.
             self.timeout_packets = if self.timeouts < 5 { TIMEOUT_PACKETS } else { 1 };
+            self.unanswered = (self.unanswered.0 + 1, self.unanswered.1.min(now));
+            if self.unanswered.0.is_multiple_of(TIMEOUTS_REMEMBERED) {
+                self.give_up_on_all(now, out);
+                self.cubic.on_persistent_congestion();
+            }
             // A timeout proves no loss (§6.2): the oldest packet stays in flight as it is repeated.
             let unanswered = self.sent.iter().filter(|packet| !packet.acknowledged);
             if let Some(oldest) = unanswered.into_iter().find(|packet| packet.items > 0) {

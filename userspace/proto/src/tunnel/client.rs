@@ -6,6 +6,7 @@ use super::receive::Arrival;
 use super::{Link, Side, Tunnel};
 use crate::connection::Stage;
 use crate::context::{Context, Owner, Reject, TunnelKey};
+use crate::limits::RECORD_BUDGET;
 use crate::probe::{GatePuzzle, Probe};
 use crate::records::Known;
 use crate::rekey::{Generation, KeyChain, OpenedBy, Progress};
@@ -53,6 +54,7 @@ pub(crate) struct Client {
     pub(super) probe: Option<Probe>,
     pub(super) probe_not_before: Time,
     pub(super) gate_puzzle: GatePuzzle,
+    records_repaid_at: Time,
     solving_toll: bool,
     solution: Option<Solution>,
     solution_due: bool,
@@ -97,6 +99,7 @@ impl Client {
             probe: None,
             probe_not_before: Time::ZERO,
             gate_puzzle: GatePuzzle::default(),
+            records_repaid_at: Time::ZERO,
             solving_toll: false,
             solution: None,
             solution_due: false,
@@ -130,9 +133,13 @@ impl Client {
             let key = link.connections.live[&id];
             if id == CONTROL {
                 while let Some((_, body)) = link.connections.next_control(cx, key, &[GIVE_CERT])? {
+                    if !RECORD_BUDGET.take(&mut self.records_repaid_at, cx.now) {
+                        continue;
+                    }
                     let fresh = FreshRecord::read(Reader(&body))?;
                     let (peer, rtt) = (link.paths.peer(), link.recovery.rtt.smoothed);
                     let known = cx.records.learn(cx.now, self.target.identity, fresh, peer, rtt)?;
+                    cx.counters.records_verified += 1;
                     self.slot = known.record.slot;
                 }
                 continue;
@@ -214,6 +221,8 @@ impl Client {
         match (self.opened && link.keys.current.is_some() && !self.dedicated, owes_resets) {
             (true, _) => idle_since + cx.config.idle_timeout,
             (false, true) => idle_since + cx.config.connect_timeout,
+            // If our last acknowledgment is lost, the server must be able to ask again.
+            (false, false) if self.opened => idle_since + 4 * link.recovery.rtt.timeout(),
             (false, false) => idle_since,
         }
     }

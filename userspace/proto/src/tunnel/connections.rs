@@ -12,6 +12,8 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
 pub(super) const CONTROL: u64 = 0;
+/// The connections that a tunnel may have while memory is scarce.
+const FAIR_SHARE: usize = 16;
 const MIN_SWEEP_INTERVAL: Duration = Duration::from_millis(100);
 
 pub(crate) struct Connections {
@@ -38,6 +40,8 @@ pub(crate) struct Connections {
     /// When to look for connections that have waited too long for a verdict.
     pub(super) sweep_at: Time,
     pub(super) last_busy: Time,
+    /// The client has yet to prove any address. Its connections count against the strangers' share.
+    pub(super) unproved: bool,
 }
 
 impl Connections {
@@ -60,6 +64,7 @@ impl Connections {
             growth: 0,
             sweep_at: Time::NEVER,
             last_busy: now,
+            unproved: role == Role::Server,
         }
     }
 
@@ -141,15 +146,23 @@ impl Connections {
 
     /// Takes on a connection that the client has begun, or refuses it for want of memory.
     pub(super) fn create(&mut self, cx: &mut Context, id: u64) -> Option<ConnectionKey> {
-        if !cx.memory.admit_connection() {
+        let greedy = cx.memory.is_scarce() && self.count() >= FAIR_SHARE;
+        if greedy || !cx.memory.admit_connection() {
             self.used.insert(id..id + 1);
             self.send_reset(id, ResetCode::Busy);
             return None;
         }
+        cx.memory.unproved_connections += usize::from(self.unproved);
         let key = cx.connections.insert(Connection::new(Stage::Creating, cx.now));
         self.adopt(cx, key);
         self.number(cx, key, id);
         Some(key)
+    }
+
+    pub(super) fn on_address_proved(&mut self, cx: &mut Context) {
+        if std::mem::take(&mut self.unproved) {
+            cx.memory.unproved_connections -= self.count();
+        }
     }
 
     pub(super) fn control(&mut self, cx: &mut Context) -> ConnectionKey {
@@ -227,6 +240,7 @@ impl Connections {
         (connection.tunnel, connection.queued) = (None, false);
         match connection.id {
             Some(id) => {
+                cx.memory.unproved_connections -= usize::from(self.unproved && id != CONTROL);
                 self.live.remove(&id);
                 self.unread.remove(&id);
                 self.windows_due.remove(&id);

@@ -10,7 +10,7 @@ use crate::wire::header::Role;
 use crate::wire::rpc::CRITICAL;
 use crate::{ConnectionKey, Failure, ResetCode};
 
-/// With memory exhausted, a peer that acknowledges no refusals is owed no more than this many.
+/// With memory scarce, a peer that acknowledges no refusals is owed no more than this many.
 const MAX_BUSY_REFUSALS: usize = 64;
 
 impl Connections {
@@ -33,11 +33,16 @@ impl Connections {
     ) -> Result<(), Reject> {
         let key = match self.live.get(&id) {
             _ if id == CONTROL && end => return Err(Reject::Violation),
-            _ if id == CONTROL && !cx.memory.is_plentiful() => return Err(Reject::NotNow),
+            _ if id == CONTROL && self.role == Role::Server && !cx.memory.is_plentiful() => {
+                return Err(Reject::NotNow);
+            }
             _ if id == CONTROL => Some(self.control(cx)),
             Some(key) => Some(*key),
             None if !self.is_new(id)? => None,
-            None if cx.memory.is_exhausted()
+            None if self.unproved && cx.memory.is_closed_to_strangers() => {
+                return Err(Reject::NotNow);
+            }
+            None if cx.memory.is_scarce()
                 && self.resets_unacknowledged.len() >= MAX_BUSY_REFUSALS =>
             {
                 return Err(Reject::NotNow);

@@ -178,6 +178,7 @@ impl Tunnel {
             rtt: link.recovery.rtt.smoothed,
             mtu: link.recovery.mtu(),
             congestion_window: link.recovery.window(),
+            packets_in_flight: link.recovery.packets_in_flight(),
             bytes_sent: link.bytes_sent,
             bytes_received: link.bytes_received,
             age: now - link.opened_at,

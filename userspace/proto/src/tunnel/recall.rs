@@ -36,7 +36,7 @@ impl Client {
     pub(super) fn start_probe_if_due(&mut self, link: &Link, cx: &mut Context) {
         if self.probe.is_none() && cx.now >= self.probe_at(link) {
             let (target, delay) = (self.target.clone(), probe_delay(link));
-            self.probe = Probe::new(cx, link.owner(), target, link.paths.peer(), delay).ok();
+            self.probe = Probe::new(cx, link.owner(), target, link.paths.active().0, delay).ok();
             self.probe_not_before = cx.now + MIN_PROBE_DELAY;
             self.silent_since.get_or_insert(cx.now);
         }
@@ -86,7 +86,7 @@ impl Client {
     }
 
     fn on_answer(&mut self, link: &mut Link, cx: &mut Context, from: Path, packet: &mut [u8]) {
-        let Some(answered) = self.probe.as_ref().and_then(|p| p.on_answer(cx, from.remote, packet))
+        let Some(answered) = self.probe.as_mut().and_then(|p| p.on_answer(cx, from.remote, packet))
         else {
             return;
         };
@@ -155,7 +155,7 @@ impl Tunnel {
         packet: &mut [u8],
     ) {
         let (link, Side::Client(client)) = (&mut self.link, &mut self.side) else { return };
-        let probe = client.probe.as_mut().filter(|probe| probe.id == header.id);
+        let probe = client.probe.as_mut().filter(|probe| probe.id() == header.id);
         let puzzle = match (header.kind, probe) {
             (Kind::Answer, Some(_)) => {
                 client.on_answer(link, cx, from, packet);
@@ -174,7 +174,7 @@ impl Tunnel {
         let (link, Side::Client(client)) = (&mut self.link, &mut self.side) else { return };
         match (job.posed_for, &mut client.probe) {
             (None, _) => client.on_toll_solved(solution),
-            (Some(id), Some(probe)) if id == probe.id => probe.on_solved(cx.now, solution),
+            (Some(id), Some(probe)) if id == probe.id() => probe.on_solved(cx.now, solution),
             (Some(id), _) => {
                 if id == client.first_id && client.gate_puzzle.on_solved(solution) && !client.opened
                 {

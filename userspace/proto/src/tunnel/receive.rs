@@ -24,9 +24,16 @@ impl Tunnel {
             return;
         }
         let len = packet.len();
+        let duplicates = cx.counters.dropped_duplicate;
         match self.link.keys.open(cx, header, packet) {
             Some((text, opened_by)) => self.on_plaintext(cx, from, len, opened_by, text),
-            None => self.on_garbage(cx, header, from),
+            None => {
+                cx.counters.dropped_forged += 1;
+                self.on_garbage(cx, header, from);
+            }
+        }
+        if cx.counters.dropped_duplicate > duplicates {
+            self.on_garbage(cx, header, from);
         }
     }
 
@@ -41,7 +48,11 @@ impl Tunnel {
     ) {
         match self.read_packet(cx, Arrival { from, len, opened_by }, Reader(text)) {
             Ok(()) => {}
-            Err(Reject::NotNow) => cx.counters.dropped_over_cap += 1,
+            Err(Reject::NotNow) => {
+                cx.counters.dropped_over_cap += 1;
+                // Something must carry the challenge, since proving the address may lift the cap.
+                self.link.ping_due |= self.link.connections.unproved;
+            }
             Err(Reject::Violation) => {
                 cx.counters.protocol_violations += 1;
                 self.link.close("the peer broke the protocol");
@@ -51,22 +62,17 @@ impl Tunnel {
         minimalt_sodium::wipe(text);
     }
 
-    /// Garbage from elsewhere has the gate's small budget. Garbage that bears the peer's own address
+    /// A forgery or a replay. Garbage from elsewhere has the gate's small budget. Garbage that bears the peer's own address
     /// cannot be told from the peer, so the ID is throttled and left behind.
     fn on_garbage(&mut self, cx: &mut Context, header: &Header, from: Path) {
-        cx.counters.dropped_forged += 1;
         let link = &mut self.link;
         let peer = link.paths.peer();
-        let Some(current) = link.keys.current.as_mut().filter(|c| c.id == header.id) else {
-            return;
-        };
         if from.remote != peer
-            || current.throttled
             || GARBAGE_BUDGET.take(&mut link.garbage_repaid_at, cx.now)
+            || !link.keys.throttle(header.id)
         {
             return;
         }
-        current.throttled = true;
         cx.counters.ids_throttled += 1;
         cx.platform.update(header.gate_key(), peer, true);
         self.request_rekey();

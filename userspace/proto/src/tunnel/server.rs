@@ -36,7 +36,6 @@ enum RekeyRequest {
 }
 
 pub(crate) struct Server {
-    ever_validated: bool,
     /// The newest ephemeral key that the client is known to have.
     key_serial: u64,
     rekey: RekeyRequest,
@@ -57,7 +56,6 @@ impl Server {
         key_serial: u64,
     ) -> Tunnel {
         let server = Self {
-            ever_validated: false,
             key_serial,
             rekey: RekeyRequest::None,
             toll: None,
@@ -120,7 +118,7 @@ impl Server {
     ) -> Result<(), Reject> {
         let before = link.paths.validated;
         if link.paths.validate(from, secret) {
-            self.ever_validated = true;
+            link.connections.on_address_proved(cx);
             if let Some(before) = before {
                 self.follow_unaware_move(link, cx, before, from);
             }
@@ -300,17 +298,17 @@ impl Server {
     }
 
     fn closes_at(&self, link: &Link, cx: &Context) -> Time {
-        if self.ever_validated {
-            link.heard_at + cx.config.peer_timeout
-        } else {
+        if link.connections.unproved {
             link.opened_at + cx.config.connect_timeout
+        } else {
+            link.heard_at + cx.config.peer_timeout
         }
     }
 
     pub(super) fn advance(&mut self, link: &mut Link, cx: &mut Context) {
         link.connections.sweep(cx, None);
         if cx.now >= self.closes_at(link, cx) {
-            cx.counters.never_validated += u64::from(!self.ever_validated);
+            cx.counters.never_validated += u64::from(link.connections.unproved);
             link.close("the client stopped answering");
         }
         if cx.now >= self.rekey_at(link, cx) {
