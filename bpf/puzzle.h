@@ -20,6 +20,8 @@ static __always_inline int take(const struct mlt_budget *budget, __u64 *repaid_n
     return 1;
 }
 
+/* Neither this nor a solution covers the client's key. The ID is its hash, which the daemon checks
+ * before any key agreement, so hashing it again here would buy nothing. */
 static __always_inline int knocks(const struct mlt_secrets *secrets,
                                   const struct first_header *header) {
     struct siphash hash = sip_start(secrets->knock);
@@ -27,12 +29,7 @@ static __always_inline int knocks(const struct mlt_secrets *secrets,
     sip_add(&hash, header->id);
     sip_add(&hash, header->nonce);
     sip_add(&hash, header->parameters);
-#pragma unroll
-    for (int i = 0; i < 4; i++)
-        sip_add(&hash, header->key[i]);
-    sip_add(&hash, header->solution[0]);
-    sip_add(&hash, header->solution[1]);
-    return sip_finish(&hash, 72) == header->knock;
+    return sip_finish(&hash, 24) == header->knock;
 }
 
 static __always_inline __u8 first_owner(const struct mlt_secrets *secrets, __u64 id, __u8 workers) {
@@ -51,13 +48,10 @@ static __always_inline void solution_for(const struct mlt_secrets *secrets,
     struct siphash hash = sip_start_wide(secrets->puzzle[time >> PUZZLE_KEY_PERIOD_BITS & 1]);
 
     sip_add(&hash, bpf_be64_to_cpu(header->id) & ID_MASK);
-#pragma unroll
-    for (int i = 0; i < 4; i++)
-        sip_add(&hash, header->key[i]);
     sip_add(&hash, words(&in->source)[0]);
     sip_add(&hash, words(&in->source)[1]);
     sip_add(&hash, time | (__u64)bpf_ntohs(in->udp->source) << 32 | (__u64)bits << 48);
-    sip_finish_wide(&hash, 64, out);
+    sip_finish_wide(&hash, 32, out);
 }
 
 /* Counts a use of a verified solution. A live entry is never evicted, or it could be used anew. */

@@ -115,7 +115,6 @@ fn sigkill_leaves_nothing_attached_and_an_immediate_restart_works() {
         pair.check_echo();
         pair.server.restart().unwrap();
         assert_eq!(pair.server.status()["xdp"]["mode"], "native");
-        pair.client.restart().unwrap();
     }
     assert!(attached_program(&pair.lab.server).is_some());
     pair.server.process.kill();

@@ -11,7 +11,7 @@ fn main() {
     // Debian keeps asm/types.h in a folder that clang does not search when it targets BPF.
     let arch_headers = format!("-idirafter/usr/include/{}-linux-gnu", env::consts::ARCH);
     let status = Command::new(&clang)
-        .args(["-target", "bpfel", "-mcpu=v2", "-O2", "-g", "-Wall", "-Wextra", "-Werror"])
+        .args(["-target", "bpfel", "-mcpu=v3", "-O2", "-g", "-Wall", "-Wextra", "-Werror"])
         .args(["-fno-strict-aliasing", "-fdebug-compilation-dir=.", &arch_headers])
         .args(["-c", "../../bpf/gate.c", "-o", &object])
         .status();

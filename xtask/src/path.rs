@@ -42,7 +42,7 @@ pub fn run(binary: &Path) -> Result<()> {
     let ours = pair.way(true)?;
     let mut rows = vec![["", "minimalt", "TCP with CUBIC"].map(String::from).to_vec()];
     let mut add = |name: &str, figures: [Option<f64>; 2]| {
-        eprintln!("{name}");
+        eprintln!("{name}: {figures:.2?}");
         rows.push(
             [name.into()]
                 .into_iter()

@@ -223,8 +223,7 @@ impl Host {
             && self.endpoint.is_costly(&packet.bytes)
         {
             let fields = FirstFields::read(&packet.bytes);
-            let wanted =
-                Solution::for_sender(&[7; 16], header.id, &fields.key, packet.from, bits, 0);
+            let wanted = Solution::for_sender(&[7; 16], header.id, packet.from, bits, 0);
             if fields.solution != Some(wanted) {
                 let bytes = wanted.puzzle().to_packet(header.id).to_vec();
                 return Some(Packet { from: packet.to, to: packet.from, bytes, sent: now });

@@ -171,14 +171,7 @@ impl Gate {
         let (fields, now_ms, mode) =
             (FirstFields::read(packet), milliseconds(now), settings.puzzle_mode);
         let expected = |bits, time| {
-            Solution::for_sender(
-                secrets.puzzle_key(time),
-                header.id,
-                &fields.key,
-                source,
-                bits,
-                time,
-            )
+            Solution::for_sender(secrets.puzzle_key(time), header.id, source, bits, time)
         };
         let solves = |offered: Solution| {
             now_ms.wrapping_sub(offered.time) <= SOLUTION_LIFETIME_MS

@@ -6,6 +6,7 @@ use crate::port::{Outbox, Port, SendMode};
 use crate::program::{AttachMode, Program};
 use crate::steering::Steering;
 use crate::udp::{Udp, bind_socket};
+use minimalt_proto::Time;
 use minimalt_proto::wire::header::KnockKey;
 use mio::{Poll, Waker};
 use std::io;
@@ -80,6 +81,8 @@ pub struct XdpInfo {
 pub struct Datapath {
     pub steering: Arc<Steering>,
     pub address: SocketAddr,
+    /// No earlier daemon can have had the port since then.
+    pub bound_at: Time,
     pub xdp: Option<XdpInfo>,
     /// Why this is less than native XDP, if an interface was given.
     pub fallback_reason: Option<String>,
@@ -118,8 +121,14 @@ impl Datapath {
         let address = ports[0].address();
         steering.configure(|settings| settings.port = address.port())?;
 
-        let mut datapath =
-            Self { steering, address, xdp: None, fallback_reason: None, ports: Vec::new() };
+        let mut datapath = Self {
+            steering,
+            address,
+            bound_at: crate::now(),
+            xdp: None,
+            fallback_reason: None,
+            ports: Vec::new(),
+        };
         if let Some(name) = name
             && let Err(error) = datapath.attach(options, name, interface, &mut ports)
         {
@@ -185,7 +194,7 @@ impl Datapath {
         }
         // Until now the gate has had no address to guard, and has passed everything.
         self.steering.set_program(Some(program))?;
-        // In copy mode, GSO through the kernel is about twice as fast as AF_XDP.
+        // In copy mode, GSO through the kernel measures faster than AF_XDP.
         let send =
             options.send.unwrap_or(if options.zero_copy { SendMode::Xdp } else { SendMode::Udp });
         self.xdp = Some(XdpInfo {

@@ -179,10 +179,10 @@ fn table_of_kinds_and_lengths() {
 }
 
 #[test]
-fn knock_covers_the_whole_header_and_owners_are_spread() {
+fn knock_covers_id_nonce_and_parameters_and_owners_are_spread() {
     in_both_families(|gates| {
         let packet = first_packet(&KNOCK, new_key(), 0, None);
-        for at in (1..16).chain(32..96) {
+        for at in (1..16).chain(32..40).chain(88..96) {
             let mut altered = packet.clone();
             altered[at] ^= 1;
             gates.expect(gates.peer, &altered, DroppedKnock);
@@ -280,7 +280,6 @@ fn solution_buys_three_packets_from_its_own_sender_while_it_is_fresh() {
             Solution::for_sender(
                 gates.secrets.puzzle_key(time),
                 TunnelId::of(&key),
-                &key,
                 gates.peer,
                 9,
                 time,

@@ -48,8 +48,7 @@ fn compute() -> Vec<(String, Vec<u8>)> {
         not_after: 1_800_000_525,
     };
     let record = record.sign(&host);
-    let solution =
-        Solution::for_sender(&[6; 16], id, &client, SOURCE.parse().unwrap(), 12, 123_456);
+    let solution = Solution::for_sender(&[6; 16], id, SOURCE.parse().unwrap(), 12, 123_456);
     add("server_identity", &server.0);
     add("user_identity", user.public());
     add("ephemeral_key", &ephemeral);

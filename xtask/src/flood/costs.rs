@@ -12,8 +12,10 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 const TUNNELS: u32 = 100_000;
-const FRAMES: usize = 20_000;
-const REPEATS: u32 = 1000;
+const SINGLE_RUNS: u32 = 5000;
+/// A call with repeats waits for an RCU grace period, so those calls must be few.
+const REPEATED_CALLS: u32 = 15;
+const REPEATS: u32 = 200_000;
 const KNOCK: KnockKey = KnockKey([1; 16]);
 
 pub fn print() -> Result<()> {
@@ -34,26 +36,32 @@ pub fn print() -> Result<()> {
     );
 
     let mut rows = vec![["Gate, median ns", "IPv4", "IPv6"].map(String::from).to_vec()];
-    for (name, counter, repeats) in [
-        ("Drop an unknown ID, 1,000 runs of each frame", Counter::DroppedUnknown, REPEATS),
-        ("Drop an unknown ID, one run of each", Counter::DroppedUnknown, 1),
-        ("Pose a puzzle, one run of each", Counter::PuzzlesPosed, 1),
-        ("Check a solution, one run of each", Counter::PuzzlesSolved, 1),
-        ("The timer's share of one run: pass another port", Counter::Passed, 1),
+    // Posing rewrites the frame, and a solution is soon spent, so neither can be repeated in the kernel.
+    // One ID keeps its bucket of the map in the CPU's cache; a new ID each time does not.
+    for (name, counter, repeats, one_id) in [
+        ("Drop an unknown ID, repeated", Counter::DroppedUnknown, REPEATS, true),
+        ("Pass another port, repeated", Counter::Passed, REPEATS, true),
+        ("Pass another port, single runs", Counter::Passed, 1, true),
+        ("Drop, single runs, one ID", Counter::DroppedUnknown, 1, true),
+        ("Pose a puzzle, single runs, one ID", Counter::PuzzlesPosed, 1, true),
+        ("Check a solution, single runs, one ID", Counter::PuzzlesSolved, 1, true),
+        ("Drop, single runs, new IDs", Counter::DroppedUnknown, 1, false),
+        ("Pose a puzzle, single runs, new IDs", Counter::PuzzlesPosed, 1, false),
+        ("Check a solution, single runs, new IDs", Counter::PuzzlesSolved, 1, false),
     ] {
+        let calls = if repeats == 1 { SINGLE_RUNS } else { REPEATED_CALLS };
         let mut row = vec![name.to_owned()];
         for (from, to) in [(CLIENT.into(), SERVER.into()), (CLIENT_V6.into(), SERVER_V6.into())] {
-            let (from, to) = (
-                SocketAddr::new(from, 5000),
-                SocketAddr::new(to, PORT + u16::from(counter == Counter::Passed)),
-            );
-            let run = |_| {
-                let key = ClientKey(std::array::from_fn(|_| fastrand::u8(..)));
+            let to = SocketAddr::new(to, PORT + u16::from(counter == Counter::Passed));
+            let run = |call: u32| {
+                let from = SocketAddr::new(from, 1 + call as u16);
+                let key = ClientKey(std::array::from_fn(|_| {
+                    if one_id && repeats == 1 { 7 } else { fastrand::u8(..) }
+                }));
                 let time = (minimalt_datapath::now().as_nanos() / 1_000_000) as u32;
                 let solution = Solution::for_sender(
                     secrets.puzzle_key(time),
                     TunnelId::of(&key),
-                    &key,
                     from,
                     10,
                     time,
@@ -61,7 +69,7 @@ pub fn print() -> Result<()> {
                 let packet = match counter {
                     Counter::PuzzlesPosed => first_packet(&KNOCK, key, 0, None),
                     Counter::PuzzlesSolved => first_packet(&KNOCK, key, 0, Some(solution)),
-                    _ => shaped_packet(Kind::ToServer, any_id(), 64),
+                    _ => shaped_packet(Kind::ToServer, TunnelId::of(&key), 64),
                 };
                 let run = steering.with_program(|program| {
                     program.test_run(&udp_frame(from, to, &packet), repeats)
@@ -69,10 +77,10 @@ pub fn print() -> Result<()> {
                 Ok(run.context("it is loaded")??.duration.as_nanos() as f64)
             };
             let before = steering.stats()[0][counter];
-            let nanos = (0..FRAMES).map(run).collect::<Result<Vec<_>>>()?;
+            let nanos = (0..calls).map(run).collect::<Result<Vec<_>>>()?;
             let counted = steering.stats()[0][counter] - before;
             ensure!(
-                counted * 1000 >= FRAMES as u64 * u64::from(repeats) * 999,
+                counted * 1000 >= u64::from(calls * repeats) * 999,
                 "{name}: the gate gave another verdict"
             );
             row.push(figure(percentile(&nanos, 0.5)));

@@ -168,6 +168,7 @@ impl Control {
                 shared,
                 config: protocol.clone(),
                 port,
+                bound_at: datapath.bound_at,
                 poll,
                 mail,
                 door: door.take(),

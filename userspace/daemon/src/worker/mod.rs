@@ -59,6 +59,7 @@ pub struct Setup {
     pub shared: Arc<Shared>,
     pub config: Config,
     pub port: Port,
+    pub bound_at: Time,
     pub poll: Poll,
     pub mail: Receiver<Box<Mail>>,
     /// One worker takes the API's new sockets.
@@ -95,7 +96,8 @@ pub struct Worker {
 
 impl Worker {
     pub fn run(setup: Setup) -> Result<()> {
-        let Setup { index, shared, config, port, poll, mail, door, may_change_port } = setup;
+        let Setup { index, shared, config, port, bound_at, poll, mail, door, may_change_port } =
+            setup;
         if let Some(door) = &door {
             poll.registry().register(
                 &mut SourceFd(&door.as_raw_fd()),
@@ -107,7 +109,7 @@ impl Worker {
         let platform =
             WorkerPlatform::new(shared.clone(), index, port.address().ip(), sources.clone())?;
         let mut worker = Self {
-            endpoint: Endpoint::new(config, Box::new(platform), now()),
+            endpoint: Endpoint::new(config, Box::new(platform), bound_at),
             index,
             shared,
             port,
@@ -145,8 +147,7 @@ impl Worker {
 
     /// Does a bounded share of each kind of work. True if there is more.
     fn turn(&mut self, events: &Events) -> bool {
-        self.now = now();
-        self.endpoint.set_time(self.now);
+        self.read_clock();
         for event in events {
             match event.token() {
                 DOOR_TOKEN => self.door.iter_mut().for_each(Door::on_ready),
@@ -169,6 +170,7 @@ impl Worker {
         for _ in 0..self.runnable.len() {
             self.run_next_session();
         }
+        self.read_clock();
         self.endpoint.poll(&mut self.port);
         self.port.flush();
         self.ask_for_next_hops();
@@ -176,6 +178,11 @@ impl Worker {
             self.tidy();
         }
         more || !self.runnable.is_empty() || self.endpoint.deadline() <= self.now
+    }
+
+    fn read_clock(&mut self) {
+        self.now = now();
+        self.endpoint.set_time(self.now);
     }
 
     fn on_socket_ready(&mut self, slot: usize, event: &mio::event::Event) {

@@ -14,7 +14,6 @@ use crate::{
 };
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::time::Duration;
 
 #[derive(Debug, Clone, Copy)]
 enum Waiter {
@@ -108,9 +107,7 @@ impl Endpoint {
             (Some(_), Fate::Closed(_)) => false,
             (Some(_), Fate::Goodbye { highest_seen }) => connection.id > Some(highest_seen),
             // The margin allows for the two clocks running at different rates.
-            (Some(sent), Fate::Gone { answered, quiet, .. }) => {
-                (answered - sent) * 257 / 256 + Duration::from_millis(1) < quiet
-            }
+            (Some(sent), Fate::Gone { quiet, .. }) => (self.cx.now - sent) * 1001 / 1000 < quiet,
         };
         let expired = self.cx.now >= connection.created + self.cx.config.connect_timeout;
         let failure = match (untouched && undelivered, fate) {

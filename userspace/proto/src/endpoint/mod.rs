@@ -109,7 +109,8 @@ impl Endpoint {
         }
     }
 
-    /// Runs timers and sends. Call it again while [`Self::deadline`] is not in the future.
+    /// Runs timers and sends. The time must have been read after the last packet was received, since
+    /// at-most-once rests on it. Call it again while [`Self::deadline`] is not in the future.
     pub fn poll(&mut self, sink: &mut dyn PacketSink) {
         let stop_at = self.cx.counters.packets_sent + POLL_QUOTA;
         self.answer_inquiries(sink);

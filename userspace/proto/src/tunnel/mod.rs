@@ -28,8 +28,8 @@ pub(crate) enum Fate {
     Closed(&'static str),
     /// By the peer, which had seen no connection above this ID.
     Goodbye { highest_seen: u64 },
-    /// A probe's verdict, as of `answered`.
-    Gone { answered: Time, quiet: Duration, full: bool },
+    /// A probe's verdict.
+    Gone { quiet: Duration, full: bool },
 }
 
 pub(crate) struct Link {

@@ -93,7 +93,7 @@ impl Client {
         self.slot = answered.known.record.slot;
         match answered.verdict {
             Some(Verdict::Gone { quiet, full }) => {
-                link.fate.get_or_insert(Fate::Gone { answered: cx.now, quiet, full });
+                link.fate.get_or_insert(Fate::Gone { quiet, full });
                 return;
             }
             Some(Verdict::Alive { floor, accepted }) => self.on_alive(link, cx, floor, accepted),

@@ -167,10 +167,11 @@ impl KnockKey {
         self.over(first_packet) == first_packet[KNOCK]
     }
 
+    /// The ID stands for the key, which spares the gate some hashing.
     fn over(&self, packet: &[u8]) -> [u8; 8] {
-        let mut input = [0; KNOCK.start - 16];
+        let mut input = [0; 24];
         input[..TAG.start].copy_from_slice(&packet[..TAG.start]);
-        input[TAG.start..].copy_from_slice(&packet[TAG.end..KNOCK.start]);
+        input[TAG.start..].copy_from_slice(&packet[TAG.end..40]);
         siphash64(&self.0, &input)
     }
 }

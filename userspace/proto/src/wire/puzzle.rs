@@ -1,6 +1,6 @@
 //! §5.7's puzzle over SipHash: find the secret, given its hash and all but its low bits.
 
-use super::header::{ClientKey, Header, Kind, PUZZLE_PACKET, TunnelId, field};
+use super::header::{Header, Kind, PUZZLE_PACKET, TunnelId, field};
 use minimalt_sodium::{siphash64, siphash128};
 use std::net::{IpAddr, SocketAddr};
 use std::ops::Range;
@@ -36,18 +36,16 @@ impl Solution {
     pub fn for_sender(
         gate_key: &[u8; 16],
         id: TunnelId,
-        client: &ClientKey,
         source: SocketAddr,
         bits: u8,
         time: u32,
     ) -> Self {
-        let mut input = [0; 64];
+        let mut input = [0; 32];
         input[..8].copy_from_slice(&id.bits().to_le_bytes());
-        input[8..40].copy_from_slice(&client.0);
-        input[40..56].copy_from_slice(&address_bytes(source.ip()));
-        input[56..60].copy_from_slice(&time.to_le_bytes());
-        input[60..62].copy_from_slice(&source.port().to_le_bytes());
-        input[62] = bits;
+        input[8..24].copy_from_slice(&address_bytes(source.ip()));
+        input[24..28].copy_from_slice(&time.to_le_bytes());
+        input[28..30].copy_from_slice(&source.port().to_le_bytes());
+        input[30] = bits;
         Self { bits, time, secret: siphash128(gate_key, &input) }
     }
 
