@@ -221,3 +221,17 @@ fn documented_bpftool_commands_show_the_named_fields_and_no_secret() {
     assert!(shown.contains("\"port\": 7400") && shown.contains("xskmap  name mlt_xsks"), "{shown}");
     assert!(!shown.contains("\"knock\"") && !shown.contains("\"puzzle\""));
 }
+
+#[test]
+fn daemons_clock_counts_suspended_time() {
+    // To this daemon the host has slept a day longer, and its puzzles show its clock.
+    let (lab, day_ms) = (direct(), 86_400_000);
+    let server =
+        Daemon::server(&lab, wrapped_binary(&lab, "unshare --time --boottime 86400"), ALWAYS)
+            .unwrap();
+    let socket = lab.client.enter(|| UdpSocket::bind("0.0.0.0:0")).unwrap();
+    socket.connect((SERVER, PORT)).unwrap();
+    let packet = first_packet(&KnockKey::of(&server.key.parse().unwrap()), new_key(), 0, None);
+    let ours = (minimalt_datapath::now().as_nanos() / 1_000_000) as u32;
+    assert_eq!(ask_for_puzzle(&socket, &packet).time.wrapping_sub(ours) / day_ms, 1);
+}

@@ -123,16 +123,10 @@ fn transfer_survives_an_address_change_every_second() {
 fn transfer_survives_a_move_from_ipv4_to_ipv6() {
     let pair = pair(1, "");
     // A name with both addresses, in a hosts file that only this daemon sees.
-    let (hosts, wrapper) = (pair.lab.path("hosts"), pair.lab.path("wrapper"));
+    let hosts = pair.lab.path("hosts");
     std::fs::write(&hosts, format!("10.77.0.1 both\n{SERVER_V6} both\n")).unwrap();
-    let mount = format!("mount --bind {} /etc/hosts; exec {BINARY} \"$@\"", hosts.display());
-    output(
-        std::process::Command::new("sh")
-            .args(["-c", "printf '%s\\n' '#!/bin/sh' \"$1\" > \"$0\"; chmod +x \"$0\""])
-            .arg(&wrapper)
-            .arg(format!("exec unshare --mount sh -ec '{mount}' sh \"$@\"")),
-    )
-    .unwrap();
+    let mount = format!("mount --bind {} /etc/hosts; exec \"$@\"", hosts.display());
+    let wrapper = wrapped_binary(&pair.lab, &format!("unshare --mount sh -ec '{mount}' sh"));
     pair.lab.client.run("ip route del fd00::/8").unwrap();
     let config = "datapath = 'xdp'\ninterface = 'lab0'";
     drop(pair.client);

@@ -194,3 +194,14 @@ pub fn keygen(lab: &Lab, name: &str) -> String {
 pub fn contains(haystack: &[u8], needle: &[u8]) -> bool {
     haystack.windows(needle.len()).any(|window| window[0] == needle[0] && window == needle)
 }
+
+/// A script that runs the binary under `prefix`.
+pub fn wrapped_binary(lab: &Lab, prefix: &str) -> std::path::PathBuf {
+    let (path, script) =
+        (lab.path("wrapper"), format!("#!/bin/sh\nexec {prefix} {BINARY} \"$@\"\n"));
+    // Written by another process, or a child that another test forks could hold it open and busy.
+    let mut write = Command::new("sh");
+    write.args(["-ec", "cat > \"$0\"; chmod +x \"$0\""]).arg(&path);
+    assert!(run_with_input(&mut write, script.as_bytes()).status.success());
+    path
+}

@@ -45,7 +45,14 @@ pub fn run(options: &Options) -> Result<()> {
         std::fs::create_dir_all(&corpus)?;
         let mut fuzzer = Command::new(folder.join(&platform).join("debug/minimalt-fuzz"));
         fuzzer.env("MINIMALT_FUZZ", name).current_dir(&corpus);
-        fuzzer.args([".", "-verbosity=0", "-print_final_stats=1", "-timeout=20", "-max_len=4096"]);
+        fuzzer.args([
+            ".",
+            "-verbosity=0",
+            "-print_funcs=0",
+            "-print_final_stats=1",
+            "-timeout=20",
+            "-max_len=4096",
+        ]);
         println!("{name}: {} s", options.seconds);
         let status = fuzzer.arg(format!("-max_total_time={}", options.seconds)).status()?;
         ensure!(status.success(), "{name} failed; the input is in {}", corpus.display());

@@ -1,92 +1,128 @@
 //! What each verdict costs the gate, by `BPF_PROG_TEST_RUN` with a full tunnel map.
 
-use crate::table::{self, figure, percentile};
+use crate::table::{self, percentile};
 use anyhow::{Context, Result, ensure};
 use minimalt_datapath::{Counter, Program, PuzzleMode, Secrets, Settings, Steering};
 use minimalt_lab::{
-    CLIENT, CLIENT_V6, PORT, SERVER, SERVER_V6, first_packet, shaped_packet, udp_frame,
+    CLIENT, CLIENT_V6, PORT, SERVER, SERVER_V6, first_packet, pin_thread, shaped_packet, udp_frame,
 };
 use minimalt_proto::wire::header::{ClientKey, Kind, KnockKey, Role, TunnelId};
 use minimalt_proto::wire::puzzle::Solution;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
 const TUNNELS: u32 = 100_000;
-const SINGLE_RUNS: u32 = 5000;
-/// A call with repeats waits for an RCU grace period, so those calls must be few.
-const REPEATED_CALLS: u32 = 15;
-const REPEATS: u32 = 200_000;
 const KNOCK: KnockKey = KnockKey([1; 16]);
+const ROUNDS: usize = 21;
+const SINGLE_RUNS: u16 = 1000;
+const REPEATS: u32 = 200_000;
+
+/// Posing rewrites the frame, and a solution is soon spent, so the kernel cannot repeat either.
+#[derive(Clone, Copy, PartialEq)]
+enum Runs {
+    Repeated,
+    /// The ID's bucket of the map stays in the CPU's cache.
+    SingleOneId,
+    SingleNewIds,
+}
+
+const CASES: [(&str, Counter, Runs); 9] = [
+    ("Drop an unknown ID, repeated", Counter::DroppedUnknown, Runs::Repeated),
+    ("Pass another port, repeated", Counter::Passed, Runs::Repeated),
+    ("Pass another port, single runs", Counter::Passed, Runs::SingleOneId),
+    ("Drop, single runs, one ID", Counter::DroppedUnknown, Runs::SingleOneId),
+    ("Pose a puzzle, single runs, one ID", Counter::PuzzlesPosed, Runs::SingleOneId),
+    ("Check a solution, single runs, one ID", Counter::PuzzlesSolved, Runs::SingleOneId),
+    ("Drop, single runs, new IDs", Counter::DroppedUnknown, Runs::SingleNewIds),
+    ("Pose a puzzle, single runs, new IDs", Counter::PuzzlesPosed, Runs::SingleNewIds),
+    ("Check a solution, single runs, new IDs", Counter::PuzzlesSolved, Runs::SingleNewIds),
+];
+
+struct FullGate {
+    steering: Arc<Steering>,
+    secrets: Secrets,
+}
+
+fn random_key() -> ClientKey {
+    ClientKey(std::array::from_fn(|_| fastrand::u8(..)))
+}
+
+impl FullGate {
+    fn load() -> Result<Self> {
+        let settings = Settings {
+            port: PORT,
+            addresses: vec![SERVER.into(), SERVER_V6.into()],
+            puzzle_mode: PuzzleMode::Always,
+            puzzle_bits: 10,
+            ..Settings::new(true, 1, 10_000_000)
+        };
+        let secrets = Secrets::random(KNOCK);
+        let steering = Arc::new(Steering::new(settings, secrets, secrets));
+        steering.set_program(Some(Program::load(TUNNELS, 1)?))?;
+        let mut tunnels = steering.table(0)?;
+        let mut claim =
+            |_| tunnels.claim(TunnelId::of(&random_key()).at(Role::Server), (CLIENT, 1).into());
+        ensure!((0..TUNNELS).all(&mut claim), "the map is full");
+        Ok(Self { steering, secrets })
+    }
+
+    fn frame(&self, verdict: Counter, key: ClientKey, from: SocketAddr, to: IpAddr) -> Vec<u8> {
+        let (id, time) =
+            (TunnelId::of(&key), (minimalt_datapath::now().as_nanos() / 1_000_000) as u32);
+        let solution = Solution::for_sender(self.secrets.puzzle_key(time), id, from, 10, time);
+        let packet = match verdict {
+            Counter::PuzzlesPosed => first_packet(&KNOCK, key, 0, None),
+            Counter::PuzzlesSolved => first_packet(&KNOCK, key, 0, Some(solution)),
+            _ => shaped_packet(Kind::ToServer, id, 64),
+        };
+        udp_frame(from, SocketAddr::new(to, PORT + u16::from(verdict == Counter::Passed)), &packet)
+    }
+
+    fn median_nanos(&self, verdict: Counter, runs: Runs, [from, to]: [IpAddr; 2]) -> Result<f64> {
+        let (calls, repeats) = if runs == Runs::Repeated { (1, REPEATS) } else { (SINGLE_RUNS, 1) };
+        let (before, one_key) = (self.steering.stats()[0][verdict], random_key());
+        let call = |port| {
+            let key = if runs == Runs::SingleNewIds { random_key() } else { one_key };
+            let frame = self.frame(verdict, key, SocketAddr::new(from, port), to);
+            let run = self.steering.with_program(|program| program.test_run(&frame, repeats));
+            Ok(run.context("it is loaded")??.duration.as_nanos() as f64)
+        };
+        let nanos = (1..=calls).map(call).collect::<Result<Vec<_>>>()?;
+        // A solution that finds its bucket full gets a new puzzle.
+        let counted = self.steering.stats()[0][verdict] - before;
+        ensure!(
+            counted * 100 >= u64::from(calls) * u64::from(repeats) * 99,
+            "the verdict was not {verdict:?}"
+        );
+        Ok(percentile(&nanos, 0.5))
+    }
+}
+
+fn measure() -> Result<Vec<Vec<String>>> {
+    pin_thread(0);
+    let (gate, families) =
+        (FullGate::load()?, [[CLIENT.into(), SERVER.into()], [CLIENT_V6.into(), SERVER_V6.into()]]);
+    let mut results = CASES.map(|_| [Vec::new(), Vec::new()]);
+    for _ in 0..ROUNDS {
+        for ((_, verdict, runs), results) in CASES.iter().zip(&mut results) {
+            for (ends, results) in families.iter().zip(results) {
+                results.push(gate.median_nanos(*verdict, *runs, *ends)?);
+            }
+        }
+    }
+    let cell = |rounds: &Vec<f64>| {
+        let [median, least, most] = [0.5, 0.0, 1.0].map(|share| percentile(rounds, share));
+        format!("{median} ({least} to {most})")
+    };
+    let rows = CASES
+        .iter()
+        .zip(&results)
+        .map(|((name, ..), [v4, v6])| vec![name.to_string(), cell(v4), cell(v6)]);
+    Ok([["Gate, ns", "IPv4", "IPv6"].map(String::from).to_vec()].into_iter().chain(rows).collect())
+}
 
 pub fn print() -> Result<()> {
-    let settings = Settings {
-        port: PORT,
-        addresses: vec![SERVER.into(), SERVER_V6.into()],
-        puzzle_mode: PuzzleMode::Always,
-        puzzle_bits: 10,
-        ..Settings::new(true, 1, 10_000_000)
-    };
-    let secrets = Secrets::random(KNOCK);
-    let steering = Arc::new(Steering::new(settings, secrets, secrets));
-    steering.set_program(Some(Program::load(TUNNELS, 1)?))?;
-    let (mut tunnels, any_id) = (steering.table(0)?, || TunnelId::from_bits(fastrand::u64(..)));
-    ensure!(
-        (0..TUNNELS).all(|_| tunnels.claim(any_id().at(Role::Server), (CLIENT, 1).into())),
-        "the map is full"
-    );
-
-    let mut rows = vec![["Gate, median ns", "IPv4", "IPv6"].map(String::from).to_vec()];
-    // Posing rewrites the frame, and a solution is soon spent, so neither can be repeated in the kernel.
-    // One ID keeps its bucket of the map in the CPU's cache; a new ID each time does not.
-    for (name, counter, repeats, one_id) in [
-        ("Drop an unknown ID, repeated", Counter::DroppedUnknown, REPEATS, true),
-        ("Pass another port, repeated", Counter::Passed, REPEATS, true),
-        ("Pass another port, single runs", Counter::Passed, 1, true),
-        ("Drop, single runs, one ID", Counter::DroppedUnknown, 1, true),
-        ("Pose a puzzle, single runs, one ID", Counter::PuzzlesPosed, 1, true),
-        ("Check a solution, single runs, one ID", Counter::PuzzlesSolved, 1, true),
-        ("Drop, single runs, new IDs", Counter::DroppedUnknown, 1, false),
-        ("Pose a puzzle, single runs, new IDs", Counter::PuzzlesPosed, 1, false),
-        ("Check a solution, single runs, new IDs", Counter::PuzzlesSolved, 1, false),
-    ] {
-        let calls = if repeats == 1 { SINGLE_RUNS } else { REPEATED_CALLS };
-        let mut row = vec![name.to_owned()];
-        for (from, to) in [(CLIENT.into(), SERVER.into()), (CLIENT_V6.into(), SERVER_V6.into())] {
-            let to = SocketAddr::new(to, PORT + u16::from(counter == Counter::Passed));
-            let run = |call: u32| {
-                let from = SocketAddr::new(from, 1 + call as u16);
-                let key = ClientKey(std::array::from_fn(|_| {
-                    if one_id && repeats == 1 { 7 } else { fastrand::u8(..) }
-                }));
-                let time = (minimalt_datapath::now().as_nanos() / 1_000_000) as u32;
-                let solution = Solution::for_sender(
-                    secrets.puzzle_key(time),
-                    TunnelId::of(&key),
-                    from,
-                    10,
-                    time,
-                );
-                let packet = match counter {
-                    Counter::PuzzlesPosed => first_packet(&KNOCK, key, 0, None),
-                    Counter::PuzzlesSolved => first_packet(&KNOCK, key, 0, Some(solution)),
-                    _ => shaped_packet(Kind::ToServer, TunnelId::of(&key), 64),
-                };
-                let run = steering.with_program(|program| {
-                    program.test_run(&udp_frame(from, to, &packet), repeats)
-                });
-                Ok(run.context("it is loaded")??.duration.as_nanos() as f64)
-            };
-            let before = steering.stats()[0][counter];
-            let nanos = (0..calls).map(run).collect::<Result<Vec<_>>>()?;
-            let counted = steering.stats()[0][counter] - before;
-            ensure!(
-                counted * 1000 >= u64::from(calls * repeats) * 999,
-                "{name}: the gate gave another verdict"
-            );
-            row.push(figure(percentile(&nanos, 0.5)));
-        }
-        rows.push(row);
-    }
-    table::print(&rows);
+    // On a thread of its own, so that the pinning ends with it.
+    table::print(&std::thread::spawn(measure).join().expect("it does not panic")?);
     Ok(())
 }
