@@ -17,7 +17,9 @@ use std::time::{Duration, Instant};
 /// Otherwise the gate would pace the generator with puzzles.
 pub const NO_PUZZLES: &str = "puzzle.first_packets_per_second = 1000000";
 /// Sizes a run. It lasts longer than the span if the server is slower than this.
-const NOMINAL_RATE: f64 = 25_000.0;
+const NOMINAL_RATE: f64 = 50_000.0;
+/// The bare rate is taken for this long before each run, and again after it.
+const BARE_SPAN: Duration = Duration::from_millis(60);
 const SPREAD_COHORTS: usize = 100;
 
 pub fn anonymous(pair: &Tunnelled) -> Result<Errand> {
@@ -76,30 +78,35 @@ pub(super) fn rate(bench: &Bench, report: &mut Report) -> Result<()> {
     burst(&lab, &pair, &errands[1], 1, || ())?;
 
     let cohorts = (span.as_secs_f64() * NOMINAL_RATE / COHORT as f64).max(1.0) as usize;
-    let (mut bare, mut samples) = (Series::default(), [Vec::new(), Vec::new(), Vec::new()]);
+    let mut bare: [Series; 3] = Default::default();
+    let mut samples = [Vec::new(), Vec::new(), Vec::new()];
     for round in 1..=rounds {
-        for (errand, samples) in errands.iter().zip(&mut samples) {
+        for ((errand, samples), bare) in errands.iter().zip(&mut samples).zip(&mut bare) {
+            let bare_rate = || lab.server.enter(|| agreements_per_second(BARE_SPAN));
+            let mut before = 0.0;
             samples.push(burst(&lab, &pair, errand, cohorts, || {
                 let (id, count) = (pair.server.process.id(), cohorts * COHORT);
                 bench.progress(format_args!("{round}/{rounds}: {count} tunnels to process {id}"));
-                let span = span.min(Duration::from_millis(200));
-                bare.0.push(lab.server.enter(|| agreements_per_second(span)));
+                before = bare_rate();
             })?);
+            bare.0.push(before.midpoint(bare_rate()));
         }
     }
+    let all_bare: Series = bare.iter().flat_map(|rates| rates.0.clone()).collect();
 
     let headings = ["", "a second", "server's core busy", "generator's core busy"];
     let mut rows = vec![
         headings.map(String::from).to_vec(),
-        vec!["bare X25519".into(), bare.to_string(), String::new(), String::new()],
+        vec!["bare X25519".into(), all_bare.to_string(), String::new(), String::new()],
     ];
-    report.record("handshakes", json!({ "case": "bare X25519", "rate": bare.json() }));
-    let mut reference = ("bare X25519", bare.median());
-    for ((case, least), samples) in
-        [("anonymous", 0.65), ("cached user", 0.9), ("with a service on that core", 0.65)]
-            .into_iter()
-            .zip(samples)
-    {
+    report.record("handshakes", json!({ "case": "bare X25519", "rate": all_bare.json() }));
+    let [beside_anonymous, _, beside_service] = bare;
+    let cases = [
+        ("anonymous", 0.65, "bare X25519", beside_anonymous),
+        ("cached user", 0.9, "anonymous", samples[0].iter().map(Sample::rate).collect()),
+        ("with a service on that core", 0.65, "bare X25519", beside_service),
+    ];
+    for ((case, least, against, reference), samples) in cases.into_iter().zip(samples) {
         let rates: Series = samples.iter().map(Sample::rate).collect();
         let busy = [1, 0].map(|cpu| {
             samples.iter().map(|s| 100.0 * s.busy[cpu] / s.seconds).collect::<Series>().median()
@@ -116,16 +123,11 @@ pub(super) fn rate(bench: &Bench, report: &mut Report) -> Result<()> {
         report.verdicts.push(Verdict {
             item: 3,
             what: format!("new tunnels/s on one server core, {case}"),
-            ours: rates.median(),
-            against: reference.0.into(),
-            reference: reference.1,
+            ours: rates,
+            against: against.into(),
+            reference,
             bound: Bound::AtLeast(least),
         });
-        reference = if case == "anonymous" {
-            (case, rates.median())
-        } else {
-            ("bare X25519", bare.median())
-        };
     }
     println!(
         "\nEach tunnel opens, gets a verdict on one connection, proves its address and closes"
@@ -160,9 +162,9 @@ pub(super) fn spread(bench: &Bench, report: &mut Report) -> Result<()> {
     report.verdicts.push(Verdict {
         item: 8,
         what: "handshakes of the less busy worker".into(),
-        ours: table::percentile(&counts, 0.0),
+        ours: table::percentile(&counts, 0.0).into(),
         against: "the busier".into(),
-        reference: table::percentile(&counts, 1.0),
+        reference: table::percentile(&counts, 1.0).into(),
         bound: Bound::AtLeast(0.9),
     });
     Ok(())

@@ -85,7 +85,7 @@ fn measure(bench: &Bench, wanted: usize) -> Result<Costs> {
         std::thread::sleep(CONNECT_TIMEOUT);
         let (started, before) = (Instant::now(), server.process.cpu_time());
         std::thread::sleep(
-            (10 * options.span()).clamp(Duration::from_secs(2), Duration::from_secs(10)),
+            (20 * options.span()).clamp(Duration::from_secs(2), Duration::from_secs(10)),
         );
         let resting = (server.process.cpu_time() - before).div_duration_f64(started.elapsed());
         let grown = server.process.memory().saturating_sub(empty.server.process.memory());
@@ -149,18 +149,24 @@ impl Costs {
         };
         let within = Bound::AtMost(1.0);
         let mut verdicts = vec![
-            verdict("bytes each, daemon and map", self.bytes(), &against, bytes, within),
+            verdict(
+                "bytes each, daemon and map",
+                self.bytes().into(),
+                &against,
+                bytes.into(),
+                within,
+            ),
             verdict(
                 "% CPU per 100,000, with rekeys",
-                self.cpu_per_100_000(),
+                self.cpu_per_100_000().into(),
                 &against,
-                cpu,
+                cpu.into(),
                 within,
             ),
         ];
         verdicts.extend(ACTIVE.into_iter().zip(&self.active).map(|(workload, [with, without])| {
             let (what, least) = (heading(workload), Bound::AtLeast(0.9));
-            verdict(what, with.median(), "with none", without.median(), least)
+            verdict(what, with.clone(), "with none", without.clone(), least)
         }));
         verdicts
     }

@@ -106,9 +106,9 @@ pub(super) fn run(bench: &Bench, report: &mut Report) -> Result<()> {
             report.verdicts.push(Verdict {
                 item: 1,
                 what: format!("ms for a request on a new tunnel, at {rtt_ms} ms"),
-                ours: times[0].median(),
+                ours: times[0].median().into(),
                 against: format!("1.05 × {:.2} + 1", path.median()),
-                reference: 1.05 * path.median() + 1.0,
+                reference: (1.05 * path.median() + 1.0).into(),
                 bound: Bound::AtMost(1.0),
             });
         }

@@ -11,6 +11,7 @@ use minimalt_lab::{Lab, Offloads};
 use minimalt_workload::{Sample, Workload, warm_up};
 use serde_json::json;
 use std::collections::BTreeMap;
+use std::path::Path;
 use std::time::Duration;
 
 /// For the last transport's connections to finish closing.
@@ -48,12 +49,8 @@ pub(super) fn take_turn(
 pub(super) struct Cells(BTreeMap<(&'static str, Workload), Vec<Sample>>);
 
 impl Cells {
-    fn rates(&self, name: &'static str, workload: Workload) -> Option<Series> {
+    pub fn rates(&self, name: &'static str, workload: Workload) -> Option<Series> {
         Some(self.0.get(&(name, workload))?.iter().map(|sample| rate(workload, sample)).collect())
-    }
-
-    pub fn median(&self, name: &'static str, workload: Workload) -> Option<f64> {
-        self.rates(name, workload).map(|rates| rates.median())
     }
 
     /// Microseconds on the client's core and the server's, for an operation or a megabyte.
@@ -64,12 +61,12 @@ impl Cells {
         Some([0, 1].map(|cpu| 1e6 * samples.iter().map(|s| s.busy[cpu]).sum::<f64>() / done))
     }
 
-    fn print(&self, cell: impl Fn(&'static str, Workload) -> Option<String>) {
+    fn print(&self, bench: &Bench, cell: impl Fn(&'static str, Workload) -> Option<String>) {
         let workloads: Vec<_> =
             Workload::ALL.into_iter().filter(|w| self.0.keys().any(|(_, had)| had == w)).collect();
         let headings = workloads.iter().map(|workload| heading(*workload));
         let mut rows = vec![[""].into_iter().chain(headings).map(String::from).collect()];
-        for Transport { name, about, .. } in &TRANSPORTS {
+        for (name, Transport { about, .. }, _) in self::rows(bench) {
             let cells: Vec<_> = workloads.iter().map(|workload| cell(name, *workload)).collect();
             if cells.iter().any(Option::is_some) {
                 let cells = cells.into_iter().map(Option::unwrap_or_default);
@@ -87,7 +84,7 @@ impl Cells {
             Class::Forwarder => Some(["forward-xdp", peer.name]),
         });
         let upset = |[ours, other]: [&'static str; 2]| {
-            let ratio = self.median(other, workload)? / self.median(ours, workload)?;
+            let ratio = self.rates(other, workload)?.ratio_to(&self.rates(ours, workload)?);
             (ratio > 1.0).then(|| format!("{other} beats {ours} ({ratio:.2}×)"))
         };
         peers.chain(DATAPATH_PAIRS).filter_map(upset).collect()
@@ -105,17 +102,32 @@ fn workloads_of(transport: &Transport, options: &Options) -> Vec<Workload> {
     transport.workloads.iter().copied().filter(wanted).collect()
 }
 
+/// Each row's name and transport, and the build of the daemon that it runs.
+fn rows<'a>(bench: &Bench<'a>) -> Vec<(&'static str, &'static Transport, &'a Path)> {
+    let mut rows = Vec::new();
+    for transport in &TRANSPORTS {
+        rows.push((transport.name, transport, bench.daemon));
+        for build in bench.options.compare.iter().filter(|_| matches!(transport.class, Class::Ours))
+        {
+            let name = format!("{}@{}", transport.name, build.display());
+            rows.push((name.leak(), transport, build));
+        }
+    }
+    rows
+}
+
 fn measure(bench: &Bench, link: Link, link_name: &str) -> Result<Cells> {
     let (options, mut running, mut cells) = (bench.options, Vec::new(), Cells::default());
-    for transport in &TRANSPORTS {
-        let (name, workloads) = (transport.name, workloads_of(transport, options));
+    for (name, transport, daemon) in rows(bench) {
+        let workloads = workloads_of(transport, options);
         if workloads.is_empty() {
             continue;
         }
         // A link of its own, since XDP changes a veth's offloads.
         let offloads = if link == Link::Wire { Offloads::Wire } else { Offloads::Veth };
         let lab = pinned(Lab::direct(offloads, 1)?)?;
-        let driver = (transport.start)(bench, &lab).with_context(|| format!("starting {name}"))?;
+        let driver = (transport.start)(&Bench { daemon, ..*bench }, &lab)
+            .with_context(|| format!("starting {name}"))?;
         use_cubic(&lab)?;
         let ids = driver.processes().into_iter().chain([std::process::id()]);
         let ids: Vec<_> = ids.map(|id| id.to_string()).collect();
@@ -152,13 +164,15 @@ pub(super) fn run(bench: &Bench, report: &mut Report) -> Result<()> {
         }
         let rounds = bench.options.rounds_on(link);
         println!("\nOn the {link_name} link: medians of {rounds}, ± half the range (ratio to TCP)");
-        cells.print(|name, workload| {
+        cells.print(bench, |name, workload| {
             let rates = cells.rates(name, workload)?;
-            let ratio = |tcp: f64| format!(" ({:.2}×)", rates.median() / tcp);
-            Some(format!("{rates}{}", cells.median("tcp", workload).map(ratio).unwrap_or_default()))
+            let ratio = |tcp: Series| format!(" ({:.2}×)", rates.ratio_to(&tcp));
+            Some(format!("{rates}{}", cells.rates("tcp", workload).map(ratio).unwrap_or_default()))
         });
         println!("\nµs of CPU for an operation, or a MB in bulk: client's core + server's");
-        cells.print(|name, workload| Some(cells.cpu(name, workload)?.map(figure).join(" + ")));
+        cells.print(bench, |name, workload| {
+            Some(cells.cpu(name, workload)?.map(figure).join(" + "))
+        });
 
         for (&(name, workload), samples) in &cells.0 {
             let rates: Series = samples.iter().map(|sample| rate(workload, sample)).collect();

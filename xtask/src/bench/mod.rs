@@ -28,6 +28,7 @@ use std::path::Path;
 use std::time::Instant;
 
 /// What every measurement needs to know.
+#[derive(Clone, Copy)]
 struct Bench<'a> {
     daemon: &'a Path,
     /// The program that runs the workloads over rustls and quinn.

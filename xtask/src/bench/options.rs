@@ -50,6 +50,9 @@ pub struct Options {
     pub client_config: Vec<String>,
     #[arg(long, value_name = "LINE")]
     pub server_config: Vec<String>,
+    /// Another build of the daemon, to take turns with this one in the side-by-side table; may be repeated
+    #[arg(long, value_name = "PATH")]
+    pub compare: Vec<PathBuf>,
     /// A newer wireguard-go, to run beside the installed one
     #[arg(long, value_name = "PATH")]
     pub wireguard_go: Option<PathBuf>,
@@ -80,11 +83,11 @@ impl Options {
     }
 
     pub fn span(&self) -> Duration {
-        self.seconds.unwrap_or(Duration::from_millis(if self.quick { 150 } else { 400 }))
+        self.seconds.unwrap_or(Duration::from_millis(if self.quick { 150 } else { 200 }))
     }
 
     pub fn rounds(&self) -> u32 {
-        self.rounds.unwrap_or(if self.quick { 3 } else { 5 })
+        self.rounds.unwrap_or(if self.quick { 3 } else { 11 })
     }
 
     /// No target rests on veth's default, so it gets fewer.

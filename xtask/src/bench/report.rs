@@ -19,6 +19,11 @@ impl Series {
         percentile(&self.0, 0.5)
     }
 
+    /// The median of each round's ratio, since the machine's speed changes between rounds.
+    pub fn ratio_to(&self, other: &Self) -> f64 {
+        self.0.iter().zip(&other.0).map(|(ours, theirs)| ours / theirs).collect::<Self>().median()
+    }
+
     /// Half the range, as a share of the median.
     fn spread(&self) -> f64 {
         (percentile(&self.0, 1.0) - percentile(&self.0, 0.0)) / 2.0 / self.median()
@@ -32,6 +37,12 @@ impl Series {
 impl FromIterator<f64> for Series {
     fn from_iter<I: IntoIterator<Item = f64>>(samples: I) -> Self {
         Self(samples.into_iter().collect())
+    }
+}
+
+impl From<f64> for Series {
+    fn from(figure: f64) -> Self {
+        Self(vec![figure])
     }
 }
 
@@ -117,8 +128,8 @@ impl Report {
         }
         for verdict in verdicts {
             let entry = json!({
-                "item": verdict.item, "what": verdict.what, "ours": verdict.ours,
-                "against": verdict.against, "reference": verdict.reference,
+                "item": verdict.item, "what": verdict.what, "ours": verdict.ours.median(),
+                "against": verdict.against, "reference": verdict.reference.median(),
                 "ratio": verdict.ratio(), "target": verdict.bound.to_string(),
                 "met": verdict.is_met(),
             });

@@ -1,6 +1,7 @@
 //! The targets, and whether a figure meets one.
 
 use super::matrix::{Cells, heading};
+use super::report::Series;
 use super::transports::NEWER_WIREGUARD;
 use crate::table::figure;
 use minimalt_workload::Workload::{self, Bulk, Connections, Exchanges, Parallel, Tunnels};
@@ -25,15 +26,15 @@ impl fmt::Display for Bound {
 pub(super) struct Verdict {
     pub item: u8,
     pub what: String,
-    pub ours: f64,
+    pub ours: Series,
     pub against: String,
-    pub reference: f64,
+    pub reference: Series,
     pub bound: Bound,
 }
 
 impl Verdict {
     pub fn ratio(&self) -> f64 {
-        self.ours / self.reference
+        self.ours.ratio_to(&self.reference)
     }
 
     pub fn is_met(&self) -> bool {
@@ -47,8 +48,8 @@ impl Verdict {
         vec![
             self.item.to_string(),
             self.what.clone(),
-            figure(self.ours),
-            format!("{}, {}", figure(self.reference), self.against),
+            figure(self.ours.median()),
+            format!("{}, {}", figure(self.reference.median()), self.against),
             format!("{:.3}", self.ratio()),
             self.bound.to_string(),
             if self.is_met() { "met" } else { "MISSED" }.into(),
@@ -85,13 +86,16 @@ pub(super) fn need(items: &[u8], name: &str, workload: Workload) -> bool {
 /// A comparison is left out if a filter has removed any of its cells.
 pub(super) fn compare(cells: &Cells) -> impl Iterator<Item = Verdict> {
     COMPARISONS.into_iter().filter_map(|(item, workload, ours, theirs, least)| {
-        let best = |names: Names| {
-            let medians = names.iter().map(|name| (*name, cells.median(name, workload)));
-            let medians = medians.filter(|cell| *cell != (NEWER_WIREGUARD, None));
-            let medians: Option<Vec<_>> = medians.map(|(name, m)| Some((name, m?))).collect();
-            medians?.into_iter().max_by(|a, b| a.1.total_cmp(&b.1))
+        let cells_of = |names: Names| {
+            let rates = names.iter().map(|name| (*name, cells.rates(name, workload)));
+            let rates = rates.filter(|(name, rates)| *name != NEWER_WIREGUARD || rates.is_some());
+            rates.map(|(name, rates)| Some((name, rates?))).collect::<Option<Vec<_>>>()
         };
-        let ((our_name, ours), (against, reference)) = (best(ours)?, best(theirs)?);
+        let (our_name, ours) =
+            cells_of(ours)?.into_iter().max_by(|a, b| a.1.median().total_cmp(&b.1.median()))?;
+        let lead = |(_, theirs): &(_, Series)| ours.ratio_to(theirs);
+        let (against, reference) =
+            cells_of(theirs)?.into_iter().min_by(|a, b| lead(a).total_cmp(&lead(b)))?;
         let (what, bound) = (format!("{our_name}, {}", heading(workload)), Bound::AtLeast(least));
         Some(Verdict { item, what, ours, against: against.into(), reference, bound })
     })
