@@ -1,5 +1,6 @@
 //! Fuzz targets: no input may panic any of them.
 
+mod names;
 mod text;
 mod tunnel;
 mod wire;
@@ -11,7 +12,8 @@ pub struct Target {
     pub seeds: fn() -> Vec<Vec<u8>>,
 }
 
-pub const TARGETS: [Target; 3] = [
+pub const TARGETS: [Target; 4] = [
+    Target { name: "names", run: names::run, seeds: names::seeds },
     Target { name: "text", run: text::run, seeds: text::seeds },
     Target { name: "wire", run: wire::run, seeds: wire::seeds },
     Target { name: "tunnel", run: tunnel::run, seeds: tunnel::seeds },
