@@ -129,16 +129,16 @@ static __always_inline int by_token(struct xdp_md *ctx, const struct mlt_config 
 
 static __always_inline int new_tunnel(struct xdp_md *ctx, const struct mlt_config *config,
                                       const struct mlt_secrets *secrets, struct mlt_stats *stats,
-                                      const struct datagram *in,
-                                      const struct first_header *header) {
+                                      const struct datagram *in, const struct first_header *header,
+                                      int solved, __u64 now) {
     struct mlt_load *load = entry(&mlt_load, 0);
-    __u64 now = bpf_ktime_get_boot_ns(), *admitted;
+    __u64 *admitted;
     __u32 now_ms = now / NS_PER_MS;
     __u8 mode = config->puzzle_mode;
 
     if (!load)
         return XDP_ABORTED;
-    if (header->solved && mode != PUZZLE_NEVER && solves(secrets, in, header, now_ms)) {
+    if (solved && spend(header->solution, bpf_ntohl(header->time), now_ms)) {
         if (!take(&config->solved_budget, &load->solved_repaid_ns, now))
             return drop(&stats->dropped_budget, in);
         admitted = &stats->puzzles_solved;
@@ -187,10 +187,16 @@ int mlt_gate(struct xdp_md *ctx) {
     int to_client = kind != KIND_TO_SERVER && kind != KIND_FIRST;
     struct mlt_tunnel_key key = {(word & ID_MASK) | (__u64)to_client << ID_BITS};
     struct mlt_tunnel *tunnel = find_tunnel(&key);
+    __u64 now = 0;
+    int solved = 0;
     if (!tunnel) {
         if (kind != KIND_FIRST || !config->serving || (void *)(header + 1) > end)
             return drop(&stats->dropped_unknown, &in);
-        if (!knocks(secrets, header))
+        now = coarse_now();
+        solved = header->solved && config->puzzle_mode != PUZZLE_NEVER &&
+                 solves(secrets, &in, header, now / NS_PER_MS);
+        /* A puzzle is posed only to an ID and source that knocked, so its solution is a knock. */
+        if (!solved && !knocks(secrets, header))
             return drop(&stats->dropped_knock, &in);
     }
     if (is_blocked(config, &in))
@@ -200,7 +206,7 @@ int mlt_gate(struct xdp_md *ctx) {
         return count(&stats->passed_merged, XDP_PASS);
     if (tunnel)
         return known_tunnel(ctx, config, stats, &in, tunnel);
-    return new_tunnel(ctx, config, secrets, stats, &in, header);
+    return new_tunnel(ctx, config, secrets, stats, &in, header, solved, now);
 }
 
 char LICENSE[] SEC("license") = "Dual MIT/GPL";

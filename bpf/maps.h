@@ -96,6 +96,11 @@ struct mlt_load {
     __u64 puzzles_until_ns;
 };
 
+struct mlt_clock {
+    __u64 jiffies;
+    __u64 time_ns;
+};
+
 /* Each way is 32 bits of time, 30 of the solution and 2 of uses. */
 struct mlt_solutions {
     __u64 ways[SOLUTION_WAYS];
@@ -125,6 +130,7 @@ ARRAY(BPF_MAP_TYPE_ARRAY, mlt_load, 1);
 ARRAY(BPF_MAP_TYPE_ARRAY, mlt_solutions, SOLUTION_BUCKETS);
 ARRAY(BPF_MAP_TYPE_ARRAY, mlt_sample, SAMPLES);
 ARRAY(BPF_MAP_TYPE_PERCPU_ARRAY, mlt_stats, 1);
+ARRAY(BPF_MAP_TYPE_PERCPU_ARRAY, mlt_clock, 1);
 
 /* The daemon sizes this. It is no LRU map, which would evict live tunnels. */
 struct {

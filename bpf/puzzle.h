@@ -6,8 +6,23 @@
 
 #define SOLUTION_LIFETIME_MS 4000
 #define SOLUTION_USES 3
+/* Another CPU may have posed the puzzle by a clock that is some ticks ahead of this one's. */
+#define CLOCK_SKEW_MS 100
 /* The two puzzle keys take turns of 2^16 ms, and the daemon renews the one that rests. */
 #define PUZZLE_KEY_PERIOD_BITS 16
+
+/* Reading the clock costs a tenth of a puzzle, so each CPU reads it once in a tick of the kernel.
+ */
+static __always_inline __u64 coarse_now(void) {
+    struct mlt_clock *clock = entry(&mlt_clock, 0);
+    __u64 jiffies = bpf_jiffies64();
+
+    if (!clock)
+        return 0;
+    if (clock->jiffies != jiffies)
+        *clock = (struct mlt_clock){jiffies, bpf_ktime_get_boot_ns()};
+    return clock->time_ns;
+}
 
 /* CPUs may race on `repaid_ns`, which at worst lets a few more packets through. */
 static __always_inline int take(const struct mlt_budget *budget, __u64 *repaid_ns, __u64 now) {
@@ -27,9 +42,9 @@ static __always_inline int knocks(const struct mlt_secrets *secrets,
     struct siphash hash = sip_start(secrets->knock);
 
     sip_add(&hash, header->id);
-    sip_add(&hash, header->nonce);
-    sip_add(&hash, header->parameters);
-    return sip_finish(&hash, 24) == header->knock;
+    /* The nonce's low five bytes, the version and the slot. */
+    __u64 tail = header->nonce >> 24 | (header->parameters & 0xffff) << 40;
+    return sip_finish(&hash, tail, 15) == header->knock;
 }
 
 static __always_inline __u8 first_owner(const struct mlt_secrets *secrets, __u64 id, __u8 workers) {
@@ -37,7 +52,7 @@ static __always_inline __u8 first_owner(const struct mlt_secrets *secrets, __u64
         return 0;
     struct siphash hash = sip_start(secrets->owner);
     sip_add(&hash, id);
-    return sip_finish(&hash, 8) % workers;
+    return sip_finish(&hash, 0, 8) % workers;
 }
 
 /* The one solution that this sender can have for this difficulty and time. */
@@ -46,12 +61,17 @@ static __always_inline void solution_for(const struct mlt_secrets *secrets,
                                          const struct first_header *header, __u8 bits, __u32 time,
                                          __u64 out[2]) {
     struct siphash hash = sip_start_wide(secrets->puzzle[time >> PUZZLE_KEY_PERIOD_BITS & 1]);
+    __u64 tail = bpf_ntohs(in->udp->source) | (__u64)bits << 16;
 
     sip_add(&hash, bpf_be64_to_cpu(header->id) & ID_MASK);
-    sip_add(&hash, words(&in->source)[0]);
-    sip_add(&hash, words(&in->source)[1]);
-    sip_add(&hash, time | (__u64)bpf_ntohs(in->udp->source) << 32 | (__u64)bits << 48);
-    sip_finish_wide(&hash, 32, out);
+    if (in->is_ipv6) {
+        sip_add(&hash, words(&in->source)[0]);
+        sip_add(&hash, words(&in->source)[1]);
+        tail = time | tail << 32;
+    } else {
+        sip_add(&hash, words(&in->source)[1] >> 32 | (__u64)time << 32);
+    }
+    sip_finish_wide(&hash, tail, in->is_ipv6 ? 31 : 19, out);
 }
 
 /* Counts a use of a verified solution. A live entry is never evicted, or it could be used anew. */
@@ -82,17 +102,16 @@ static __always_inline int spend(const __u64 solution[2], __u32 time, __u32 now_
     return 1;
 }
 
+/* Whether the solution is right and fresh. It may be spent all the same. */
 static __always_inline int solves(const struct mlt_secrets *secrets, const struct datagram *in,
                                   const struct first_header *header, __u32 now_ms) {
     __u32 time = bpf_ntohl(header->time);
     __u64 expected[2];
 
-    if (now_ms - time > SOLUTION_LIFETIME_MS)
+    if (now_ms + CLOCK_SKEW_MS - time > SOLUTION_LIFETIME_MS + CLOCK_SKEW_MS)
         return 0;
     solution_for(secrets, in, header, header->bits, time, expected);
-    if ((expected[0] ^ header->solution[0]) | (expected[1] ^ header->solution[1]))
-        return 0;
-    return spend(expected, time, now_ms);
+    return !((expected[0] ^ header->solution[0]) | (expected[1] ^ header->solution[1]));
 }
 
 static __always_inline int pose(struct xdp_md *ctx, const struct mlt_secrets *secrets,
@@ -107,7 +126,7 @@ static __always_inline int pose(struct xdp_md *ctx, const struct mlt_secrets *se
 
     solution_for(secrets, in, header, bits, now_ms, puzzle.masked);
     struct siphash hash = sip_start(puzzle.masked);
-    puzzle.digest = sip_finish(&hash, 0);
+    puzzle.digest = sip_finish(&hash, 0, 0);
     puzzle.masked[0] &= ~0ULL << (bits < MAX_PUZZLE_BITS ? bits : MAX_PUZZLE_BITS);
     return reply(ctx, in->is_ipv6, &puzzle);
 }

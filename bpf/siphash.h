@@ -1,4 +1,4 @@
-/* SipHash-2-4 over whole words. The gate's tests compare it with libsodium's. */
+/* SipHash-2-4, a word at a time. The gate's tests compare it with libsodium's. */
 #pragma once
 
 #include <linux/types.h>
@@ -50,14 +50,16 @@ static __always_inline __u64 sip_squeeze(struct siphash *s) {
     return s->v0 ^ s->v1 ^ s->v2 ^ s->v3;
 }
 
-static __always_inline __u64 sip_finish(struct siphash *s, __u64 length) {
-    sip_add(s, length << 56);
+/* `tail` holds the last bytes of the input, those that fill no word. */
+static __always_inline __u64 sip_finish(struct siphash *s, __u64 tail, __u64 length) {
+    sip_add(s, tail | length << 56);
     s->v2 ^= 0xff;
     return sip_squeeze(s);
 }
 
-static __always_inline void sip_finish_wide(struct siphash *s, __u64 length, __u64 out[2]) {
-    sip_add(s, length << 56);
+static __always_inline void sip_finish_wide(struct siphash *s, __u64 tail, __u64 length,
+                                            __u64 out[2]) {
+    sip_add(s, tail | length << 56);
     s->v2 ^= 0xee;
     out[0] = sip_squeeze(s);
     s->v1 ^= 0xdd;

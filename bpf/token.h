@@ -11,7 +11,7 @@ static __always_inline __u64 keyed(const __u64 key[2], __u64 word) {
     struct siphash hash = sip_start(key);
 
     sip_add(&hash, word);
-    return sip_finish(&hash, 8);
+    return sip_finish(&hash, 0, 8);
 }
 
 /* The message is a slot in its high half and a counter in its low. */

@@ -18,6 +18,7 @@ mod operations;
 mod proxies;
 mod resources;
 mod running;
+mod sending;
 mod stock;
 mod support;
 mod tokens;

@@ -20,10 +20,16 @@ use std::time::Duration;
 #[derive(Default)]
 pub struct Collector {
     pub packets: Vec<(Path, Vec<u8>)>,
+    sender: Option<Shared>,
 }
 
 impl PacketSink for Collector {
     fn reserve(&mut self, path: Path, len: usize) -> &mut [u8] {
+        let lags = |sender: &Shared| sender.0.borrow().unpublished;
+        assert!(
+            !self.sender.as_ref().is_some_and(lags),
+            "a packet left before the gate knew an ID"
+        );
         // Not zeros, so that a byte left unwritten shows.
         &mut self.packets.push_mut((path, vec![0xa5; len])).1
     }
@@ -39,6 +45,7 @@ struct Surroundings {
     addresses: Vec<IpAddr>,
     /// With the peer of each.
     ids: HashMap<GateKey, SocketAddr>,
+    unpublished: bool,
     tokens: Option<TokenGate>,
     /// Every secret key that it has drawn.
     secrets: Vec<[u8; 32]>,
@@ -63,7 +70,12 @@ impl Platform for Shared {
     }
 
     fn claim(&mut self, key: GateKey, peer: SocketAddr) -> bool {
+        self.0.borrow_mut().unpublished = true;
         self.0.borrow_mut().ids.insert(key, peer).is_none()
+    }
+
+    fn publish(&mut self) {
+        self.0.borrow_mut().unpublished = false;
     }
 
     fn update(&mut self, key: GateKey, peer: SocketAddr, _: bool) {
@@ -130,6 +142,7 @@ impl Host {
             keys: None,
             addresses: vec![address.ip()],
             ids: HashMap::new(),
+            unpublished: false,
             tokens: None,
             secrets: Vec::new(),
         };
@@ -193,6 +206,10 @@ impl Host {
         let gate = tokens.as_mut().expect("it uses one-time IDs");
         gate.rotate(rng);
         gate.rotate(rng);
+    }
+
+    pub fn collector(&self) -> Collector {
+        Collector { packets: Vec::new(), sender: Some(self.shared.clone()) }
     }
 
     pub fn claimed_ids(&self) -> usize {

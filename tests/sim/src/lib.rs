@@ -165,7 +165,7 @@ impl Sim {
                 }
             }
             self.flows.resume(&mut host.endpoint, is_server, now);
-            let mut sent = Collector::default();
+            let mut sent = host.collector();
             host.endpoint.poll(&mut sent);
             host.endpoint.prepare();
             self.promises.check_erasure(host, now);

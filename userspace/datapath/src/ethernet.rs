@@ -14,6 +14,8 @@ pub struct NextHop {
     pub source_mac: [u8; 6],
     pub destination_mac: [u8; 6],
     pub mtu: usize,
+    /// The link has a qdisc that neither shapes nor delays, so a packet gains nothing by skipping it.
+    pub unshaped: bool,
 }
 
 impl NextHop {

@@ -18,6 +18,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 const SOLUTION_LIFETIME_MS: u32 = 4000;
+const CLOCK_SKEW_MS: u32 = 100;
 const SOLUTION_USES: u64 = 3;
 const PUZZLE_HOLD: Duration = Duration::from_secs(2);
 const SAMPLE_EVERY: u64 = 64;
@@ -38,6 +39,18 @@ pub(crate) struct Rules {
 }
 
 impl Rules {
+    /// Whether the solution is right and fresh. It may be spent all the same.
+    fn accepts(&self, offered: &Solution, now: Time, source: SocketAddr, header: &Header) -> bool {
+        let Solution { bits, time, secret } = offered;
+        let expected = || {
+            Solution::for_sender(self.secrets.puzzle_key(*time), header.id, source, *bits, *time)
+        };
+        self.settings.puzzle_mode != PuzzleMode::Never
+            && milliseconds(now).wrapping_add(CLOCK_SKEW_MS).wrapping_sub(*time)
+                <= SOLUTION_LIFETIME_MS + CLOCK_SKEW_MS
+            && minimalt_sodium::equal(&expected().secret, secret)
+    }
+
     fn blocks(&self, source: SocketAddr) -> bool {
         let address = address_bytes(source.ip());
         self.blocked.iter().any(|(length, held)| held.contains(&prefix(address, *length)))
@@ -164,11 +177,16 @@ impl Gate {
         };
         let (rules, tunnels) = (self.rules.load(), self.tunnels.pin());
         let route = tunnels.get(&header.gate_key());
+        let mut solution = None;
         if route.is_none() {
             if header.kind != Kind::First || !rules.settings.serving {
                 return (Counter::DroppedUnknown, Decision::Drop);
             }
-            if !KnockKey(rules.secrets.knock).admits(packet) {
+            solution = FirstFields::read(packet)
+                .solution
+                .filter(|offered| rules.accepts(offered, now, source, &header));
+            // A puzzle is posed only to an ID and source that knocked, so its solution is a knock.
+            if solution.is_none() && !KnockKey(rules.secrets.knock).admits(packet) {
                 return (Counter::DroppedKnock, Decision::Drop);
             }
         }
@@ -177,7 +195,7 @@ impl Gate {
         }
         match route {
             Some(route) => route.steer(&rules.settings, now, source),
-            None => self.new_tunnel(&rules, now, source, &header, packet),
+            None => self.new_tunnel(&rules, now, source, &header, solution),
         }
     }
 
@@ -214,22 +232,10 @@ impl Gate {
         now: Time,
         source: SocketAddr,
         header: &Header,
-        packet: &[u8],
+        solution: Option<Solution>,
     ) -> (Counter, Decision) {
-        let (fields, now_ms, mode) =
-            (FirstFields::read(packet), milliseconds(now), settings.puzzle_mode);
-        let expected = |bits, time| {
-            Solution::for_sender(secrets.puzzle_key(time), header.id, source, bits, time)
-        };
-        let solves = |offered: Solution| {
-            now_ms.wrapping_sub(offered.time) <= SOLUTION_LIFETIME_MS
-                && minimalt_sodium::equal(
-                    &expected(offered.bits, offered.time).secret,
-                    &offered.secret,
-                )
-                && self.spend(&offered, now_ms)
-        };
-        let admitted = if mode != PuzzleMode::Never && fields.solution.is_some_and(solves) {
+        let (now_ms, mode) = (milliseconds(now), settings.puzzle_mode);
+        let admitted = if solution.is_some_and(|solution| self.spend(&solution, now_ms)) {
             if !take(&settings.solved_budget, &self.solved_repaid, now) {
                 return (Counter::DroppedBudget, Decision::Drop);
             }
@@ -245,7 +251,14 @@ impl Gate {
             if mode == PuzzleMode::Always
                 || (mode == PuzzleMode::Auto && now < self.puzzles_until())
             {
-                let reply = expected(settings.puzzle_bits, now_ms).puzzle().to_packet(header.id);
+                let secret = Solution::for_sender(
+                    secrets.puzzle_key(now_ms),
+                    header.id,
+                    source,
+                    settings.puzzle_bits,
+                    now_ms,
+                );
+                let reply = secret.puzzle().to_packet(header.id);
                 return (Counter::PuzzlesPosed, Decision::Reply(reply));
             }
             Counter::AdmittedFirst

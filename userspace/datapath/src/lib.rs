@@ -4,6 +4,8 @@
 #![allow(unsafe_code, reason = "this crate is the boundary to BPF and AF_XDP")]
 
 mod allocations;
+mod batch;
+mod busy_poll;
 mod descriptors;
 mod ethernet;
 mod filter;
@@ -11,14 +13,17 @@ mod gate;
 mod interface;
 mod maps;
 mod netlink;
+mod next_hops;
 mod port;
 mod program;
 mod setup;
 mod steering;
+mod table;
 mod udp;
 mod xsk;
 
 pub use allocations::CountingAllocator;
+pub use busy_poll::set_busy_poll;
 pub use descriptors::receive_descriptor;
 pub use ethernet::NextHop;
 pub use gate::{Decision, Gate};
@@ -27,7 +32,8 @@ pub use netlink::{Change, Netlink};
 pub use port::{Port, PortCounters, SendMode};
 pub use program::{AttachMode, Program, TestRun, XdpAction};
 pub use setup::{Datapath, MAX_WORKERS, Options, Preference, SetupError, XdpInfo};
-pub use steering::{MAX_BLOCKED_PREFIXES, Steering, TunnelTable};
+pub use steering::{MAX_BLOCKED_PREFIXES, Steering};
+pub use table::TunnelTable;
 pub use xsk::Xsk;
 
 use minimalt_proto::Time;

@@ -15,6 +15,8 @@ use rtnetlink::{Handle, MulticastGroup, RouteMessageBuilder};
 use std::io;
 use std::net::IpAddr;
 
+const STOCK_QDISCS: [&str; 4] = ["noqueue", "pfifo_fast", "fq_codel", "fq"];
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Change {
     /// Links, addresses or routes.
@@ -56,15 +58,21 @@ impl Netlink {
             destination_mac = destination_mac.or(resolved_mac(&entry, interface, neighbour));
         }
         let link = self.0.link().get().match_index(interface).execute().try_next().await.ok()??;
-        let (mut source_mac, mut mtu) = (None, None);
+        let (mut source_mac, mut mtu, mut unshaped) = (None, None, false);
         for attribute in link.attributes {
             match attribute {
                 LinkAttribute::Address(mac) => source_mac = mac.try_into().ok(),
                 LinkAttribute::Mtu(bytes) => mtu = Some(bytes as usize),
+                LinkAttribute::Qdisc(kind) => unshaped = STOCK_QDISCS.contains(&kind.as_str()),
                 _ => {}
             }
         }
-        Some(NextHop { source_mac: source_mac?, destination_mac: destination_mac?, mtu: mtu? })
+        Some(NextHop {
+            source_mac: source_mac?,
+            destination_mac: destination_mac?,
+            mtu: mtu?,
+            unshaped,
+        })
     }
 
     async fn gateway(&self, interface: u32, path: Path) -> Option<IpAddr> {

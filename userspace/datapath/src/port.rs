@@ -2,26 +2,20 @@
 
 use crate::ethernet::{self, NextHop, headers_len};
 use crate::gate::Decision;
+use crate::next_hops::NextHops;
 use crate::steering::Steering;
 use crate::udp::{Udp, bind_socket};
 use crate::xsk::Xsk;
-use foldhash::HashMap;
 use minimalt_proto::limits::MAX_PACKET;
 use minimalt_proto::wire::header::PUZZLE_PACKET;
 use minimalt_proto::{PacketSink, Path, Time};
 use mio::unix::SourceFd;
 use mio::{Interest, Registry, Token, Waker};
 use std::io;
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
-use std::time::Duration;
 
-/// AF_XDP sends refresh no neighbour entry, so now and then the kernel gets a packet that does.
-const NEXT_HOP_LIFETIME: Duration = Duration::from_secs(10);
-const MAX_NEXT_HOPS: usize = 65_536;
-/// Lookups that one worker may have outstanding.
-const MAX_UNRESOLVED: usize = 64;
 const HANDOFF_BATCH: usize = 128;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -29,6 +23,8 @@ pub enum SendMode {
     Udp,
     /// With UDP for any address whose next hop is not known to be on the interface.
     Xdp,
+    /// As `Xdp` for a few packets to a busy peer on an unshaped link, and by UDP where GSO does better.
+    Mixed,
 }
 
 #[derive(Debug, Clone, Copy, Default)]
@@ -83,10 +79,7 @@ pub struct Port {
     pub(crate) inboxes: Vec<rtrb::Consumer<Parcel>>,
     udp_readable: bool,
     puzzles: Vec<(Path, [u8; PUZZLE_PACKET])>,
-    /// By local and remote address, with the time to ask again.
-    next_hops: HashMap<(IpAddr, IpAddr), (Option<NextHop>, Time)>,
-    unresolved: Vec<Path>,
-    resolving: usize,
+    next_hops: NextHops,
     reserved: Option<(Path, Option<NextHop>)>,
     now: Time,
     counters: PortCounters,
@@ -112,9 +105,7 @@ impl Port {
             inboxes: Vec::new(),
             udp_readable: true,
             puzzles: Vec::new(),
-            next_hops: HashMap::default(),
-            unresolved: Vec::new(),
-            resolving: 0,
+            next_hops: NextHops::new(),
             reserved: None,
             now: Time::ZERO,
             counters: PortCounters::default(),
@@ -191,9 +182,9 @@ impl Port {
         }
         self.counters.received_xdp += from_xdp;
         self.counters.received_udp += from_udp;
-        for (path, puzzle) in self.puzzles.drain(..) {
+        while let Some((path, puzzle)) = self.puzzles.pop() {
             self.udp.reserve(puzzle.len()).copy_from_slice(&puzzle);
-            self.udp.commit(path, puzzle.len());
+            self.add_to_batch(path, puzzle.len());
         }
         for outbox in self.outboxes.iter_mut().flatten() {
             if std::mem::take(&mut outbox.unannounced) {
@@ -206,38 +197,63 @@ impl Port {
 
     /// Sends what has been committed.
     pub fn flush(&mut self) {
-        self.udp.flush();
-        if let Some(socket) = self.sockets.first_mut() {
-            socket.flush();
+        self.send_batch();
+        self.sockets.iter_mut().take(1).for_each(Xsk::flush);
+    }
+
+    /// Whether packets wait for another [`Self::flush`], which no event will ask for.
+    pub fn is_stalled(&self) -> bool {
+        self.sockets.first().is_some_and(Xsk::is_stalled)
+    }
+
+    fn add_to_batch(&mut self, path: Path, len: usize) {
+        if let Err(misfit) = self.udp.join(path, len) {
+            self.send_batch();
+            self.udp.begin(misfit);
         }
     }
 
-    fn next_hop(&mut self, path: Path) -> Option<NextHop> {
-        let key = (path.local, path.remote.ip());
-        match self.next_hops.get(&key) {
-            Some((hop, until)) if self.now < *until => return *hop,
-            _ if self.resolving >= MAX_UNRESOLVED => return None,
-            _ if self.next_hops.len() >= MAX_NEXT_HOPS => self.next_hops.clear(),
-            _ => {}
+    fn send_batch(&mut self) {
+        if self.send_mode == SendMode::Mixed && self.divert_batch().is_none() {
+            // What was diverted earlier must not be overtaken.
+            self.sockets.iter_mut().take(1).for_each(Xsk::flush);
         }
-        self.next_hops.insert(key, (None, self.now + NEXT_HOP_LIFETIME));
-        self.unresolved.push(path);
-        self.resolving += 1;
-        None
+        self.counters.sent_udp += self.udp.flush();
+    }
+
+    /// Moves the batch to AF_XDP, if that is quicker and would overtake nothing.
+    fn divert_batch(&mut self) -> Option<()> {
+        let (path, count, longest) = self.udp.short_batch()?;
+        let socket = self.sockets.first_mut()?;
+        let hop = self.next_hops.get_if_busy(self.now, path).filter(|hop| hop.unshaped)?;
+        if !hop.carries(path, longest) || !socket.has_room_for(count) || self.udp.has_queued() {
+            return None;
+        }
+        let (headers, port) = (headers_len(path.remote.is_ipv6()), self.udp.address().port());
+        for packet in self.udp.take_batch() {
+            let len = headers + packet.len();
+            if socket.reserve(len) {
+                socket.reserved()[headers..].copy_from_slice(packet);
+                socket.commit(len, |frame| ethernet::write(frame, &hop, path, port).is_some());
+                self.counters.sent_xdp += 1;
+            } else {
+                self.counters.send_errors += 1;
+            }
+        }
+        Some(())
     }
 
     /// Each must be answered by [`Self::on_resolved`].
     pub fn next_unresolved(&mut self) -> Option<Path> {
-        self.unresolved.pop()
+        self.next_hops.next_unresolved()
     }
 
     pub fn on_resolved(&mut self, path: Path, hop: Option<NextHop>) {
-        self.resolving -= 1;
-        self.next_hops.insert((path.local, path.remote.ip()), (hop, self.now + NEXT_HOP_LIFETIME));
+        self.next_hops.on_resolved(self.now, path, hop);
     }
 
     pub fn forget_next_hops(&mut self) {
-        self.next_hops.clear();
+        self.next_hops.forget();
     }
 
     pub fn counters(&self) -> PortCounters {
@@ -264,7 +280,7 @@ impl PacketSink for Port {
     fn reserve(&mut self, path: Path, len: usize) -> &mut [u8] {
         let headers = headers_len(path.remote.is_ipv6());
         let by_xdp = self.send_mode == SendMode::Xdp && !self.sockets.is_empty();
-        let hop = if by_xdp { self.next_hop(path) } else { None };
+        let hop = if by_xdp { self.next_hops.get(self.now, path) } else { None };
         let hop =
             hop.filter(|hop| hop.carries(path, len) && self.sockets[0].reserve(headers + len));
         self.reserved = Some((path, hop));
@@ -283,10 +299,7 @@ impl PacketSink for Port {
                     .commit(len, |frame| ethernet::write(frame, &hop, path, port).is_some());
                 self.counters.sent_xdp += 1;
             }
-            (path, None) => {
-                self.udp.commit(path, len);
-                self.counters.sent_udp += 1;
-            }
+            (path, None) => self.add_to_batch(path, len),
         }
     }
 }

@@ -1,12 +1,14 @@
 //! Loading the XDP gate, attaching it, and its maps.
 
-use crate::maps::{ConfigValue, GateStats, SAMPLES, SampleValue, Secrets, TunnelValue};
+use crate::batch::TunnelMap;
+use crate::maps::{ConfigValue, GateStats, SAMPLES, SampleValue, Secrets};
 use crate::steering::MAX_BLOCKED_PREFIXES;
+use crate::table::KernelMaps;
 use crate::xsk::Xsk;
 use aya::maps::lpm_trie::LpmTrie;
 use aya::maps::{Array, HashMap, Map, MapData, MapError, PerCpuArray, XskMap};
 use aya::programs::{TestRun as _, TestRunOptions, Xdp};
-use aya::{Ebpf, EbpfLoader, Pod, include_bytes_aligned};
+use aya::{Ebpf, EbpfLoader, include_bytes_aligned};
 use minimalt_proto::Time;
 use minimalt_proto::wire::token::WINDOW_WORDS;
 use std::error::Error;
@@ -40,7 +42,6 @@ pub struct TestRun {
     pub duration: Duration,
 }
 
-pub(crate) type TunnelMap = HashMap<MapData, u64, TunnelValue>;
 pub(crate) type WindowMap = HashMap<MapData, u64, [u64; WINDOW_WORDS]>;
 
 pub struct Program {
@@ -159,15 +160,16 @@ impl Program {
         Ok(socket)
     }
 
-    /// Handles of its own for each worker, so that they need no lock.
-    pub(crate) fn tunnel_maps(&self) -> io::Result<(TunnelMap, WindowMap)> {
-        fn reopen<V: Pod>(map: &MapData) -> io::Result<HashMap<MapData, u64, V>> {
-            let descriptor = map.fd().as_fd().try_clone_to_owned()?;
-            MapData::from_fd(descriptor)
-                .and_then(|data| Map::HashMap(data).try_into())
-                .map_err(flatten)
-        }
-        Ok((reopen(&self.tunnels)?, reopen(&self.windows)?))
+    pub(crate) fn worker_maps(&self) -> io::Result<KernelMaps> {
+        let reopen = |map: &MapData| map.fd().as_fd().try_clone_to_owned();
+        let windows =
+            MapData::from_fd(reopen(&self.windows)?).and_then(|data| Map::HashMap(data).try_into());
+        Ok(KernelMaps {
+            tunnels: TunnelMap::new(reopen(&self.tunnels)?),
+            capacity: self.tunnels.info().map_err(flatten)?.max_entries(),
+            windows: windows.map_err(flatten)?,
+            filter: self.filter()?,
+        })
     }
 
     pub fn stats(&self) -> GateStats {

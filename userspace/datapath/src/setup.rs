@@ -199,9 +199,13 @@ impl Datapath {
         }
         // Until now the gate has had no address to guard, and has passed everything.
         self.steering.set_program(Some(program))?;
-        // In copy mode, GSO through the kernel measures faster than AF_XDP.
-        let send =
-            options.send.unwrap_or(if options.zero_copy { SendMode::Xdp } else { SendMode::Udp });
+        // In copy mode GSO measures faster for a batch, and AF_XDP for a packet or two.
+        let send = options.send.unwrap_or(match mode {
+            _ if options.zero_copy => SendMode::Xdp,
+            // With more, the two ways could take different queues, and reorder a tunnel.
+            AttachMode::Native if queues == 1 => SendMode::Mixed,
+            _ => SendMode::Udp,
+        });
         self.xdp = Some(XdpInfo {
             interface: name.into(),
             index,

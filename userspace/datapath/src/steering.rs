@@ -1,27 +1,23 @@
 //! Keeps the XDP gate and the Rust gate in step.
 
-use crate::filter::Filter;
 use crate::gate::{Gate, Rules, milliseconds, prefix};
-use crate::maps::{GateStats, PuzzleMode, Secrets, Settings, TunnelValue, random_token_key};
-use crate::program::{Program, TunnelMap, WindowMap, flatten};
+use crate::maps::{GateStats, PuzzleMode, Secrets, Settings, random_token_key};
+use crate::program::{Program, flatten};
+use crate::table::TunnelTable;
 use aya::maps::lpm_trie::Key;
 use ipnet::IpNet;
 use minimalt_proto::Time;
-use minimalt_proto::wire::header::{GateKey, TunnelId};
 use minimalt_proto::wire::puzzle::address_bytes;
-use minimalt_proto::wire::token::{Slot, TokenKeys, WINDOW_WORDS};
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::io;
-use std::net::{IpAddr, Ipv6Addr, SocketAddr};
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::net::{IpAddr, Ipv6Addr};
+use std::sync::atomic::AtomicU32;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 pub const MAX_BLOCKED_PREFIXES: usize = 65_536;
 const SAMPLE_LIFETIME: Duration = Duration::from_secs(5);
-const BPF_NOEXIST: u64 = 1;
-const BPF_EXIST: u64 = 2;
 
 struct Control {
     program: Option<Program>,
@@ -34,14 +30,21 @@ pub struct Steering {
     gate: Gate,
     control: Mutex<Control>,
     /// Slots go out in turn, so none comes round again while a token for it is live.
-    next_slot: AtomicU32,
+    pub(crate) next_slot: AtomicU32,
+    /// Entries of the tunnel map, with those that the kernel has yet to be told of.
+    pub(crate) ids_taken: AtomicU32,
 }
 
 impl Steering {
     /// Both must have the same token keys, since a packet may meet either gate.
     pub fn new(settings: Settings, xdp: Secrets, kernel_socket: Secrets) -> Self {
         let control = Mutex::new(Control { program: None, secrets: xdp });
-        Self { gate: Gate::new(settings, kernel_socket), control, next_slot: AtomicU32::new(0) }
+        Self {
+            gate: Gate::new(settings, kernel_socket),
+            control,
+            next_slot: AtomicU32::new(0),
+            ids_taken: AtomicU32::new(0),
+        }
     }
 
     fn control(&self) -> MutexGuard<'_, Control> {
@@ -165,93 +168,7 @@ impl Steering {
     }
 
     pub fn table(self: &Arc<Self>, worker: u8) -> io::Result<TunnelTable> {
-        let (map, windows) =
-            self.with_program(|program| program.tunnel_maps()).transpose()?.unzip();
-        let filter = self.with_program(|program| program.filter()).transpose()?;
-        Ok(TunnelTable { steering: self.clone(), filter, map, windows, worker })
-    }
-}
-
-/// One worker's access to both gates' tunnel maps.
-pub struct TunnelTable {
-    steering: Arc<Steering>,
-    filter: Option<Filter>,
-    map: Option<TunnelMap>,
-    windows: Option<WindowMap>,
-    worker: u8,
-}
-
-impl TunnelTable {
-    /// False if the ID is in use or the map is full.
-    pub fn claim(&mut self, key: GateKey, peer: SocketAddr) -> bool {
-        if !self.claim_route(key, peer) {
-            return false;
-        }
-        let complete = !Slot::owns(key) || self.open_window(key);
-        if !complete {
-            self.release(key);
-        }
-        complete
-    }
-
-    fn open_window(&mut self, key: GateKey) -> bool {
-        self.steering.gate.windows.pin().insert(key, Default::default());
-        self.windows.as_mut().is_none_or(|map| map.insert(key.0, [0; WINDOW_WORDS], 0).is_ok())
-    }
-
-    fn claim_route(&mut self, key: GateKey, peer: SocketAddr) -> bool {
-        let (value, tunnels) =
-            (TunnelValue::new(peer, self.worker, false), self.steering.gate.tunnels.pin());
-        if tunnels.try_insert(key, value.into()).is_err() {
-            return false;
-        }
-        let inserted =
-            self.map.as_mut().is_none_or(|map| map.insert(key.0, value, BPF_NOEXIST).is_ok());
-        match inserted {
-            true => self.filter.iter().for_each(|filter| filter.add(key.0)),
-            false => _ = tunnels.remove(&key),
-        }
-        inserted
-    }
-
-    pub fn update(&mut self, key: GateKey, peer: SocketAddr, throttled: bool) {
-        let value = TunnelValue::new(peer, self.worker, throttled);
-        self.steering.gate.tunnels.pin().insert(key, value.into());
-        if let Some(map) = &mut self.map {
-            // If the kernel is out of memory the old entry stays, and the peer gets the stray budget.
-            let _ = map.insert(key.0, value, BPF_EXIST);
-        }
-    }
-
-    pub fn release(&mut self, key: GateKey) {
-        if Slot::owns(key) {
-            if let Some(map) = &mut self.windows {
-                let _ = map.remove(&{ key.0 });
-            }
-            self.steering.gate.windows.pin().remove(&key);
-        }
-        if let Some(map) = &mut self.map {
-            // It can fail only if someone has deleted the entry by hand.
-            let _ = map.remove(&{ key.0 });
-        }
-        if self.steering.gate.tunnels.pin().remove(&key).is_some() {
-            self.filter.iter().for_each(|filter| filter.remove(key.0));
-        }
-    }
-
-    /// `None` without one-time IDs.
-    pub fn token_keys(&self) -> Option<TokenKeys> {
-        let rules = self.steering.gate.rules.load();
-        rules.settings.one_time_ids.then(|| rules.secrets.tokens)
-    }
-
-    pub fn new_slot(&self) -> Slot {
-        Slot(self.steering.next_slot.fetch_add(1, Relaxed))
-    }
-
-    pub fn other_owner(&self, id: TunnelId) -> Option<usize> {
-        let rules = self.steering.gate.rules.load();
-        let owner = rules.secrets.first_owner(id, rules.settings.workers);
-        (owner != self.worker).then_some(owner.into())
+        let maps = self.with_program(|program| program.worker_maps()).transpose()?;
+        Ok(TunnelTable::new(self.clone(), maps, worker))
     }
 }

@@ -7,6 +7,7 @@ use quinn_udp::{RecvMeta, Transmit, UdpSocketState};
 use socket2::{Domain, Socket, Type};
 use std::io::{self, IoSliceMut};
 use std::net::{IpAddr, SocketAddr};
+use std::ops::Range;
 use std::os::fd::{AsRawFd, RawFd};
 
 const SOCKET_BUFFER: usize = 8 << 20;
@@ -16,12 +17,21 @@ const RECEIVE_BUFFER_LEN: usize = 65_536;
 /// Under the limit of one IP packet, whichever the family.
 const MAX_BATCH_BYTES: usize = 65_000;
 
+/// Up to here, GSO saves less than the way through the kernel's stack costs.
+const SHORT_BATCH_BYTES: usize = 2 * MAX_PACKET;
+
 /// Packets for one path, all of one length but for a shorter last one.
 #[derive(Clone, Copy)]
 struct Batch {
     path: Path,
     segment: usize,
     len: usize,
+}
+
+/// A packet that cannot join the batch, and lies behind it.
+pub(crate) struct Misfit {
+    path: Path,
+    bytes: Range<usize>,
 }
 
 pub(crate) struct Udp {
@@ -33,6 +43,8 @@ pub(crate) struct Udp {
     batch: Option<Batch>,
     /// Kept here, since quinn-udp gives GSO up on any EINVAL, such as that for a lost address.
     max_segments: usize,
+    /// It has sent since its queue was last seen empty.
+    may_have_queued: bool,
     pub send_errors: u64,
 }
 
@@ -69,6 +81,7 @@ impl Udp {
             incoming: vec![0; RECEIVE_BUFFERS * RECEIVE_BUFFER_LEN].into(),
             outgoing: vec![0; MAX_BATCH_BYTES + MAX_PACKET].into(),
             batch: None,
+            may_have_queued: false,
             send_errors: 0,
         })
     }
@@ -115,27 +128,63 @@ impl Udp {
         &mut self.outgoing[start..start + len]
     }
 
-    pub fn commit(&mut self, path: Path, len: usize) {
-        if let Some(batch) = &mut self.batch {
-            let (full_segments, tail) = (batch.len / batch.segment, batch.len % batch.segment);
-            if batch.path == path
-                && tail == 0
-                && len <= batch.segment
-                && batch.len + len <= MAX_BATCH_BYTES
-                && full_segments < self.max_segments
-            {
-                batch.len += len;
-                return;
-            }
-            let start = batch.len;
-            self.flush();
-            self.outgoing.copy_within(start..start + len, 0);
+    /// Adds the reserved packet to the batch.
+    pub fn join(&mut self, path: Path, len: usize) -> Result<(), Misfit> {
+        let Some(batch) = &mut self.batch else {
+            self.batch = Some(Batch { path, segment: len, len });
+            return Ok(());
+        };
+        let (full_segments, tail) = (batch.len / batch.segment, batch.len % batch.segment);
+        if batch.path != path
+            || tail != 0
+            || len > batch.segment
+            || batch.len + len > MAX_BATCH_BYTES
+            || full_segments >= self.max_segments
+        {
+            return Err(Misfit { path, bytes: batch.len..batch.len + len });
         }
-        self.batch = Some(Batch { path, segment: len, len });
+        batch.len += len;
+        Ok(())
     }
 
-    pub fn flush(&mut self) {
-        let Some(Batch { path, segment, len }) = self.batch.take() else { return };
+    /// Starts the next batch, once the last has gone.
+    pub fn begin(&mut self, Misfit { path, bytes }: Misfit) {
+        self.batch = Some(Batch { path, segment: bytes.len(), len: bytes.len() });
+        self.outgoing.copy_within(bytes, 0);
+    }
+
+    /// The path, the number of packets and the longest's length, unless GSO would pay.
+    pub fn short_batch(&self) -> Option<(Path, usize, usize)> {
+        let Batch { path, segment, len } = self.batch?;
+        (len <= SHORT_BATCH_BYTES).then(|| (path, len.div_ceil(segment), segment))
+    }
+
+    /// For the caller to send another way.
+    pub fn take_batch(&mut self) -> impl Iterator<Item = &[u8]> {
+        let batch = self.batch.take().into_iter();
+        batch.flat_map(|batch| self.outgoing[..batch.len].chunks(batch.segment))
+    }
+
+    /// Whether a qdisc or the driver may still hold a packet of this socket's.
+    pub fn has_queued(&mut self) -> bool {
+        if self.may_have_queued {
+            let mut bytes: libc::c_int = 0;
+            // SAFETY: this request writes one int.
+            let result = unsafe { libc::ioctl(self.as_raw_fd(), libc::TIOCOUTQ, &raw mut bytes) };
+            self.may_have_queued = result != 0 || bytes != 0;
+        }
+        self.may_have_queued
+    }
+
+    /// Returns the number of packets.
+    pub fn flush(&mut self) -> u64 {
+        let Some(batch) = self.batch.take() else { return 0 };
+        self.may_have_queued = true;
+        self.send_batch(batch);
+        batch.len.div_ceil(batch.segment) as u64
+    }
+
+    fn send_batch(&mut self, Batch { path, segment, len }: Batch) {
         // A peer's generic XDP would take a short batch for one packet.
         let batched = len > segment && len > MAX_PACKET;
         let refusal = match batched.then(|| self.send(path, 0..len, Some(segment))) {
@@ -154,12 +203,7 @@ impl Udp {
         }
     }
 
-    fn send(
-        &self,
-        path: Path,
-        bytes: std::ops::Range<usize>,
-        segment_size: Option<usize>,
-    ) -> io::Result<()> {
+    fn send(&self, path: Path, bytes: Range<usize>, segment_size: Option<usize>) -> io::Result<()> {
         let mut destination = path.remote;
         if let (SocketAddr::V6(_), IpAddr::V4(remote)) = (self.address, destination.ip()) {
             destination.set_ip(remote.to_ipv6_mapped().into());
@@ -192,7 +236,9 @@ mod tests {
             Udp::new(bind_socket(SocketAddr::new(path.local, 0), false).unwrap()).unwrap();
         // An error that is not GSO's own must not turn it off.
         for _ in 0..2 {
-            udp.commit(Path { remote: SocketAddr::new(path.local, 0), ..path }, 1200);
+            assert!(
+                udp.join(Path { remote: SocketAddr::new(path.local, 0), ..path }, 1200).is_ok()
+            );
         }
         udp.flush();
         assert!(udp.send_errors == 2 && udp.max_segments > 1);
@@ -211,7 +257,7 @@ mod tests {
         let lengths = [1200, 1200, 1200, 70];
         for len in lengths {
             udp.reserve(MAX_PACKET);
-            udp.commit(path, len);
+            assert!(udp.join(path, len).is_ok());
         }
         udp.flush();
         assert_eq!(lengths.map(|_| receiver.recv(&mut [0; 5000]).unwrap()), lengths);

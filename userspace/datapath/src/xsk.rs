@@ -2,6 +2,7 @@
 //! one of the four rings, the batch being read, or the batch being written.
 
 use crate::program::flatten;
+use nix::errno::Errno;
 use std::io;
 use std::os::fd::{AsRawFd, RawFd};
 use xdp::nic::NicIndex;
@@ -30,6 +31,7 @@ pub struct Xsk {
     building: Option<Packet>,
     /// Frames taken for sending and not yet back.
     sending: usize,
+    stalled: bool,
     zero_copy: bool,
     umem: Umem,
 }
@@ -78,6 +80,7 @@ impl Xsk {
             outgoing: HeapSlab::with_capacity(SEND_FRAMES),
             building: None,
             sending: 0,
+            stalled: false,
             zero_copy,
             umem,
         })
@@ -96,6 +99,15 @@ impl Xsk {
         // SAFETY: as in bind. The wake-up can fail only while the interface is down.
         let _ = unsafe { self.fill.enqueue(&mut self.umem, count, self.zero_copy) };
         count >= RECEIVE_BATCH
+    }
+
+    /// The kernel stopped short at the last flush, and sends the rest only if it is told again.
+    pub(crate) fn is_stalled(&self) -> bool {
+        self.stalled
+    }
+
+    pub(crate) fn has_room_for(&self, frames: usize) -> bool {
+        !self.stalled && self.sending + frames <= SEND_FRAMES
     }
 
     /// False if every frame for sending is with the kernel.
@@ -137,9 +149,13 @@ impl Xsk {
         for _ in 0..calls {
             // SAFETY: an empty send, which only tells the kernel to look at the ring. If it fails,
             // the frames wait for the next flush.
-            unsafe { libc::send(self.as_raw_fd(), std::ptr::null(), 0, libc::MSG_DONTWAIT) };
+            let result =
+                unsafe { libc::send(self.as_raw_fd(), std::ptr::null(), 0, libc::MSG_DONTWAIT) };
+            self.stalled =
+                matches!(Errno::result(result), Err(Errno::EAGAIN | Errno::EBUSY | Errno::ENOBUFS));
         }
         self.sending -= self.completion.dequeue(&mut self.umem, self.sending);
+        self.stalled &= self.sending > 0;
     }
 
     /// Frames that the gate steered here and that the kernel had no room for.
@@ -169,6 +185,25 @@ mod tests {
     use crate::{AttachMode, Program, Secrets, Settings, Steering};
     use minimalt_lab::*;
     use minimalt_proto::wire::header::{Kind, KnockKey, Role, TunnelId};
+
+    #[test]
+    fn frames_behind_one_that_the_driver_drops_are_not_stranded() {
+        let lab = Lab::direct(Offloads::Wire, 1).unwrap();
+        let link = lab.server.link_address(INTERFACE).unwrap().ifindex() as u32;
+        let mut socket = lab.server.enter(|| super::Xsk::bind(link, 0, 512, false)).unwrap();
+        lab.client.run(&format!("ip link set {INTERFACE} down")).unwrap();
+        for _ in 0..5 {
+            assert!(socket.reserve(100));
+            socket.commit(100, |_| true);
+        }
+        socket.flush();
+        for _ in 0..10 {
+            if socket.is_stalled() {
+                socket.flush();
+            }
+        }
+        assert_eq!((socket.sending, socket.is_stalled()), (0, false));
+    }
 
     #[test]
     fn short_batch_means_that_the_ring_is_empty() {

@@ -7,7 +7,7 @@ use crate::transport::Outcome;
 use crate::users::UserSecrets;
 use crate::wire::Malformed;
 use crate::wire::header::{ClientKey, GateKey};
-use crate::{Config, ConnectionKey, Counters, Event, Failure, Path, Platform, Time};
+use crate::{Config, ConnectionKey, Counters, Event, Failure, PacketSink, Path, Platform, Time};
 use foldhash::HashMap;
 use minimalt_sodium::{Secret, public_key};
 use slotmap::{SlotMap, new_key_type};
@@ -109,6 +109,17 @@ impl Context {
     pub fn release(&mut self, key: GateKey) {
         self.ids.remove(&key);
         self.platform.release(key);
+    }
+
+    /// The gate must know an ID before any packet that makes the peer use it leaves.
+    pub fn reserve<'s>(
+        &mut self,
+        sink: &'s mut dyn PacketSink,
+        path: Path,
+        len: usize,
+    ) -> &'s mut [u8] {
+        self.platform.publish();
+        sink.reserve(path, len)
     }
 
     pub fn notify(&mut self, key: ConnectionKey) {

@@ -27,6 +27,9 @@ pub trait Platform {
     /// Has the gate steer an ID to this endpoint. False if it is taken or the table is full.
     fn claim(&mut self, key: GateKey, peer: SocketAddr) -> bool;
 
+    /// Called before each packet. Until then, claims and updates may wait to be made together.
+    fn publish(&mut self) {}
+
     fn update(&mut self, key: GateKey, peer: SocketAddr, throttled: bool);
 
     fn release(&mut self, key: GateKey);

@@ -175,7 +175,7 @@ impl Probe {
         }
         (self.last_address, self.last_sent) = (path.remote, cx.now);
 
-        let packet = sink.reserve(path, BASE_PACKET);
+        let packet = cx.reserve(sink, path, BASE_PACKET);
         Header { kind: Kind::First, id: self.id(), nonce: self.disguise.next_nonce }.write(packet);
         self.disguise.next_nonce += 1;
         let fields = FirstFields {

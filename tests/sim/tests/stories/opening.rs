@@ -14,6 +14,19 @@ fn request_takes_one_round_trip_with_the_record_and_two_without() {
 }
 
 #[test]
+fn proof_of_address_waits_for_company_only_while_the_server_has_credit() {
+    for (response, waits) in [(58, true), (5000, false)] {
+        let mut sim = Sim::pair();
+        sim.learn_record();
+        sim.start(Plan { linger: seconds(1), ..Plan::sized(28, response) });
+        sim.run_for(RTT + RTT / 2 + Duration::from_micros(100));
+        assert_eq!(tunnel(&sim.server).validated, !waits);
+        sim.run_for(ms(1));
+        assert!(tunnel(&sim.server).validated);
+    }
+}
+
+#[test]
 fn pushed_records_spare_a_client_every_later_probe() {
     let mut sim = Sim::with(Config { ephemeral_interval: seconds(60), ..Config::default() });
     hold_open(&mut sim, seconds(1000));

@@ -201,6 +201,7 @@ fn one_end_alone_changes_nothing_unless_it_is_a_client_that_requires_the_mode() 
     }
     let mut sim = Sim::new(0, required.clone(), on(), &Version::ALL);
     assert_eq!(sim.complete(Plan::exchange()).outcome, Some(Outcome::Clean));
+    sim.run_for(ms(1));
     assert!(sim.client.endpoint.counters().tokens_used > 0);
 
     let mut sim = Sim::new(0, required, off, &Version::ALL);

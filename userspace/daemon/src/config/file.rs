@@ -57,8 +57,12 @@ impl Keyword for Option<AttachMode> {
 }
 
 impl Keyword for Option<SendMode> {
-    const WORDS: &[(&str, Self)] =
-        &[("auto", None), ("xdp", Some(SendMode::Xdp)), ("udp", Some(SendMode::Udp))];
+    const WORDS: &[(&str, Self)] = &[
+        ("auto", None),
+        ("xdp", Some(SendMode::Xdp)),
+        ("udp", Some(SendMode::Udp)),
+        ("mixed", Some(SendMode::Mixed)),
+    ];
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

@@ -1,7 +1,7 @@
 //! Listeners that `minimalt forward` has handed over, whose callers' bytes then pass through no
 //! process but this one.
 
-use super::greeting::ACCEPTS_PER_TURN;
+use super::greeting::Pace;
 use super::{FIRST_SLOT_TOKEN, Slot, Worker};
 use crate::shared::{Caller, Forward, Plaintext};
 use minimalt_proto::ResetCode;
@@ -15,6 +15,7 @@ use std::sync::Arc;
 pub(super) struct Listener {
     socket: Socket,
     forward: Arc<Forward>,
+    pace: Pace,
 }
 
 impl Worker {
@@ -25,9 +26,11 @@ impl Worker {
             token,
             Interest::READABLE,
         ) {
-            Ok(()) => {
-                self.listeners.push(self.slots.insert(Slot::Listener(Listener { socket, forward })))
-            }
+            Ok(()) => self.listeners.push(self.slots.insert(Slot::Listener(Listener {
+                socket,
+                forward,
+                pace: Pace::default(),
+            }))),
             Err(error) => forward.report(format!("the daemon cannot watch the listener: {error}")),
         }
     }
@@ -35,7 +38,7 @@ impl Worker {
     /// Its connections end with it, as they would if its own process carried them.
     pub(super) fn end_forward(&mut self, ended: &Arc<Forward>) {
         self.slots.retain(|slot, held| match held {
-            Slot::Listener(Listener { socket, forward }) if Arc::ptr_eq(forward, ended) => {
+            Slot::Listener(Listener { socket, forward, .. }) if Arc::ptr_eq(forward, ended) => {
                 // Closing would not do, while its owner holds the socket too.
                 let _ = self.poll.registry().deregister(&mut SourceFd(&socket.as_raw_fd()));
                 self.listeners.retain(|listener| *listener != slot);
@@ -54,16 +57,24 @@ impl Worker {
     /// True if more may be waiting.
     pub(super) fn admit_forwarded(&mut self) -> bool {
         let mut calling = std::mem::take(&mut self.calling);
-        calling.retain(|slot| (0..ACCEPTS_PER_TURN).all(|_| self.admit_one(*slot)));
+        calling.retain(|slot| match self.slots.get(*slot) {
+            Some(Slot::Listener(listener)) => {
+                (0..listener.pace.allowance()).all(|_| self.admit_one(*slot))
+            }
+            _ => false,
+        });
         self.calling = calling;
         !self.calling.is_empty()
     }
 
     fn admit_one(&mut self, slot: usize) -> bool {
-        let Some(Slot::Listener(Listener { socket, forward })) = self.slots.get(slot) else {
+        let Some(Slot::Listener(Listener { socket, forward, pace })) = self.slots.get_mut(slot)
+        else {
             return false;
         };
-        match socket.accept4(libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC) {
+        let accepted = socket.accept4(libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC);
+        pace.on_accept(accepted.is_ok());
+        match accepted {
             Ok((socket, _)) => {
                 let (forward, early) = (forward.clone(), Plaintext::default());
                 let caller = Caller {

@@ -19,9 +19,32 @@ use std::time::Duration;
 use tokio::sync::mpsc::error::TrySendError;
 
 /// Few, so that the server can start on these while the next are taken.
-pub(super) const ACCEPTS_PER_TURN: usize = 8;
+const ACCEPTS_PER_TURN: usize = 8;
 const MAX_GREETINGS: usize = 4096;
 const GREETING_TIMEOUT: Duration = Duration::from_secs(60);
+
+/// An accept that finds nobody costs nearly as much as one that does. So while callers come singly,
+/// each one's request leaves before the worker looks for another.
+#[derive(Default)]
+pub(super) struct Pace {
+    /// Since the listener was last found empty.
+    admitted: usize,
+    comes_singly: bool,
+}
+
+impl Pace {
+    pub fn allowance(&self) -> usize {
+        if self.comes_singly && self.admitted == 0 { 1 } else { ACCEPTS_PER_TURN }
+    }
+
+    pub fn on_accept(&mut self, found: bool) {
+        if found {
+            self.admitted += 1;
+        } else if self.admitted > 0 {
+            self.comes_singly = std::mem::take(&mut self.admitted) == 1;
+        }
+    }
+}
 
 /// The API's listening socket.
 pub struct Door {
@@ -30,11 +53,18 @@ pub struct Door {
     spare: Option<Socket>,
     readable: bool,
     greetings: usize,
+    pace: Pace,
 }
 
 impl Door {
     pub fn new(listener: Socket) -> Self {
-        Self { spare: listener.try_clone().ok(), listener, readable: true, greetings: 0 }
+        Self {
+            spare: listener.try_clone().ok(),
+            listener,
+            readable: true,
+            greetings: 0,
+            pace: Pace::default(),
+        }
     }
 
     pub(super) fn on_ready(&mut self) {
@@ -46,7 +76,9 @@ impl Door {
     }
 
     fn next(&mut self) -> Option<Socket> {
-        let error = match self.readable.then(|| self.accept())? {
+        let accepted = self.readable.then(|| self.accept())?;
+        self.pace.on_accept(accepted.is_ok());
+        let error = match accepted {
             Ok(socket) => return Some(socket),
             Err(error) => error,
         };
@@ -78,7 +110,7 @@ pub(super) struct Greeting {
 impl Worker {
     /// True if more may be waiting.
     pub(super) fn admit_callers(&mut self) -> bool {
-        for _ in 0..ACCEPTS_PER_TURN {
+        for _ in 0..self.door.as_ref().map_or(0, |door| door.pace.allowance()) {
             let Some(socket) = self.door.as_mut().and_then(Door::next) else { break };
             self.greet(Greeting {
                 socket,

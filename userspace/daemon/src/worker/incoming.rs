@@ -88,7 +88,7 @@ impl Worker {
                 _ => Session::dialling(socket, connection, grounds, header),
             };
             session.max_delay = service.max_delay;
-            session.connected_at_once = matches!(target, StreamAddress::Unix(_));
+            session.is_unix = matches!(target, StreamAddress::Unix(_));
             self.add_session(session);
             return Ok(());
         }
@@ -149,7 +149,9 @@ impl Worker {
         service: ServiceName,
         connection: ConnectionKey,
     ) {
-        let Some((incoming, uid)) = self.in_backlog(connection) else {
+        // News of its failure may still be waiting among the events.
+        let is_alive = |_: &_| self.endpoint.status(connection).failure.is_none();
+        let Some((incoming, uid)) = self.in_backlog(connection).filter(is_alive) else {
             return self.on_accept_line(caller, service);
         };
         if !self.hand_over(caller, &incoming, uid)

@@ -1,6 +1,7 @@
 //! A worker: one thread that owns some tunnels and their applications' sockets, and never waits for
 //! anything but work.
 
+mod agenda;
 mod buffers;
 mod calls;
 mod forwards;
@@ -21,6 +22,7 @@ pub use greeting::Door;
 
 use crate::config::Policy;
 use crate::shared::{Errand, Mail, Shared};
+use agenda::Agenda;
 use anyhow::Result;
 use buffers::Scratch;
 use calls::Call;
@@ -34,10 +36,11 @@ use minimalt_proto::{
 };
 use mio::unix::SourceFd;
 use mio::{Events, Interest, Poll, Token};
-use platform::{SourceCache, WorkerPlatform};
-use session::{Session, Step};
+use platform::{SharedTable, SourceCache, WorkerPlatform};
+use session::Session;
 use slab::Slab;
 use slotmap::SecondaryMap;
+use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::io;
 use std::os::fd::AsRawFd;
@@ -51,7 +54,7 @@ const DOOR_TOKEN: Token = Token(Port::FIRST_FREE_TOKEN);
 const FIRST_SLOT_TOKEN: usize = Port::FIRST_FREE_TOKEN + 1;
 /// Also the longest sleep, since epoll's timeout does not count suspended time.
 const TIDY_INTERVAL: Duration = Duration::from_secs(1);
-const LAST_BYTES_TIMEOUT: Duration = Duration::from_secs(3);
+const SEND_RETRY: Duration = Duration::from_micros(100);
 
 /// An application's socket.
 #[expect(clippy::large_enum_variant, reason = "nearly all are sessions")]
@@ -69,6 +72,14 @@ enum Holder {
     Backlog(Incoming, u32),
     /// The daemon itself is the application.
     Call,
+}
+
+struct Turn {
+    more: bool,
+    /// Bytes of packets.
+    received: usize,
+    /// An application has something new to act on.
+    gave_work: bool,
 }
 
 pub struct Setup {
@@ -99,20 +110,19 @@ pub struct Worker {
     handshakes: Handshakes,
     slots: Slab<Slot>,
     holders: SecondaryMap<ConnectionKey, Holder>,
-    /// Sessions with something to do.
-    runnable: VecDeque<usize>,
+    agenda: Agenda,
+    table: SharedTable,
     /// Connections to reset if they have not ended by then.
     doomed: VecDeque<(Time, ConnectionKey)>,
     lookups: Slab<oneshot::Sender<Result<Box<Found>, Failure>>>,
     calls: HashMap<ConnectionKey, Call>,
     tap: Tap,
-    /// Bytes of packets in the last turn.
-    received: usize,
     /// The slots of listeners that may have callers.
     calling: Vec<usize>,
     listeners: Vec<usize>,
     scratch: Scratch,
     now: Time,
+    flushed_at: Time,
     tidy_at: Time,
     log_repaid_at: Time,
     /// The worker that gets the next connection that wants its own tunnel.
@@ -142,14 +152,20 @@ impl Worker {
             )?;
         }
         let sources = SourceCache::default();
-        let platform =
-            WorkerPlatform::new(shared.clone(), index, port.address().ip(), sources.clone())?;
+
+        let table = SharedTable::new(RefCell::new(shared.steering.table(index as u8)?));
+        let platform = WorkerPlatform::new(
+            shared.clone(),
+            table.clone(),
+            port.address().ip(),
+            sources.clone(),
+        );
         let mut worker = Self {
             endpoint: Endpoint::new(config, Box::new(platform), bound_at),
             policy: shared.policy.load_full(),
             calls: HashMap::default(),
             tap: Tap::default(),
-            received: 0,
+
             calling: Vec::new(),
             listeners: Vec::new(),
             index,
@@ -163,21 +179,26 @@ impl Worker {
             handshakes: Handshakes::new(),
             slots: Slab::new(),
             holders: SecondaryMap::new(),
-            runnable: VecDeque::new(),
+            agenda: Agenda::default(),
+            table,
             doomed: VecDeque::new(),
             lookups: Slab::new(),
             scratch: Scratch::new(),
             now: now(),
+            flushed_at: Time::ZERO,
             tidy_at: Time::ZERO,
             log_repaid_at: Time::ZERO,
             next_worker: 0,
             stopping: false,
         };
+
         let (mut events, mut busy, mut spin) =
             (Events::with_capacity(1024), true, spin::Spin::new(spin));
         while busy || !worker.stopping {
             let awake = busy || worker.endpoint.prepare() || spin.pause(worker.now);
-            let wake_at = worker.endpoint.deadline().min(worker.tidy_at);
+            let retry_at =
+                if worker.port.is_stalled() { worker.flushed_at + SEND_RETRY } else { Time::NEVER };
+            let wake_at = worker.endpoint.deadline().min(worker.tidy_at).min(retry_at);
             let timeout = if awake { Duration::ZERO } else { wake_at - worker.now };
             match worker.poll.poll(&mut events, Some(timeout)) {
                 Err(error) if error.kind() != io::ErrorKind::Interrupted => {
@@ -187,15 +208,20 @@ impl Worker {
             }
             let began = worker.now;
             if busy || !events.is_empty() || began >= wake_at {
-                busy = worker.turn(&events);
-                spin.on_work(began, worker.now, worker.received);
+                let turn = worker.turn(&events);
+                busy = turn.more;
+                spin.on_work(began, worker.now, turn.received);
+                spin.tune_waiting(&worker.poll);
+                if busy && turn.gave_work {
+                    spin.give_way(now());
+                }
             }
         }
         Ok(())
     }
 
-    /// Does a bounded share of each kind of work. True if there is more.
-    fn turn(&mut self, events: &Events) -> bool {
+    /// Does a bounded share of each kind of work.
+    fn turn(&mut self, events: &Events) -> Turn {
         for event in events {
             match event.token() {
                 DOOR_TOKEN => self.door.iter_mut().for_each(Door::on_ready),
@@ -217,24 +243,23 @@ impl Worker {
             }
         });
         more |= handshakes.run_some(endpoint);
-        self.received = received;
-        while let Some(event) = self.endpoint.next_event() {
-            self.on_event(event);
-        }
-        for _ in 0..self.runnable.len() {
-            self.run_next_session();
-        }
+        let gave_work = self.take_events();
+        self.run_sessions();
         self.read_clock();
         match self.tap.is_on() {
             true => self.endpoint.poll(&mut self.tap.before(&mut self.port)),
             false => self.endpoint.poll(&mut self.port),
         }
         self.port.flush();
+        self.flushed_at = self.now;
+        self.tend_sockets();
+        self.table.borrow_mut().settle();
         self.ask_for_next_hops();
         if self.now >= self.tidy_at {
             self.tidy();
         }
-        more || !self.runnable.is_empty() || self.endpoint.deadline() <= self.now
+        more |= !self.agenda.is_empty() || self.endpoint.deadline() <= self.now;
+        Turn { more, received, gave_work }
     }
 
     fn read_clock(&mut self) {
@@ -248,8 +273,8 @@ impl Worker {
             Some(Slot::Listener(_)) => self.calling.push(slot),
             Some(Slot::Greeting(_)) => self.continue_greeting(slot),
             Some(Slot::Session(session)) => {
-                session.on_ready(event);
-                self.schedule(slot);
+                let urgency = session.on_ready(event);
+                self.schedule(slot, urgency);
             }
             None => {}
         }
@@ -264,7 +289,7 @@ impl Worker {
                 }
             }
             Event::Changed(connection) => match self.holders.get(connection) {
-                Some(Holder::Slot(slot)) => self.schedule(*slot),
+                Some(Holder::Slot(slot)) => self.on_session_changed(*slot),
                 Some(Holder::Backlog(incoming, _)) => self.on_backlog_changed(*incoming),
                 Some(Holder::Call) => self.advance_call(connection),
                 None => {}
@@ -282,47 +307,6 @@ impl Worker {
                 drop(self.shared.mailboxes[worker].try_send(Mail::Inquiry(inquiry)))
             }
         }
-    }
-
-    fn add_session(&mut self, session: Session) {
-        let connection = session.connection;
-        if !session.max_delay.is_zero() {
-            self.endpoint.set_max_delay(connection, session.max_delay);
-        }
-        let slot = self.slots.insert(Slot::Session(session));
-        self.holders.insert(connection, Holder::Slot(slot));
-        self.schedule(slot);
-    }
-
-    fn schedule(&mut self, slot: usize) {
-        if let Slot::Session(session) = &mut self.slots[slot]
-            && !std::mem::replace(&mut session.scheduled, true)
-        {
-            self.runnable.push_back(slot);
-        }
-    }
-
-    fn run_next_session(&mut self) {
-        let Some(slot) = self.runnable.pop_front() else { return };
-        let Slot::Session(session) = &mut self.slots[slot] else { return };
-        session.scheduled = false;
-        let step = session.pump(&mut self.endpoint, &mut self.scratch);
-        let watched = step != Step::Done
-            && session.watch(self.poll.registry(), Token(FIRST_SLOT_TOKEN + slot)).is_ok();
-        if !watched {
-            let connection = session.connection;
-            self.slots.remove(slot);
-            self.release(connection);
-        } else if step == Step::Again {
-            self.schedule(slot);
-        } else if step == Step::Doomed {
-            self.doomed.push_back((self.now + LAST_BYTES_TIMEOUT, session.connection));
-        }
-    }
-
-    fn release(&mut self, connection: ConnectionKey) {
-        self.holders.remove(connection);
-        self.endpoint.release(connection);
     }
 
     fn ask_for_next_hops(&mut self) {

@@ -18,9 +18,12 @@ const MAX_CACHED_SOURCES: usize = 65_536;
 /// The local address for each remote one. The worker clears it when the network changes.
 pub(super) type SourceCache = Rc<RefCell<HashMap<IpAddr, IpAddr>>>;
 
+/// The worker settles it once each turn's packets have left.
+pub(super) type SharedTable = Rc<RefCell<TunnelTable>>;
+
 pub(super) struct WorkerPlatform {
     shared: Arc<Shared>,
-    table: TunnelTable,
+    table: SharedTable,
     bound: IpAddr,
     sources: SourceCache,
     random: [u8; 256],
@@ -30,12 +33,11 @@ pub(super) struct WorkerPlatform {
 impl WorkerPlatform {
     pub fn new(
         shared: Arc<Shared>,
-        worker: usize,
+        table: SharedTable,
         bound: IpAddr,
         sources: SourceCache,
-    ) -> io::Result<Self> {
-        let table = shared.steering.table(worker as u8)?;
-        Ok(Self { table, shared, bound, sources, random: [0; 256], random_left: 0 })
+    ) -> Self {
+        Self { table, shared, bound, sources, random: [0; 256], random_left: 0 }
     }
 
     /// Connecting a UDP socket sends nothing, and makes the kernel choose the source.
@@ -86,26 +88,30 @@ impl Platform for WorkerPlatform {
     }
 
     fn claim(&mut self, key: GateKey, peer: SocketAddr) -> bool {
-        self.table.claim(key, peer)
+        self.table.borrow_mut().claim(key, peer)
+    }
+
+    fn publish(&mut self) {
+        self.table.borrow_mut().publish();
     }
 
     fn update(&mut self, key: GateKey, peer: SocketAddr, throttled: bool) {
-        self.table.update(key, peer, throttled);
+        self.table.borrow_mut().update(key, peer, throttled);
     }
 
     fn release(&mut self, key: GateKey) {
-        self.table.release(key);
+        self.table.borrow_mut().release(key);
     }
 
     fn other_owner(&self, id: TunnelId) -> Option<usize> {
-        self.table.other_owner(id)
+        self.table.borrow().other_owner(id)
     }
 
     fn token_keys(&self) -> Option<TokenKeys> {
-        self.table.token_keys()
+        self.table.borrow().token_keys()
     }
 
     fn new_slot(&mut self) -> Option<Slot> {
-        Some(self.table.new_slot())
+        Some(self.table.borrow().new_slot())
     }
 }

@@ -1,8 +1,9 @@
 //! Polls for a moment before sleeping, while work keeps coming: waking a sleeping core costs its
 //! sender more than a packet does.
 
-use minimalt_datapath::now;
+use minimalt_datapath::{now, set_busy_poll};
 use minimalt_proto::Time;
+use mio::Poll;
 use std::time::Duration;
 
 /// A yield that lasts longer has gone to a program that does not give way. A sleeper would have
@@ -14,6 +15,9 @@ const MAX_REST: Duration = Duration::from_secs(1);
 /// After a turn that brought this much, it sleeps and lets packets gather. Taking each as it comes would
 /// cost the sender an acknowledgment for every few.
 const STREAM_BYTES: usize = 8 * 1024;
+/// While a stream comes, and for this long after, each sleep begins with the kernel polling the driver.
+/// That moves the receive work to this core, from one that may be busier.
+const STREAM_MEMORY: Duration = Duration::from_millis(5);
 /// Waits that must have been short, of late, for the next to be expected short.
 const MAX_CONFIDENCE: u8 = 4;
 
@@ -23,6 +27,8 @@ pub(super) struct Spin {
     waited: bool,
     confidence: u8,
     rests_until: Time,
+    streams_until: Time,
+    polls_driver: bool,
 }
 
 impl Spin {
@@ -33,6 +39,8 @@ impl Spin {
             waited: false,
             confidence: 0,
             rests_until: Time::ZERO,
+            streams_until: Time::ZERO,
+            polls_driver: false,
         }
     }
 
@@ -44,18 +52,29 @@ impl Spin {
                 if short { (self.confidence + 1).min(MAX_CONFIDENCE) } else { self.confidence / 2 };
         }
         if received >= STREAM_BYTES {
-            self.confidence = 0;
+            (self.confidence, self.streams_until) = (0, ended + STREAM_MEMORY);
         }
         self.worked_at = ended;
+    }
+
+    pub fn tune_waiting(&mut self, poll: &Poll) {
+        let streaming = self.worked_at < self.streams_until;
+        if std::mem::replace(&mut self.polls_driver, streaming) != streaming {
+            set_busy_poll(poll, if streaming { self.window } else { Duration::ZERO });
+        }
     }
 
     /// With nothing to do: lets other threads run and returns true, or returns false to sleep.
     pub fn pause(&mut self, since: Time) -> bool {
         self.waited = true;
-        if self.confidence < MAX_CONFIDENCE / 2
-            || since - self.worked_at >= self.window
-            || since < self.rests_until
-        {
+        self.confidence >= MAX_CONFIDENCE / 2
+            && since - self.worked_at < self.window
+            && self.give_way(since)
+    }
+
+    /// Lets other threads on this core run. False if that has been too costly of late.
+    pub fn give_way(&mut self, since: Time) -> bool {
+        if since < self.rests_until {
             return false;
         }
         std::thread::yield_now();

@@ -139,7 +139,7 @@ impl Endpoint {
             let Some(keys) = self.cx.platform.host_keys() else { continue };
             let verdict = inquiry.question.map(|question| self.judge(&keys, &question));
             // No probe is shorter than this. It can be replayed, so the nonce is random.
-            let packet = sink.reserve(inquiry.from, BASE_PACKET);
+            let packet = self.cx.reserve(sink, inquiry.from, BASE_PACKET);
             let nonce = u64::from_ne_bytes(self.cx.random());
             Header { kind: Kind::Answer, id: inquiry.id, nonce }.write(packet);
             packet[32..ANSWER_HEADER].copy_from_slice(&self.cx.random::<16>());

@@ -205,6 +205,11 @@ impl Endpoint {
         }
     }
 
+    /// Whether the peer has ended its stream, and no bytes are left to deliver.
+    pub fn is_drained(&self, key: ConnectionKey) -> bool {
+        self.cx.connections[key].recv.is_drained()
+    }
+
     /// Whether a framed reader has been given only whole messages so far.
     pub fn is_between_messages(&self, key: ConnectionKey) -> bool {
         self.cx.connections[key].reader.is_between_calls()

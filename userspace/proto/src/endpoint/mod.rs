@@ -205,6 +205,10 @@ impl Endpoint {
         }
     }
 
+    pub fn events_waiting(&self) -> usize {
+        self.cx.events.len()
+    }
+
     pub fn next_event(&mut self) -> Option<Event> {
         loop {
             let event = self.cx.events.pop_front()?;

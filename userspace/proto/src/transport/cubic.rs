@@ -21,7 +21,7 @@ pub(super) struct Cubic {
     curve_time: Option<f64>,
     last_ack: Time,
     /// Packets sent before this belong to a loss already answered.
-    recovery_start: Option<Time>,
+    recovery_start: Time,
 }
 
 impl Cubic {
@@ -33,7 +33,7 @@ impl Cubic {
             reno_window: 0.0,
             curve_time: None,
             last_ack: Time::ZERO,
-            recovery_start: None,
+            recovery_start: Time::ZERO,
         }
     }
 
@@ -46,7 +46,7 @@ impl Cubic {
     }
 
     fn is_recovering(&self, sent: Time) -> bool {
-        self.recovery_start.is_some_and(|start| sent <= start)
+        sent < self.recovery_start
     }
 
     /// `in_flight` is from before this acknowledgment; a window that is not used does not grow.
@@ -86,12 +86,12 @@ impl Cubic {
         self.plateau = self.window * yielding;
         self.window = (self.window * BETA).max(MIN_WINDOW);
         self.slow_start_until = self.window;
-        (self.curve_time, self.recovery_start) = (None, Some(now));
+        (self.curve_time, self.recovery_start) = (None, now + Duration::from_nanos(1));
     }
 
     /// RFC 9002 §7.6.
     pub fn on_persistent_congestion(&mut self) {
-        (self.window, self.curve_time, self.recovery_start) = (MIN_WINDOW, None, None);
+        (self.window, self.curve_time, self.recovery_start) = (MIN_WINDOW, None, Time::ZERO);
     }
 }
 

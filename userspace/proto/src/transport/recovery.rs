@@ -11,6 +11,7 @@ use crate::limits::{BASE_PACKET, MAX_PACKETS_IN_FLIGHT};
 use crate::stream::Segment;
 use crate::wire::frame::Ack;
 use std::collections::VecDeque;
+use std::num::NonZeroU64;
 use std::time::Duration;
 
 const PACKET_THRESHOLD: u64 = 3;
@@ -82,7 +83,7 @@ pub(crate) struct Recovery {
     in_flight: u64,
     next_number: u64,
     next_skip: u64,
-    skipped: Option<u64>,
+    skipped: Option<NonZeroU64>,
     largest_acknowledged: Option<u64>,
     last_sent: Time,
     /// The exponent of the backoff.
@@ -136,7 +137,7 @@ impl Recovery {
     /// Skips a number now and then, so that a peer that acknowledges blindly is caught.
     pub fn take_number(&mut self, random: impl FnOnce() -> u16) -> u64 {
         if self.next_number == self.next_skip {
-            self.skipped = Some(self.next_number);
+            self.skipped = NonZeroU64::new(self.next_number);
             self.next_number += 1;
             let spread = (2 * self.next_number).min(8192);
             self.next_skip = self.next_number + 16 + u64::from(random()) % spread;
@@ -195,7 +196,7 @@ impl Recovery {
     }
 
     pub fn on_ack(&mut self, now: Time, ack: &Ack, out: &mut Vec<Outcome>) -> Result<(), Reject> {
-        let blind = |number| ack.ranges().any(|range| range.contains(&number));
+        let blind = |number: NonZeroU64| ack.ranges().any(|range| range.contains(&number.get()));
         if ack.largest >= self.next_number || self.skipped.is_some_and(blind) {
             return Err(Reject::Violation);
         }

@@ -30,6 +30,8 @@ const ANNOUNCE_AFTER: Duration = Duration::from_millis(250);
 const MIN_REKEY_GAP: Duration = Duration::from_millis(100);
 /// A client that only receives would not notice that its NAT had moved it, so it soon asks.
 const CHECK_AFTER_DATA: Duration = Duration::from_secs(1);
+/// The first proof of an address waits this long for a packet to ride in, if the server has credit.
+const PROOF_DELAY: Duration = Duration::from_micros(500);
 /// Easier puzzles cost less than handing them to a solver.
 const MAX_INLINE_BITS: u8 = 4;
 
@@ -61,6 +63,7 @@ pub(crate) struct Client {
     solving_toll: bool,
     solution: Option<Solution>,
     solution_due: bool,
+    solution_waits_until: Time,
 }
 
 impl Client {
@@ -119,6 +122,7 @@ impl Client {
             solving_toll: false,
             solution: None,
             solution_due: false,
+            solution_waits_until: Time::ZERO,
         };
         let mut link = Link::new(cx, key, keys, &first, Paths::trusted(path), known.rtt);
         if record.one_time_ids && cx.config.uses_one_time_ids() && !link.start_one_time_ids(cx) {
@@ -184,6 +188,11 @@ impl Client {
 
     /// A puzzle inside the tunnel. The server repeats it until it has the solution.
     pub(super) fn on_toll(&mut self, link: &Link, cx: &mut Context, puzzle: Puzzle) {
+        if puzzle.bits > 0 || link.bytes_received > link.bytes_sent / 2 {
+            self.solution_waits_until = Time::ZERO;
+        } else if self.solution.is_none() {
+            self.solution_waits_until = cx.now + PROOF_DELAY;
+        }
         if self.solution.is_some_and(|solution| solution.puzzle() == puzzle) {
             self.solution_due = true;
         } else if puzzle.bits <= MAX_INLINE_BITS {
@@ -207,8 +216,9 @@ impl Client {
         }
     }
 
-    pub(super) fn has_frames(&self, link: &Link) -> bool {
-        self.solution_due || link.keys.announced.iter().any(|held| held.progress == Progress::Due)
+    pub(super) fn has_frames(&self, link: &Link, now: Time) -> bool {
+        (self.solution_due && now >= self.solution_waits_until.min(link.acks.due()))
+            || link.keys.announced.iter().any(|held| held.progress == Progress::Due)
     }
 
     /// Starts a packet that wants an acknowledgment. A client's packets always have room for these.
@@ -308,7 +318,9 @@ impl Client {
     }
 
     pub(super) fn deadline(&self, link: &Link, cx: &Context) -> Time {
+        let solution_waits = self.solution_due && cx.now < self.solution_waits_until;
         let timers = [
+            if solution_waits { self.solution_waits_until } else { Time::NEVER },
             link.connections.sweep_at,
             self.closes_at(link, cx),
             self.rekey_at(link, cx),

@@ -42,7 +42,7 @@ impl Link {
             (None, Role::Server) => Kind::ToClient,
         };
         let (header_len, trailer_len) = (kind.header_len(), self.keys.version.trailer_len());
-        let packet = sink.reserve(envelope.path, envelope.max_len);
+        let packet = cx.reserve(sink, envelope.path, envelope.max_len);
         let number = self.recovery.take_number(|| u16::from_ne_bytes(cx.random()));
         let token = self.take_token(cx);
         let mut out = Writer::new(&mut packet[header_len..envelope.max_len - trailer_len]);
@@ -116,7 +116,7 @@ impl Tunnel {
 
     fn has_frames(&mut self, cx: &mut Context, max_len: usize) -> bool {
         let own = match &self.side {
-            Side::Client(client) => client.has_frames(&self.link),
+            Side::Client(client) => client.has_frames(&self.link, cx.now),
             Side::Server(server) => server.has_frames(),
         };
         // An acknowledgment that must leave anyway is company enough.

@@ -169,11 +169,13 @@ impl KnockKey {
         self.over(first_packet) == first_packet[KNOCK]
     }
 
-    /// The ID stands for the key, which spares the gate some hashing.
+    /// The ID, the nonce's low five bytes, the version and the slot. Up to 15 bytes cost the gate least,
+    /// and the ID stands for the key.
     fn over(&self, packet: &[u8]) -> [u8; 8] {
-        let mut input = [0; 24];
-        input[..TAG.start].copy_from_slice(&packet[..TAG.start]);
-        input[TAG.start..].copy_from_slice(&packet[TAG.end..40]);
+        let mut input = [0; 15];
+        input[..8].copy_from_slice(&packet[..8]);
+        input[8..13].copy_from_slice(&packet[11..TAG.start]);
+        input[13..].copy_from_slice(&packet[TAG.end..34]);
         siphash64(&self.0, &input)
     }
 }

@@ -1,6 +1,7 @@
 //! §5.7's puzzle over SipHash: find the secret, given its hash and all but its low bits.
 
 use super::header::{Header, Kind, PUZZLE_PACKET, TunnelId, field};
+use arrayvec::ArrayVec;
 use minimalt_sodium::{siphash64, siphash128};
 use std::net::{IpAddr, SocketAddr};
 use std::ops::Range;
@@ -40,12 +41,17 @@ impl Solution {
         bits: u8,
         time: u32,
     ) -> Self {
-        let mut input = [0; 32];
-        input[..8].copy_from_slice(&id.bits().to_le_bytes());
-        input[8..24].copy_from_slice(&address_bytes(source.ip()));
-        input[24..28].copy_from_slice(&time.to_le_bytes());
-        input[28..30].copy_from_slice(&source.port().to_le_bytes());
-        input[30] = bits;
+        // Short, since each 8 bytes cost the gate two rounds.
+        let address = address_bytes(source.ip());
+        let address = &address[if source.is_ipv4() { 12 } else { 0 }..];
+        let parts = [
+            &id.bits().to_le_bytes(),
+            address,
+            &time.to_le_bytes(),
+            &source.port().to_le_bytes(),
+            &[bits],
+        ];
+        let input: ArrayVec<u8, 31> = parts.into_iter().flatten().copied().collect();
         Self { bits, time, secret: siphash128(gate_key, &input) }
     }
 

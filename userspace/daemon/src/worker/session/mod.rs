@@ -1,29 +1,25 @@
 //! Joins one application's socket to one connection.
 
 mod datagrams;
+mod output;
 
 use super::Grounds;
+use super::agenda::Urgency;
 use super::buffers::{Pending, Scratch};
 use super::framing::{FrameParser, Piece};
 use crate::request::Mode;
 use crate::shared::{Caller, Forward, Plaintext, refusal_for};
 use datagrams::Partial;
 use minimalt_client::frame::{HEADER_LEN, Header, Kind};
-use minimalt_proto::{
-    ConnectionKey, Delivery, Endpoint, Failure, Framing, Identity, ResetCode, SendState,
-};
+use minimalt_proto::{ConnectionKey, Endpoint, Failure, Framing, Identity, ResetCode, SendState};
 use mio::event::Event;
 use mio::unix::SourceFd;
 use mio::{Interest, Registry, Token};
 use socket2::Socket;
-use std::io::{self, IoSlice, Read};
-use std::net::Shutdown;
+use std::io::{self, Read};
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
 use std::time::Duration;
-
-/// One more than the endpoint offers at once.
-const MAX_SLICES: usize = 65;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Step {
@@ -55,7 +51,7 @@ enum Direction {
 
 pub(super) struct Session {
     pub connection: ConnectionKey,
-    pub scheduled: bool,
+    pub urgency: Urgency,
     pub grounds: Grounds,
     pub max_delay: Duration,
     pub via: Option<Arc<Forward>>,
@@ -78,7 +74,8 @@ pub(super) struct Session {
     writable: bool,
     /// The application has shut down, so a short read is followed by no other event.
     hung_up: bool,
-    pub connected_at_once: bool,
+    /// Known to be a Unix socket, which connects at once and does not linger.
+    pub is_unix: bool,
     /// TCP has marked urgent data, where a read stops short with more to come.
     urgent: bool,
     /// It takes nothing more.
@@ -96,7 +93,7 @@ impl Session {
             wants_datagrams: false,
             partial: None,
             connection,
-            scheduled: false,
+            urgency: Urgency::None,
             socket,
             framing: Framing::Raw,
             owes_confirmation: false,
@@ -110,7 +107,7 @@ impl Session {
             readable: false,
             writable: true,
             hung_up: false,
-            connected_at_once: false,
+            is_unix: false,
             urgent: false,
             deaf: false,
             doomed: false,
@@ -166,18 +163,38 @@ impl Session {
         Self::new(socket, connection, Phase::Relaying, grounds)
     }
 
-    pub fn on_ready(&mut self, event: &Event) {
+    pub fn on_ready(&mut self, event: &Event) -> Urgency {
         self.hung_up |= event.is_read_closed() || event.is_error();
         self.urgent |= event.is_priority();
         self.readable |= event.is_readable() || self.hung_up;
         self.writable |= event.is_writable() || event.is_write_closed() || event.is_error();
+        if event.is_read_closed() { Urgency::Ending } else { Urgency::Now }
+    }
+
+    pub fn urgency_of_change(&self, endpoint: &Endpoint) -> Urgency {
+        let ends = self.phase == Phase::Open
+            && self.to_app == Direction::Open
+            && endpoint.is_drained(self.connection);
+        if ends { Urgency::Ending } else { Urgency::Now }
+    }
+
+    pub fn into_socket(self) -> Socket {
+        self.socket
     }
 
     /// Asks to hear of room to write only while that is needed, since every read by the application
     /// would otherwise wake the worker.
-    pub fn watch(&mut self, registry: &Registry, token: Token) -> io::Result<()> {
+    fn wanted(&self) -> Interest {
         let reading = Interest::READABLE | Interest::PRIORITY;
-        let wanted = if self.writable { reading } else { reading | Interest::WRITABLE };
+        if self.writable { reading } else { reading | Interest::WRITABLE }
+    }
+
+    pub fn is_watched(&self) -> bool {
+        self.interest == Some(self.wanted())
+    }
+
+    pub fn watch(&mut self, registry: &Registry, token: Token) -> io::Result<()> {
+        let wanted = self.wanted();
         let socket = &mut SourceFd(&self.socket.as_raw_fd());
         match self.interest.replace(wanted) {
             None => registry.register(socket, token, wanted),
@@ -220,7 +237,7 @@ impl Session {
             (Direction::Ended, Direction::Ended)
                 if self.pending.is_empty() && (self.framing == Framing::Raw || flushed()) =>
             {
-                if self.is_target {
+                if self.is_target && !self.is_unix {
                     let _ = self.socket.set_linger(None);
                 }
                 Step::Done
@@ -246,7 +263,7 @@ impl Session {
                     self.phase = Phase::Open;
                 }
             }
-            Phase::Dialling if self.connected_at_once || self.socket.peer_addr().is_ok() => {
+            Phase::Dialling if self.is_unix || self.socket.peer_addr().is_ok() => {
                 endpoint.accept(self.connection);
                 (self.phase, self.writable) = (Phase::Open, true);
             }
@@ -332,58 +349,6 @@ impl Session {
             }
         }
         Ok(())
-    }
-
-    /// Writes what is pending and then `data`. Returns how much of the data went.
-    fn send(&mut self, data: &[IoSlice]) -> usize {
-        if self.deaf && !data.is_empty() {
-            self.to_app = Direction::Broken;
-        }
-        if self.deaf {
-            self.pending = Pending::default();
-        }
-        if self.deaf || !self.writable || (data.is_empty() && self.pending.is_empty()) {
-            return 0;
-        }
-        let mut slices = [IoSlice::new(self.pending.bytes()); MAX_SLICES];
-        slices[1..=data.len()].copy_from_slice(data);
-        let slices = &slices[..=data.len()];
-        let offered: usize = slices.iter().map(|slice| slice.len()).sum();
-        let sent = match self.socket.send_vectored_with_flags(slices, libc::MSG_NOSIGNAL) {
-            Ok(sent) => sent,
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => 0,
-            Err(_) => {
-                (self.deaf, self.readable, self.hung_up) = (true, true, true);
-                return self.send(data);
-            }
-        };
-        self.writable = sent == offered;
-        let own = sent.min(self.pending.bytes().len());
-        self.pending.consume(own);
-        sent - own
-    }
-
-    /// True if there is more to write at once.
-    fn write(&mut self, endpoint: &mut Endpoint, scratch: &mut Scratch) -> bool {
-        let (key, framing) = (self.connection, self.framing);
-        let at_end = self.to_app == Direction::Open
-            && endpoint.deliver(key, framing, |data| self.send(data)) == Delivery::End;
-        // Datagrams that came before the end go before it.
-        let datagrams_wait = self.write_datagrams(endpoint, scratch);
-        let ends = at_end && !datagrams_wait;
-        if ends {
-            self.to_app = Direction::Ended;
-        }
-        if ends && framing == Framing::Framed {
-            self.pending.push(&Header::END.encode());
-        }
-        self.send(&[]);
-        // If the application has ended too, the close that follows says the same.
-        if ends && framing == Framing::Raw && self.from_app != Direction::Ended {
-            // Only a first line can be pending here, and that always fits.
-            let _ = self.socket.shutdown(Shutdown::Write);
-        }
-        datagrams_wait && self.writable && !self.deaf && endpoint.is_between_messages(key)
     }
 
     /// Tells the application what it can be told. A framed socket that closes without its end frame,

@@ -2,13 +2,14 @@
 //! on the counter, the worker and the reply's bytes. This also tests the gate's SipHash against
 //! libsodium's. It needs root.
 
+mod tokens;
+
 use etherparse::{SlicedPacket, TransportSlice};
 use minimalt_datapath::Counter::*;
 use minimalt_datapath::*;
 use minimalt_lab::{Disguise, INTERFACE, Lab, Offloads, first_packet, shaped_packet, udp_frame};
 use minimalt_proto::wire::header::{ClientKey, Kind, KnockKey, LONG_TERM_SLOT, Role, TunnelId};
 use minimalt_proto::wire::puzzle::{Puzzle, Solution};
-use minimalt_proto::wire::token::{Slot, Stub, TOKEN_LEN};
 use minimalt_proto::{Budget, Time};
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -130,20 +131,6 @@ impl Gates {
         Puzzle::from_packet(&reply).solve().unwrap()
     }
 
-    fn claim_slot(&self, worker: u8) -> Slot {
-        self.configure(|settings| settings.one_time_ids = true);
-        let mut table = self.steering.table(worker).unwrap();
-        let slot = table.new_slot();
-        assert!(table.claim(slot.gate_key(), self.peer));
-        slot
-    }
-
-    /// A packet under a token that the daemon would issue now.
-    fn by_token(&self, slot: Slot, counter: u32, len: usize) -> Vec<u8> {
-        let keys = self.steering.table(0).unwrap().token_keys().unwrap();
-        [&keys.newest().seal(Stub { slot, counter }).0[..], &vec![0; len - TOKEN_LEN]].concat()
-    }
-
     fn claim(&self, role: Role, worker: u8) -> TunnelId {
         let id = TunnelId::of(&new_key());
         assert!(self.steering.table(worker).unwrap().claim(id.at(role), self.peer));
@@ -196,10 +183,10 @@ fn table_of_kinds_and_lengths() {
 }
 
 #[test]
-fn knock_covers_id_nonce_and_parameters_and_owners_are_spread() {
+fn knock_covers_id_nonce_version_and_slot_and_owners_are_spread() {
     in_both_families(|gates| {
         let packet = first_packet(&KNOCK, new_key(), 0, None);
-        for at in (1..16).chain(32..40).chain(88..96) {
+        for at in (1..8).chain(11..16).chain(32..34).chain(88..96) {
             let mut altered = packet.clone();
             altered[at] ^= 1;
             gates.expect(gates.peer, &altered, DroppedKnock);
@@ -226,12 +213,15 @@ fn other_sources_and_throttled_ids_get_a_small_budget() {
         gates.expect(gates.other, &packet, DroppedStray);
         gates.expect(gates.peer, &packet, Steered);
         table.update(id.at(Role::Server), gates.other, false);
+        table.settle();
         gates.expect(gates.other, &packet, Steered);
         table.update(id.at(Role::Server), gates.other, true);
+        table.settle();
         [SteeredStray, SteeredStray, DroppedStray]
             .into_iter()
             .for_each(|counter| gates.expect(gates.other, &packet, counter));
         table.release(id.at(Role::Server));
+        table.settle();
         gates.expect(gates.other, &packet, DroppedUnknown);
     });
 }
@@ -326,6 +316,46 @@ fn solution_buys_three_packets_from_its_own_sender_while_it_is_fresh() {
 }
 
 #[test]
+fn only_a_right_solution_stands_for_the_knock() {
+    in_both_families(|gates| {
+        gates.configure(|settings| settings.puzzle_mode = PuzzleMode::Always);
+        let (key, wrong_knock) = (new_key(), KnockKey([0; 16]));
+        let solution = gates.solve(key);
+        let with = |solution| first_packet(&wrong_knock, key, 0, Some(solution));
+        gates.expect(gates.peer, &with(Solution { secret: [0; 16], ..solution }), DroppedKnock);
+        gates.expect(gates.other, &with(solution), DroppedKnock);
+        gates.expect(gates.peer, &with(solution), PuzzlesSolved);
+        gates.configure(|settings| settings.puzzle_mode = PuzzleMode::Never);
+        gates.expect(gates.peer, &with(solution), DroppedKnock);
+    });
+}
+
+#[test]
+fn released_id_stays_its_workers_until_both_gates_have_dropped_it() {
+    in_both_families(|gates| {
+        let [mut first, mut second] = [1, 2].map(|worker| gates.steering.table(worker).unwrap());
+        let ids = [1, 2, 3, 4].map(TunnelId::from_bits);
+        let keys = ids.map(|id| id.at(Role::Server));
+        let owner = |id| gates.ask(gates.peer, &shaped_packet(Kind::ToServer, id, 100)).1;
+        assert!(keys.iter().all(|key| first.claim(*key, gates.peer)));
+        // The kernel never hears of this one, and its removal must not stop the others'.
+        first.release(keys[0]);
+        first.publish();
+        keys[1..3].iter().for_each(|key| first.release(*key));
+        assert!(!second.claim(keys[1], gates.peer));
+        assert!(first.claim(keys[2], gates.peer) && second.claim(keys[1], gates.peer));
+        second.settle();
+        first.settle();
+        let steer = |worker| Decision::Steer { worker };
+        assert_eq!(ids.map(owner), [Decision::Drop, steer(2), steer(1), steer(1)]);
+        first.release(keys[0]);
+        first.release(keys[3]);
+        first.settle();
+        assert_eq!(owner(ids[3]), Decision::Drop);
+    });
+}
+
+#[test]
 fn blocked_prefixes_are_dropped_whatever_they_send() {
     in_both_families(|gates| {
         let prefix = if gates.us.is_ipv4() { "10.78.0.0/24" } else { "fd78::/32" }.parse().unwrap();
@@ -336,87 +366,6 @@ fn blocked_prefixes_are_dropped_whatever_they_send() {
         gates.expect(gates.other, &known, SteeredStray);
         gates.steering.set_blocked(prefix, false).unwrap();
         gates.expect(gates.peer, &known, Steered);
-    });
-}
-
-#[test]
-fn table_of_tokens() {
-    in_both_families(|gates| {
-        let (one, two) = (gates.claim_slot(1), gates.claim_slot(3));
-        for (slot, counter, len, verdict, worker) in [
-            (one, 0, 33, Steered, Some(1)),
-            (two, 0, 1452, Steered, Some(3)),
-            (one, 0, 100, DroppedTokenSpent, None),
-            (one, 1, 32, DroppedMalformed, None),
-            (Slot(99), 1, 100, DroppedUnknown, None),
-            // Out of order within the window, and then behind it.
-            (one, 1023, 100, Steered, Some(1)),
-            (one, 1, 100, Steered, Some(1)),
-            (one, 1024, 100, Steered, Some(1)),
-            (one, 2, 100, DroppedTokenSpent, None),
-            (one, 1024, 100, DroppedTokenSpent, None),
-            (one, 32, 100, Steered, Some(1)),
-            // The counter wraps.
-            (two, 0x6000_0000, 100, Steered, Some(3)),
-            (two, 0xc000_0000, 100, Steered, Some(3)),
-            (two, 1, 100, Steered, Some(3)),
-            (two, 0xc000_0001, 100, DroppedTokenSpent, None),
-        ] {
-            let decision = worker.map_or(Decision::Drop, |worker| Decision::Steer { worker });
-            let packet = gates.by_token(slot, counter, len);
-            assert_eq!(gates.ask(gates.peer, &packet), (verdict, decision), "{counter}");
-        }
-        let packet = gates.by_token(one, 2000, 100);
-        for bit in 2..8 * TOKEN_LEN {
-            let mut altered = packet.clone();
-            altered[bit / 8] ^= 0x80 >> (bit % 8);
-            gates.expect(gates.peer, &altered, DroppedTokenForged);
-        }
-        gates.configure(|settings| settings.one_time_ids = false);
-        gates.expect(gates.peer, &packet, DroppedMalformed);
-    });
-}
-
-#[test]
-fn only_the_peer_spends_a_token_and_it_stays_spent_when_the_peer_moves() {
-    in_both_families(|gates| {
-        let (slot, mut table) = (gates.claim_slot(0), gates.steering.table(0).unwrap());
-        let [first, second, third] = [0, 1, 2].map(|counter| gates.by_token(slot, counter, 100));
-        for counter in [SteeredStray, SteeredStray, DroppedStray] {
-            gates.expect(gates.other, &first, counter);
-        }
-        gates.expect(gates.peer, &first, Steered);
-        table.update(slot.gate_key(), gates.other, false);
-        gates.expect(gates.peer, &first, DroppedTokenSpent);
-        gates.expect(gates.other, &first, DroppedTokenSpent);
-        gates.expect(gates.other, &second, Steered);
-
-        let merged = udp_frame(gates.other, gates.us, &gates.by_token(slot, 9, 2900));
-        for counter in [PassedMerged, DroppedTokenSpent] {
-            assert_eq!(verdict(gates.run_xdp(&merged).0), counter);
-        }
-        gates.steering.set_blocked(gates.other.ip().into(), true).unwrap();
-        gates.expect(gates.other, &third, DroppedBlocked);
-        table.release(slot.gate_key());
-        gates.expect(gates.peer, &third, DroppedUnknown);
-    });
-}
-
-#[test]
-fn token_outlives_one_new_key_and_a_full_map_of_slots_keeps_no_half_claim() {
-    in_both_families(|gates| {
-        let (slot, _) = (gates.claim_slot(0), gates.claim_slot(0));
-        for round in 0..3 {
-            let packets = [0, 1].map(|counter| gates.by_token(slot, 2 * round + counter, 100));
-            for (packet, counter) in packets.iter().zip([Steered, DroppedTokenForged]) {
-                gates.steering.rotate_token_keys().unwrap();
-                gates.expect(gates.peer, packet, counter);
-            }
-            gates.steering.rotate_token_keys().unwrap();
-        }
-        let mut table = gates.steering.table(0).unwrap();
-        assert!(!table.claim(table.new_slot().gate_key(), gates.peer));
-        assert_eq!(gates.steering.tunnel_ids(), 2);
     });
 }
 

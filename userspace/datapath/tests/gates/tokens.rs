@@ -1,0 +1,104 @@
+//! One-time tokens.
+
+use super::*;
+use minimalt_proto::wire::token::{Slot, Stub, TOKEN_LEN};
+
+impl Gates {
+    fn claim_slot(&self, worker: u8) -> Slot {
+        self.configure(|settings| settings.one_time_ids = true);
+        let mut table = self.steering.table(worker).unwrap();
+        let slot = table.new_slot();
+        assert!(table.claim(slot.gate_key(), self.peer));
+        slot
+    }
+
+    /// A packet under a token that the daemon would issue now.
+    fn by_token(&self, slot: Slot, counter: u32, len: usize) -> Vec<u8> {
+        let keys = self.steering.table(0).unwrap().token_keys().unwrap();
+        [&keys.newest().seal(Stub { slot, counter }).0[..], &vec![0; len - TOKEN_LEN]].concat()
+    }
+}
+
+#[test]
+fn table_of_tokens() {
+    in_both_families(|gates| {
+        let (one, two) = (gates.claim_slot(1), gates.claim_slot(3));
+        for (slot, counter, len, verdict, worker) in [
+            (one, 0, 33, Steered, Some(1)),
+            (two, 0, 1452, Steered, Some(3)),
+            (one, 0, 100, DroppedTokenSpent, None),
+            (one, 1, 32, DroppedMalformed, None),
+            (Slot(99), 1, 100, DroppedUnknown, None),
+            // Out of order within the window, and then behind it.
+            (one, 1023, 100, Steered, Some(1)),
+            (one, 1, 100, Steered, Some(1)),
+            (one, 1024, 100, Steered, Some(1)),
+            (one, 2, 100, DroppedTokenSpent, None),
+            (one, 1024, 100, DroppedTokenSpent, None),
+            (one, 32, 100, Steered, Some(1)),
+            // The counter wraps.
+            (two, 0x6000_0000, 100, Steered, Some(3)),
+            (two, 0xc000_0000, 100, Steered, Some(3)),
+            (two, 1, 100, Steered, Some(3)),
+            (two, 0xc000_0001, 100, DroppedTokenSpent, None),
+        ] {
+            let decision = worker.map_or(Decision::Drop, |worker| Decision::Steer { worker });
+            let packet = gates.by_token(slot, counter, len);
+            assert_eq!(gates.ask(gates.peer, &packet), (verdict, decision), "{counter}");
+        }
+        let packet = gates.by_token(one, 2000, 100);
+        for bit in 2..8 * TOKEN_LEN {
+            let mut altered = packet.clone();
+            altered[bit / 8] ^= 0x80 >> (bit % 8);
+            gates.expect(gates.peer, &altered, DroppedTokenForged);
+        }
+        gates.configure(|settings| settings.one_time_ids = false);
+        gates.expect(gates.peer, &packet, DroppedMalformed);
+    });
+}
+
+#[test]
+fn only_the_peer_spends_a_token_and_it_stays_spent_when_the_peer_moves() {
+    in_both_families(|gates| {
+        let (slot, mut table) = (gates.claim_slot(0), gates.steering.table(0).unwrap());
+        let [first, second, third] = [0, 1, 2].map(|counter| gates.by_token(slot, counter, 100));
+        for counter in [SteeredStray, SteeredStray, DroppedStray] {
+            gates.expect(gates.other, &first, counter);
+        }
+        gates.expect(gates.peer, &first, Steered);
+        table.update(slot.gate_key(), gates.other, false);
+        table.settle();
+        gates.expect(gates.peer, &first, DroppedTokenSpent);
+        gates.expect(gates.other, &first, DroppedTokenSpent);
+        gates.expect(gates.other, &second, Steered);
+
+        let merged = udp_frame(gates.other, gates.us, &gates.by_token(slot, 9, 2900));
+        for counter in [PassedMerged, DroppedTokenSpent] {
+            assert_eq!(verdict(gates.run_xdp(&merged).0), counter);
+        }
+        gates.steering.set_blocked(gates.other.ip().into(), true).unwrap();
+        gates.expect(gates.other, &third, DroppedBlocked);
+        table.release(slot.gate_key());
+        table.settle();
+        gates.expect(gates.peer, &third, DroppedUnknown);
+    });
+}
+
+#[test]
+fn token_outlives_one_new_key_and_a_full_map_of_slots_keeps_no_half_claim() {
+    in_both_families(|gates| {
+        let (slot, _) = (gates.claim_slot(0), gates.claim_slot(0));
+        for round in 0..3 {
+            let packets = [0, 1].map(|counter| gates.by_token(slot, 2 * round + counter, 100));
+            for (packet, counter) in packets.iter().zip([Steered, DroppedTokenForged]) {
+                gates.steering.rotate_token_keys().unwrap();
+                gates.expect(gates.peer, packet, counter);
+            }
+            gates.steering.rotate_token_keys().unwrap();
+        }
+        let mut table = gates.steering.table(0).unwrap();
+        assert!(!table.claim(table.new_slot().gate_key(), gates.peer));
+        table.settle();
+        assert_eq!(gates.steering.tunnel_ids(), 2);
+    });
+}
