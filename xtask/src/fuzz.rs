@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use std::process::Command;
 
-const TARGETS: [&str; 3] = ["text", "wire", "tunnel"];
+const TARGETS: [&str; 4] = ["names", "text", "wire", "tunnel"];
 const COVERAGE: &str = "--cfg fuzzing -Cdebug-assertions -Cpasses=sancov-module \
     -Cllvm-args=-sanitizer-coverage-level=4 -Cllvm-args=-sanitizer-coverage-inline-8bit-counters \
     -Cllvm-args=-sanitizer-coverage-pc-table -Cllvm-args=-sanitizer-coverage-trace-compares";
@@ -58,4 +58,12 @@ pub fn run(options: &Options) -> Result<()> {
         ensure!(status.success(), "{name} failed; the input is in {}", corpus.display());
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn no_target_is_left_out() {
+        assert_eq!(super::TARGETS[..], minimalt_fuzz::TARGETS.map(|target| target.name));
+    }
 }
