@@ -4,6 +4,7 @@ mod bench;
 mod delay;
 mod demo;
 mod dist;
+mod drivers;
 mod flood;
 mod fuzz;
 mod names;
@@ -47,6 +48,8 @@ enum Task {
     TryInstalled { way: dist::Way },
     /// Run the gate and the systemd unit under Debian's own kernel, in QEMU
     Vm(vm::Options),
+    /// Run the daemon on emulated NICs, under several kernels
+    Drivers(drivers::Options),
     /// Run the fuzz targets
     Fuzz(fuzz::Options),
     /// Run the simulator over many seeds
@@ -68,6 +71,7 @@ fn main() -> Result<()> {
         Task::Dist(options) => dist::run(&options),
         Task::TryInstalled { way } => dist::check::run(&daemon_as_root()?, way),
         Task::Vm(options) => vm::run(&daemon_as_root()?, &options),
+        Task::Drivers(options) => drivers::run(&daemon_as_root()?, &options),
         Task::Fuzz(options) => fuzz::run(&options),
         Task::Sim(options) => sim::run(&options),
     }

@@ -23,7 +23,7 @@ impl Namespace {
         address.with_context(|| format!("the lab has no link {link}"))
     }
 
-    pub(crate) fn frame_socket(&self, link: &str) -> Result<Socket> {
+    pub fn frame_socket(&self, link: &str) -> Result<Socket> {
         let every_protocol = Protocol::from(i32::from(ETH_P_ALL.to_be()));
         let socket = self.enter(|| Socket::new(Domain::PACKET, Type::RAW, Some(every_protocol)))?;
         bind(socket.as_raw_fd(), &self.link_address(link)?)?;

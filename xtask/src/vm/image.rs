@@ -51,7 +51,7 @@ impl Kernel {
     }
 }
 
-fn add_libraries(root: &Path, program: &Path) -> Result<()> {
+pub fn add_libraries(root: &Path, program: &Path) -> Result<()> {
     // ldd fails on a static program, which needs nothing.
     let listed = Command::new("ldd").arg(program).output()?.stdout;
     let listed = String::from_utf8_lossy(&listed);

@@ -3,6 +3,8 @@
 
 mod image;
 
+pub use image::add_libraries;
+
 use crate::dist::check::{call, check_echo};
 use anyhow::{Context, Result, bail, ensure};
 use minimalt_lab::{CLIENT, Daemon, Datapath, INTERFACE, Lab, Namespace, PORT, Process, SERVER};
