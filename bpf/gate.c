@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 /* The gate. userspace/datapath/src/gate.rs is the same decision for the kernel socket. */
 
+#include "deliver.h"
 #include "maps.h"
 #include "parse.h"
 #include "puzzle.h"
@@ -9,6 +10,8 @@
 #define NS_PER_MS 1000000
 /* Puzzles go on for this long after first packets last exceeded their budget. */
 #define PUZZLE_HOLD_NS (2000ULL * NS_PER_MS)
+/* Every CPU reads that time, so it is written only when it moves by this much. */
+#define PUZZLE_HOLD_STEP_NS (50ULL * NS_PER_MS)
 /* Of the packets that are turned away, one in this many leaves its source as a sample. */
 #define SAMPLE_EVERY 64
 
@@ -30,15 +33,19 @@ static __always_inline int drop(__u64 *counter, const struct datagram *in) {
     return XDP_DROP;
 }
 
-/* A socket hears only its own queue, so the owner is marked in the destination MAC address, which
- * nothing needs any more. A queue without a socket falls back to the kernel's. */
-static __always_inline int steer(struct xdp_md *ctx, __u64 *counter, __u8 worker) {
-    int action = bpf_redirect_map(&mlt_xsks, ctx->rx_queue_index, XDP_PASS);
-    __u8 *frame = (void *)(long)ctx->data;
-
-    if (action == XDP_REDIRECT && (void *)(frame + 1) <= (void *)(long)ctx->data_end)
-        *frame = worker;
-    return count(counter, action);
+/* The counter for a packet that must go to the kernel's socket, or NULL once `to` is set. */
+static __always_inline __u64 *why_pass(struct xdp_md *ctx, struct mlt_stats *stats,
+                                       const struct datagram *in, struct receiver *to) {
+    if (!find_receiver(ctx, to))
+        return &stats->passed_no_socket;
+    /* Generic XDP sees several datagrams merged into one, which only the kernel can split. */
+    if (in->ip_payload_length - (int)sizeof(*in->udp) > to->device->max_packet ||
+        (!to->device->takes_multi_buffer && is_multi_buffer(ctx, in)))
+        return &stats->passed_merged;
+    /* Only the kernel knows which VLAN is the scope of such an address. */
+    if (to->device->has_vlans && has_link_local_source(in))
+        return &stats->passed;
+    return NULL;
 }
 
 static __always_inline int is_ours(const struct mlt_config *config, const struct datagram *in) {
@@ -71,7 +78,7 @@ static __always_inline struct mlt_tunnel *find_tunnel(const struct mlt_tunnel_ke
     return bpf_map_lookup_elem(&mlt_tunnels, key);
 }
 
-/* Longer than MAX_PACKET is left to the caller. */
+/* A packet that may be several merged ones is left to `why_pass`. */
 static __always_inline int length_suits(__u64 kind, int length) {
     if (kind <= KIND_TO_CLIENT)
         return length > SHORT_HEADER;
@@ -91,17 +98,23 @@ static __always_inline int is_from_peer(const struct mlt_tunnel *tunnel,
 static __always_inline int known_tunnel(struct xdp_md *ctx, const struct mlt_config *config,
                                         struct mlt_stats *stats, const struct datagram *in,
                                         struct mlt_tunnel *tunnel) {
+    struct receiver to;
+    __u64 *counter = why_pass(ctx, stats, in, &to);
+
+    if (counter)
+        return count(counter, XDP_PASS);
     if (is_from_peer(tunnel, in))
-        return steer(ctx, &stats->steered, tunnel->worker);
-    if (take(&config->stray_budget, &tunnel->stray_repaid_ns, bpf_ktime_get_boot_ns()))
-        return steer(ctx, &stats->steered_stray, tunnel->worker);
-    return drop(&stats->dropped_stray, in);
+        counter = &stats->steered;
+    else if (take(&config->stray_budget, &tunnel->stray_repaid_ns, bpf_ktime_get_boot_ns()))
+        counter = &stats->steered_stray;
+    else
+        return drop(&stats->dropped_stray, in);
+    return count(counter, deliver(ctx, &to, tunnel->worker, MARK_KNOWN));
 }
 
 static __always_inline int by_token(struct xdp_md *ctx, const struct mlt_config *config,
                                     const struct mlt_secrets *secrets, struct mlt_stats *stats,
-                                    const struct datagram *in, const struct token *token,
-                                    int length) {
+                                    const struct datagram *in, const struct token *token) {
     __u64 message;
 
     if (!open_token(secrets, token, &message))
@@ -122,9 +135,23 @@ static __always_inline int by_token(struct xdp_md *ctx, const struct mlt_config 
      * peer's packets reach one queue, so no two CPUs write a word. */
     if (is_from_peer(tunnel, in))
         *word = spent;
-    if (length > MAX_PACKET)
-        return count(&stats->passed_merged, XDP_PASS);
     return known_tunnel(ctx, config, stats, in, tunnel);
+}
+
+static __always_inline int demand_puzzle(struct xdp_md *ctx, const struct mlt_config *config,
+                                         const struct mlt_secrets *secrets, struct mlt_stats *stats,
+                                         const struct datagram *in,
+                                         const struct first_header *header,
+                                         const struct receiver *to, __u64 now) {
+    int hand_up = to->device->hands_up_puzzles;
+
+    if (hand_up && !take(&config->hand_up_budget, &to->delivery->hand_up_repaid_ns, now))
+        return drop(&stats->dropped_puzzle_budget, in);
+    stats->solutions_refused += header->solved != 0;
+    count_and_sample(&stats->puzzles_posed, in);
+    if (hand_up)
+        return deliver(ctx, to, 0, MARK_PUZZLE);
+    return pose(ctx, secrets, in, header, config->puzzle_bits, now / NS_PER_MS);
 }
 
 static __always_inline int new_tunnel(struct xdp_md *ctx, const struct mlt_config *config,
@@ -132,55 +159,72 @@ static __always_inline int new_tunnel(struct xdp_md *ctx, const struct mlt_confi
                                       const struct datagram *in, const struct first_header *header,
                                       int solved, __u64 now) {
     struct mlt_load *load = entry(&mlt_load, 0);
-    __u64 *admitted;
-    __u32 now_ms = now / NS_PER_MS;
+    struct receiver to;
+    __u64 *counter = why_pass(ctx, stats, in, &to);
+    enum mark mark = MARK_FIRST;
     __u8 mode = config->puzzle_mode;
 
+    if (counter)
+        return count(counter, XDP_PASS);
     if (!load)
         return XDP_ABORTED;
-    if (solved && spend(header->solution, bpf_ntohl(header->time), now_ms)) {
-        if (!take(&config->solved_budget, &load->solved_repaid_ns, now))
+    if (in->ip_payload_length - (int)sizeof(*in->udp) > MAX_PACKET)
+        return drop(&stats->dropped_malformed, in);
+    __u64 uses = solved ? spend(header->solution[1], header->time, now / NS_PER_MS, 1) : 0;
+    if (uses > SOLUTION_AGREEMENTS) {
+        counter = &stats->admitted_follower;
+        mark = MARK_FOLLOWER;
+    } else if (uses) {
+        if (!take(&config->solved_budget, &load->solved_repaid_ns, now)) {
+            /* Or its followers would come in outside any budget. */
+            spend(header->solution[1], header->time, now / NS_PER_MS, SOLUTION_PACKETS);
             return drop(&stats->dropped_budget, in);
-        admitted = &stats->puzzles_solved;
+        }
+        counter = &stats->puzzles_solved;
     } else {
         int within_budget = take(&config->first_budget, &load->first_repaid_ns, now);
 
         if (mode == PUZZLE_NEVER && !within_budget)
             return drop(&stats->dropped_budget, in);
-        if (!within_budget)
+        if (!within_budget && load->puzzles_until_ns + PUZZLE_HOLD_STEP_NS < now + PUZZLE_HOLD_NS)
             load->puzzles_until_ns = now + PUZZLE_HOLD_NS;
-        if (mode == PUZZLE_ALWAYS || (mode == PUZZLE_AUTO && now < load->puzzles_until_ns)) {
-            stats->solutions_refused += header->solved != 0;
-            count_and_sample(&stats->puzzles_posed, in);
-            return pose(ctx, secrets, in, header, config->puzzle_bits, now_ms);
-        }
-        admitted = &stats->admitted_first;
+        if (mode == PUZZLE_ALWAYS || (mode == PUZZLE_AUTO && now < load->puzzles_until_ns))
+            return demand_puzzle(ctx, config, secrets, stats, in, header, &to, now);
+        counter = &stats->admitted_first;
     }
     __u64 id = bpf_be64_to_cpu(header->id) & ID_MASK;
-    return steer(ctx, admitted, first_owner(secrets, id, config->workers));
+    return count(counter, deliver(ctx, &to, first_owner(secrets, id, config->workers), mark));
 }
 
-SEC("xdp")
-int mlt_gate(struct xdp_md *ctx) {
+static __always_inline int gate(struct xdp_md *ctx, const int may_outlive_daemon) {
     void *data = (void *)(long)ctx->data, *end = (void *)(long)ctx->data_end;
     const struct mlt_config *config = entry(&mlt_config, 0);
     const struct mlt_secrets *secrets = entry(&mlt_secrets, 0);
     struct mlt_stats *stats = entry(&mlt_stats, 0);
     struct datagram in;
+    struct receiver to;
 
     if (!config || !secrets || !stats)
         return XDP_PASS;
-    if (!parse_udp(data, end, &in) || !is_ours(config, &in))
+    if (!parse_udp(data, end, &in) || !is_ours(config, &in) || !is_on_our_vlan(ctx))
         return count(&stats->passed, XDP_PASS);
+    if (may_outlive_daemon && !find_receiver(ctx, &to))
+        return count(&stats->passed_no_socket, XDP_PASS);
 
     const struct first_header *header = (void *)(in.udp + 1);
     int length = in.ip_payload_length - (int)sizeof(*in.udp);
-    if ((void *)header + SHORT_HEADER > end || length > end - (void *)header ||
-        bpf_ntohs(in.udp->len) != in.ip_payload_length || !has_real_source(&in))
+    if (is_multi_buffer(ctx, &in)) {
+        if (length > (long)bpf_xdp_get_buff_len(ctx) - ((void *)header - data))
+            return drop(&stats->dropped_malformed, &in);
+        if ((void *)(header + 1) > end)
+            return count(&stats->passed, XDP_PASS);
+    }
+    if ((void *)header + SHORT_HEADER > end || bpf_ntohs(in.udp->len) != in.ip_payload_length ||
+        !has_real_source(&in))
         return drop(&stats->dropped_malformed, &in);
     __u64 word = bpf_be64_to_cpu(header->id), kind = word >> ID_BITS;
     if (word >= TOKEN_MARK && config->one_time_ids && length > SHORT_HEADER)
-        return by_token(ctx, config, secrets, stats, &in, (const void *)header, length);
+        return by_token(ctx, config, secrets, stats, &in, (const void *)header);
     if (!length_suits(kind, length))
         return drop(&stats->dropped_malformed, &in);
 
@@ -201,12 +245,21 @@ int mlt_gate(struct xdp_md *ctx) {
     }
     if (is_blocked(config, &in))
         return drop(&stats->dropped_blocked, &in);
-    /* Generic XDP sees several datagrams merged into one, which only the kernel can split. */
-    if (length > MAX_PACKET)
-        return count(&stats->passed_merged, XDP_PASS);
     if (tunnel)
         return known_tunnel(ctx, config, stats, &in, tunnel);
     return new_tunnel(ctx, config, secrets, stats, &in, header, solved, now);
+}
+
+SEC("xdp.frags")
+int mlt_gate(struct xdp_md *ctx) {
+    return gate(ctx, 0);
+}
+
+/* The gate as a member of a dispatcher. It is pinned there, and stays if the daemon and its helper
+ * are both killed, so it filters only while a socket shows that the daemon runs. */
+SEC("xdp")
+int mlt_gate_shared(struct xdp_md *ctx) {
+    return gate(ctx, 1);
 }
 
 char LICENSE[] SEC("license") = "Dual MIT/GPL";

@@ -5,6 +5,9 @@
 #include <bpf/bpf_helpers.h>
 
 #define MAX_ADDRESSES 16
+#define MAX_DEVICES 32
+#define MAX_QUEUES 256
+#define VLAN_IDS 4096
 #define SOLUTION_BUCKETS 32768
 #define SOLUTION_WAYS 8
 #define SAMPLES 256
@@ -37,6 +40,28 @@ struct mlt_config {
     struct mlt_budget stray_budget;
     struct mlt_address addresses[MAX_ADDRESSES];
     __u64 one_time_ids;
+    struct mlt_budget hand_up_budget;
+};
+
+/* A device that the gate is attached to. */
+struct mlt_device {
+    /* Its place in mlt_delivery, and its row of mlt_xsks. */
+    __u16 slot;
+    /* The longest UDP payload that its sockets take. */
+    __u16 max_packet;
+    __u8 takes_multi_buffer;
+    __u8 hands_up_puzzles;
+    __u8 has_vlans;
+    __u8 zero;
+    __u64 vlans[VLAN_IDS / 64];
+};
+
+/* What one CPU has seen of one device. */
+struct mlt_delivery {
+    __u64 redirected;
+    /* One more than the highest queue that had a packet of ours and no socket. */
+    __u64 queues_wanted;
+    __u64 hand_up_repaid_ns;
 };
 
 struct mlt_token_key {
@@ -70,7 +95,7 @@ struct mlt_window {
     __u64 words[WINDOW_WORDS];
 };
 
-/* Each packet adds to exactly one of these, and a refused solution also to the last. */
+/* Each packet adds to exactly one of these, and a refused solution also to its own. */
 struct mlt_stats {
     __u64 passed;
     __u64 passed_merged;
@@ -88,6 +113,9 @@ struct mlt_stats {
     __u64 dropped_token_forged;
     __u64 dropped_token_spent;
     __u64 solutions_refused;
+    __u64 admitted_follower;
+    __u64 passed_no_socket;
+    __u64 dropped_puzzle_budget;
 };
 
 struct mlt_load {
@@ -101,7 +129,7 @@ struct mlt_clock {
     __u64 time_ns;
 };
 
-/* Each way is 32 bits of time, 30 of the solution and 2 of uses. */
+/* Each way is 32 bits of time, 27 of the solution and 5 of uses. */
 struct mlt_solutions {
     __u64 ways[SOLUTION_WAYS];
 };
@@ -127,10 +155,27 @@ struct mlt_sample {
 ARRAY(BPF_MAP_TYPE_ARRAY, mlt_config, 1);
 ARRAY(BPF_MAP_TYPE_ARRAY, mlt_secrets, 1);
 ARRAY(BPF_MAP_TYPE_ARRAY, mlt_load, 1);
-ARRAY(BPF_MAP_TYPE_ARRAY, mlt_solutions, SOLUTION_BUCKETS);
 ARRAY(BPF_MAP_TYPE_ARRAY, mlt_sample, SAMPLES);
 ARRAY(BPF_MAP_TYPE_PERCPU_ARRAY, mlt_stats, 1);
 ARRAY(BPF_MAP_TYPE_PERCPU_ARRAY, mlt_clock, 1);
+ARRAY(BPF_MAP_TYPE_PERCPU_ARRAY, mlt_delivery, MAX_DEVICES);
+
+/* The daemon's own gate spends from the same memory. */
+struct {
+    __uint(type, BPF_MAP_TYPE_ARRAY);
+    __uint(map_flags, BPF_F_MMAPABLE);
+    __uint(max_entries, SOLUTION_BUCKETS);
+    __type(key, __u32);
+    __type(value, struct mlt_solutions);
+} mlt_solutions SEC(".maps");
+
+/* By interface index. */
+struct {
+    __uint(type, BPF_MAP_TYPE_HASH);
+    __uint(max_entries, MAX_DEVICES);
+    __type(key, __u32);
+    __type(value, struct mlt_device);
+} mlt_devices SEC(".maps");
 
 /* The daemon sizes this. It is no LRU map, which would evict live tunnels. */
 struct {
@@ -170,7 +215,7 @@ struct {
 
 struct {
     __uint(type, BPF_MAP_TYPE_XSKMAP);
-    __uint(max_entries, 1);
+    __uint(max_entries, MAX_DEVICES *MAX_QUEUES);
     __type(key, __u32);
     __type(value, __u32);
 } mlt_xsks SEC(".maps");

@@ -14,6 +14,7 @@
 #define IP_DONT_FRAGMENT 0x4000
 #define IP_FRAGMENT_BITS 0x3fff
 #define REPLY_HOP_LIMIT 64
+#define VLAN_TAG_LENGTH 4
 
 struct datagram {
     struct mlt_address source;
@@ -22,6 +23,7 @@ struct datagram {
     /* From the UDP header to the end of the IP packet, as the IP header tells it. */
     int ip_payload_length;
     int is_ipv6;
+    __u64 tag_length;
 };
 
 static __always_inline void map_ipv4(struct mlt_address *out, __be32 address) {
@@ -29,16 +31,24 @@ static __always_inline void map_ipv4(struct mlt_address *out, __be32 address) {
     words(out)[1] = (__u64)address << 32 | 0xffff0000;
 }
 
-/* False for all else, VLAN tags, options, fragments and extension headers included. If those are
- * ours they reach the kernel socket, and the same gate in Rust. */
+/* False for all else: a second VLAN tag, options, fragments and extension headers included. If
+ * those are ours they reach the kernel socket, and the same gate in Rust. */
 static __always_inline int parse_udp(void *data, void *end, struct datagram *out) {
     struct ethhdr *ethernet = data;
-    struct iphdr *ipv4 = (void *)(ethernet + 1);
-    struct ipv6hdr *ipv6 = (void *)(ethernet + 1);
 
+    if ((void *)(ethernet + 1) > end)
+        return 0;
+    /* Without a branch, which would make the verifier go through all the rest twice. */
+    __u64 difference = ethernet->h_proto ^ bpf_htons(ETH_P_8021Q);
+    barrier_var(difference);
+    out->tag_length = ((difference - 1) >> 63) * VLAN_TAG_LENGTH;
+    const __be16 *type = (void *)&ethernet->h_proto + out->tag_length;
+    struct iphdr *ipv4 = (void *)(type + 1);
+    struct ipv6hdr *ipv6 = (void *)(type + 1);
     if ((void *)(ipv4 + 1) > end)
         return 0;
-    if (ethernet->h_proto == bpf_htons(ETH_P_IP)) {
+    __be16 protocol = *type;
+    if (protocol == bpf_htons(ETH_P_IP)) {
         if (ipv4->version != 4 || ipv4->ihl != 5 || ipv4->protocol != IPPROTO_UDP ||
             ipv4->frag_off & bpf_htons(IP_FRAGMENT_BITS))
             return 0;
@@ -47,7 +57,7 @@ static __always_inline int parse_udp(void *data, void *end, struct datagram *out
         out->udp = (void *)(ipv4 + 1);
         out->ip_payload_length = bpf_ntohs(ipv4->tot_len) - (int)sizeof(*ipv4);
         out->is_ipv6 = 0;
-    } else if (ethernet->h_proto == bpf_htons(ETH_P_IPV6)) {
+    } else if (protocol == bpf_htons(ETH_P_IPV6)) {
         if ((void *)(ipv6 + 1) > end || ipv6->version != 6 || ipv6->nexthdr != IPPROTO_UDP)
             return 0;
         __builtin_memcpy(&out->source, &ipv6->saddr, 16);
@@ -73,6 +83,15 @@ static __always_inline int has_real_source(const struct datagram *in) {
     return source[12] != 0 && source[12] != 127 && (source[12] & 0xf0) != 0xe0 && source[12] != 255;
 }
 
+/* Whether the datagram goes on past the frame's first buffer. */
+static __always_inline int is_multi_buffer(struct xdp_md *ctx, const struct datagram *in) {
+    return in->ip_payload_length > (void *)(long)ctx->data_end - (void *)in->udp;
+}
+
+static __always_inline int has_link_local_source(const struct datagram *in) {
+    return in->source.bytes[0] == 0xfe && (in->source.bytes[1] & 0xc0) == 0x80;
+}
+
 static __always_inline __u64 sum_words(const void *start, const int bytes) {
     __u64 sum = 0;
 #pragma unroll
@@ -96,22 +115,23 @@ static __always_inline __u16 checksum(__u64 sum) {
         __builtin_memcpy(&(b), held, sizeof(a));                                                   \
     } while (0)
 
-/* Makes the frame a reply that holds `puzzle`, back the way it came. */
-static __always_inline int reply(struct xdp_md *ctx, int is_ipv6,
+/* Makes the frame a reply that holds `puzzle`, back the way it came and on its VLAN. */
+static __always_inline int reply(struct xdp_md *ctx, const struct datagram *in,
                                  const struct puzzle_packet *puzzle) {
     const __u16 udp_length = sizeof(struct udphdr) + sizeof(*puzzle);
     void *data = (void *)(long)ctx->data, *end = (void *)(long)ctx->data_end;
     struct ethhdr *ethernet = data;
-    struct iphdr *ipv4 = (void *)(ethernet + 1);
-    struct ipv6hdr *ipv6 = (void *)(ethernet + 1);
+    int link_length = sizeof(*ethernet) + in->tag_length;
+    struct iphdr *ipv4 = data + link_length;
+    struct ipv6hdr *ipv6 = data + link_length;
     struct udphdr *udp;
     __u64 sum = bpf_htons(IPPROTO_UDP) + bpf_htons(udp_length);
-    int length = sizeof(*ethernet) + udp_length;
+    int length = link_length + udp_length;
 
-    if ((void *)(ipv6 + 1) + udp_length > end)
+    if ((void *)(ethernet + 1) > end || (void *)(ipv6 + 1) + udp_length > end)
         return XDP_DROP;
     SWAP(ethernet->h_source, ethernet->h_dest);
-    if (is_ipv6) {
+    if (in->is_ipv6) {
         SWAP(ipv6->saddr, ipv6->daddr);
         *(__be32 *)ipv6 = bpf_htonl(6 << 28);
         ipv6->payload_len = bpf_htons(udp_length);
@@ -137,5 +157,5 @@ static __always_inline int reply(struct xdp_md *ctx, int is_ipv6,
     udp->check = 0;
     *(struct puzzle_packet *)(udp + 1) = *puzzle;
     udp->check = checksum(sum + sum_words(udp, udp_length)) ?: 0xffff;
-    return bpf_xdp_adjust_tail(ctx, length - (int)(end - data)) ? XDP_DROP : XDP_TX;
+    return bpf_xdp_adjust_tail(ctx, length - (int)bpf_xdp_get_buff_len(ctx)) ? XDP_DROP : XDP_TX;
 }

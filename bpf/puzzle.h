@@ -5,7 +5,9 @@
 #include "siphash.h"
 
 #define SOLUTION_LIFETIME_MS 4000
-#define SOLUTION_USES 3
+/* A solution admits a whole first flight, and only its first few may cost a key agreement. */
+#define SOLUTION_PACKETS 31ULL
+#define SOLUTION_AGREEMENTS 3
 /* Another CPU may have posed the puzzle by a clock that is some ticks ahead of this one's. */
 #define CLOCK_SKEW_MS 100
 /* The two puzzle keys take turns of 2^16 ms, and the daemon renews the one that rests. */
@@ -74,32 +76,43 @@ static __always_inline void solution_for(const struct mlt_secrets *secrets,
     sip_finish_wide(&hash, tail, in->is_ipv6 ? 31 : 19, out);
 }
 
-/* Counts a use of a verified solution. A live entry is never evicted, or it could be used anew. */
-static __always_inline int spend(const __u64 solution[2], __u32 time, __u32 now_ms) {
-    struct mlt_solutions *bucket = entry(&mlt_solutions, solution[1] % SOLUTION_BUCKETS);
-    __u64 unused = (__u64)time << 32 | (solution[1] >> 32 & ~3ULL);
+/* The way that holds this solution, else the first that is vacant. A live entry is never evicted,
+ * or it could be used anew. */
+static __always_inline __u64 *find_way(struct mlt_solutions *bucket, __u64 unused, __u32 now_ms,
+                                       __u64 *held) {
     __u64 *vacant = NULL;
 
-    if (!bucket)
-        return 0;
-    for (int i = 0; i < SOLUTION_WAYS; i++) {
-        __u64 way = bucket->ways[i];
-
-        if ((way & ~3ULL) == unused) {
-            if ((way & 3) == SOLUTION_USES)
-                return 0;
-            bucket->ways[i] = way + 1;
-            return 1;
-        }
+    /* Unrolled, it takes half of the 512 bytes of stack. */
+#pragma nounroll
+    for (int i = SOLUTION_WAYS - 1; i >= 0; i--) {
+        __u64 way = *(volatile __u64 *)&bucket->ways[i];
         /* Signed, since another CPU may have read the clock later than this one. */
         __s32 age = now_ms - (__u32)(way >> 32);
-        if (way == 0 || age > SOLUTION_LIFETIME_MS || age < -SOLUTION_LIFETIME_MS)
+
+        if ((way & ~SOLUTION_PACKETS) == unused) {
+            *held = way;
+            return &bucket->ways[i];
+        }
+        if (way == 0 || age > SOLUTION_LIFETIME_MS || age < -SOLUTION_LIFETIME_MS) {
+            *held = way;
             vacant = &bucket->ways[i];
+        }
     }
-    if (!vacant)
+    return vacant;
+}
+
+/* Counts uses of a verified solution, by its high half, and returns the count. That is 0 if it was
+ * spent, or another CPU changed the way meanwhile. Global, so that it is verified only once. */
+__noinline __u64 spend(__u64 high, __be32 time, __u32 now_ms, __u64 more) {
+    struct mlt_solutions *bucket = entry(&mlt_solutions, high % SOLUTION_BUCKETS);
+    __u64 unused = (__u64)bpf_ntohl(time) << 32 | (high >> 32 & ~SOLUTION_PACKETS), held = 0;
+    __u64 *way = bucket ? find_way(bucket, unused, now_ms, &held) : NULL;
+    __u64 uses = (held & ~SOLUTION_PACKETS) == unused ? held & SOLUTION_PACKETS : 0;
+
+    if (!way || uses == SOLUTION_PACKETS)
         return 0;
-    *vacant = unused + 1;
-    return 1;
+    uses = uses + more < SOLUTION_PACKETS ? uses + more : SOLUTION_PACKETS;
+    return __sync_val_compare_and_swap(way, held, unused + uses) == held ? uses : 0;
 }
 
 /* Whether the solution is right and fresh. It may be spent all the same. */
@@ -128,5 +141,5 @@ static __always_inline int pose(struct xdp_md *ctx, const struct mlt_secrets *se
     struct siphash hash = sip_start(puzzle.masked);
     puzzle.digest = sip_finish(&hash, 0, 0);
     puzzle.masked[0] &= ~0ULL << (bits < MAX_PUZZLE_BITS ? bits : MAX_PUZZLE_BITS);
-    return reply(ctx, in->is_ipv6, &puzzle);
+    return reply(ctx, in, &puzzle);
 }

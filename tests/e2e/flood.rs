@@ -80,7 +80,9 @@ fn solution_buys_three_key_agreements_from_one_address_until_it_expires(datapath
     let (fresh, stale) = (solved(), solved());
     ask_for_puzzle(&elsewhere, &fresh);
     (0..3).for_each(|_| drop(socket.send(&fresh)));
-    (0..20).for_each(|_| _ = ask_for_puzzle(&socket, &fresh));
+    // The rest of a first flight gets in, and is sent back since it opens no tunnel.
+    (0..48).for_each(|_| _ = ask_for_puzzle(&socket, &fresh));
+    assert_eq!(pair.server.count("gate/admitted_follower"), 28);
     std::thread::sleep(Duration::from_millis(4100));
     ask_for_puzzle(&socket, &stale);
     assert_eq!(
@@ -184,22 +186,17 @@ fn garbage_from_the_peers_address_is_throttled_and_left_behind(datapath: Datapat
     assert_eq!(pair.server.count("handshakes"), 2, "garbage caused a key agreement");
 }
 
+pub fn bpftool_commands() -> String {
+    let (_, section) = include_str!("../../docs/defence.md").split_once("## bpftool").unwrap();
+    let block = section.split("```").nth(1).unwrap();
+    block.strip_prefix("sh\n").unwrap().replace("eth0", INTERFACE)
+}
+
 #[test]
 fn documented_bpftool_commands_show_the_named_fields_and_no_secret() {
     let pair = Pair::direct(Datapath::Xdp);
     let _stream = pair.open("");
-    let page = include_str!("../../docs/defence.md");
-    let commands = page
-        .split_once("## bpftool")
-        .unwrap()
-        .1
-        .split("```sh\n")
-        .nth(1)
-        .unwrap()
-        .split_once("```")
-        .unwrap()
-        .0;
-    let shown = pair.lab.server.run(&commands.replace("eth0", INTERFACE)).unwrap();
+    let shown = pair.lab.server.run(&bpftool_commands()).unwrap();
     assert!(
         shown.contains(&format!(
             "{}: xdp  name mlt_gate",

@@ -23,18 +23,21 @@ pub fn attached_program(namespace: &Namespace) -> Option<u64> {
     link[0]["xdp"]["prog"]["id"].as_u64()
 }
 
-/// A map of the server's own gate, as bpftool shows it. Other tests have maps of the same names.
-pub fn dump_map(lab: &Lab, name: &str) -> Value {
-    let bpftool = |line: String| {
-        serde_json::from_str::<Value>(&lab.server.run(&format!("bpftool {line}")).unwrap()).unwrap()
-    };
-    let program = bpftool(format!("-j prog show id {}", attached_program(&lab.server).unwrap()));
+fn bpftool(lab: &Lab, line: String) -> Value {
+    serde_json::from_str(&lab.server.run(&format!("bpftool {line}")).unwrap()).unwrap()
+}
+
+/// Of a map of the server's own gate. Other tests have maps of the same names.
+pub fn map_id(lab: &Lab, name: &str) -> u64 {
+    let program =
+        bpftool(lab, format!("-j prog show id {}", attached_program(&lab.server).unwrap()));
     assert_eq!(program["name"], "mlt_gate");
-    let mut ids = program["map_ids"].as_array().unwrap().iter();
-    bpftool(format!(
-        "map dump id {}",
-        ids.find(|id| bpftool(format!("-j map show id {id}"))["name"] == name).unwrap()
-    ))
+    let mut ids = program["map_ids"].as_array().unwrap().iter().filter_map(Value::as_u64);
+    ids.find(|id| bpftool(lab, format!("-j map show id {id}"))["name"] == name).unwrap()
+}
+
+pub fn dump_map(lab: &Lab, name: &str) -> Value {
+    bpftool(lab, format!("map dump id {}", map_id(lab, name)))
 }
 
 fn junk_is_counted_and_reaches_no_tunnel(datapath: Datapath) {
@@ -154,19 +157,20 @@ fn gate_never_replaces_another_program() {
 }
 
 #[test]
-fn daemon_steps_down_from_native_to_generic_to_udp_and_says_why() {
+fn daemon_steps_down_to_udp_or_if_xdp_is_demanded_to_generic_and_says_why() {
     let lab = direct();
     lab.server.run("ip link add bridge0 type bridge; ip link set bridge0 up").unwrap();
     let start = |config: &str| {
         Daemon::start(&lab, &lab.server, BINARY, "daemon", config).map(|daemon| daemon.status())
     };
-    for (interface, datapath, mode, reason) in [
-        (INTERFACE, "xdp", Some("native"), None),
-        ("bridge0", "xdp", Some("generic"), Some("cannot attach to bridge0 in native mode")),
-        ("lo", "udp", None, Some("not an Ethernet link")),
-        ("missing0", "udp", None, Some("there is no interface")),
+    for (interface, asked, datapath, mode, reason) in [
+        (INTERFACE, "auto", "xdp", Some("native"), None),
+        ("bridge0", "auto", "udp", None, Some("has no native XDP")),
+        ("bridge0", "xdp", "xdp", Some("generic"), Some("cannot attach to bridge0 in native mode")),
+        ("lo", "auto", "udp", None, Some("not an Ethernet link")),
+        ("missing0", "auto", "udp", None, Some("there is no interface")),
     ] {
-        let status = start(&format!("interface = '{interface}'")).unwrap();
+        let status = start(&format!("interface = '{interface}'\ndatapath = '{asked}'")).unwrap();
         assert_eq!(
             (status["datapath"].as_str(), status["xdp"]["mode"].as_str()),
             (Some(datapath), mode)

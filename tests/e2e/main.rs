@@ -14,6 +14,7 @@ mod limits;
 mod loopback;
 mod names;
 mod networks;
+mod nics;
 mod operations;
 mod proxies;
 mod resources;

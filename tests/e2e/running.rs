@@ -30,6 +30,12 @@ fn privileges_go_once_the_gate_is_attached_and_all_still_works() {
         assert_eq!(u64::from_str_radix(held, 16).unwrap() & !allowed, 0);
         assert_eq!(of_each_thread(daemon, "NoNewPrivs:"), ["1"]);
     }
+    let helper =
+        fs::read_to_string(format!("/proc/{0}/task/{0}/children", pair.server.process.id()))
+            .unwrap();
+    let status = fs::read_to_string(format!("/proc/{}/status", helper.trim())).unwrap();
+    let net_admin_net_raw_and_bpf = 1u64 << 12 | 1 << 13 | 1 << 39;
+    assert!(status.contains(&format!("CapPrm:\t{net_admin_net_raw_and_bpf:016x}")), "{status}");
     assert_eq!(of_each_thread(&pair.server, "Uid:"), ["65534\t65534\t65534\t65534"]);
     for order in [&["puzzle", "always"][..], &["block", "10.9.0.0/16"], &["rekey"]] {
         output(&mut pair.server.cli(order)).unwrap();
@@ -82,8 +88,9 @@ fn transfer_survives_its_link_going_down_shrinking_and_being_renumbered() {
 }
 
 #[test]
-fn interface_that_is_removed_and_made_again_is_served_by_udp() {
-    let pair = Pair::direct(Datapath::XdpBothWays);
+fn interface_that_is_removed_and_made_again_gets_its_gate_back() {
+    let pair = Pair::start(direct(), Datapath::XdpBothWays, "", "run_as = 'nobody'");
+    pair.lab.server.run(&format!("chmod 777 {}", pair.lab.path("echo.sock").display())).unwrap();
     transfer(&pair.open(""), 4 << 20, || {
         let (client, server) = (&pair.lab.client, &pair.lab.server);
         server.run(&format!("ip link del {INTERFACE}; ip link add {INTERFACE} type veth peer name {INTERFACE} netns {}", client.path())).unwrap();
@@ -95,11 +102,13 @@ fn interface_that_is_removed_and_made_again_is_served_by_udp() {
                 .unwrap();
         }
     });
-    let status = pair.server.status();
-    assert!(
-        status["datapath"] == "udp" && status["fallback_reason"].to_string().contains("restart"),
-        "{status}"
-    );
+    wait_for("packets to come by XDP again", || {
+        let before = pair.server.count("counters/received_xdp");
+        pair.check_echo();
+        pair.server.count("counters/received_xdp") > before
+    })
+    .unwrap();
+    assert!(pair.server.status()["fallback_reason"].is_null());
 }
 
 fn check(lab: &Lab, binary: &std::path::Path, config: &str) -> (bool, String) {
@@ -127,7 +136,7 @@ fn check_names_each_obstacle_and_leaves_a_running_daemon_alone() {
     assert!(
         beside.contains("daemon is running")
             && beside.contains("ok: XDP on lab0")
-            && beside.contains("veth"),
+            && !beside.contains("warning"),
         "{beside}"
     );
     lab.server.run("ip link add big mtu 9001 type veth peer name port; ip link add bridge type bridge; ip link set port master bridge").unwrap();
@@ -136,12 +145,12 @@ fn check_names_each_obstacle_and_leaves_a_running_daemon_alone() {
         ("listen = '0.0.0.0:7400'", false, &["cannot listen", "change `listen`"]),
         ("interface = 'nothing'", false, &["no interface", "ip link"]),
         ("interface = 'lo'", false, &["not an Ethernet link"]),
-        ("interface = 'big'", true, &["mtu 3498", "is down"]),
-        ("interface = 'big'\nxdp.mode = 'native'", false, &["mtu 3498"]),
-        ("interface = 'big'\nxdp.mode = 'generic'", true, &["gro off"]),
-        ("interface = 'big'\nxdp.zero_copy = true", false, &["zero_copy = false"]),
+        ("interface = 'big'", true, &["is down", "ip link set big up"]),
+        ("interface = 'bridge'\nxdp.mode = 'native'", false, &["no native XDP"]),
+        ("interface = 'big'\nxdp.mode = 'generic'", true, &["generic XDP", "firewall"]),
+        ("interface = 'big'\nxdp.zero_copy = true", false, &["no zero-copy"]),
         ("interface = 'bridge'", true, &["no native XDP", "generic"]),
-        ("interface = 'port'", true, &["port of a bridge"]),
+        ("interface = 'port'", true, &["port of bridge"]),
     ] {
         let (passed, said) = check(lab, BINARY.as_ref(), config);
         assert!(

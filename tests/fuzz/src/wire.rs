@@ -28,7 +28,7 @@ fn server() -> (Sim, Steering) {
         one_time_ids: true,
         ..Settings::new(true, 3, 1000)
     };
-    (sim, Steering::new(settings, secrets, secrets))
+    (sim, Steering::new(settings, secrets, None).expect("it needs only memory"))
 }
 
 pub fn run(input: &[u8]) {

@@ -9,6 +9,7 @@ mod hop;
 mod namespace;
 mod process;
 mod service;
+mod taps;
 mod topology;
 
 pub use daemon::{Daemon, Datapath};
@@ -18,6 +19,7 @@ pub use namespace::{Namespace, is_privileged};
 pub use nix::sys::signal::Signal;
 pub use process::{Process, output, pin_thread};
 pub use service::Echo;
+pub use taps::Taps;
 pub use topology::{CLIENT, CLIENT_V6, INTERFACE, Lab, Offloads, PORT, SERVER, SERVER_V6};
 
 use anyhow::{Result, bail};

@@ -64,6 +64,8 @@ impl Namespace {
             command.args(["taskset", "-c", &cpu.to_string()]);
         }
         let path = std::env::var("PATH").unwrap_or_default();
+        // No test pins anything in this host's BPF file system.
+        command.env("LIBXDP_BPFFS", "/nonexistent");
         command.env("PATH", format!("{path}:/usr/sbin:/sbin")).arg(program);
         command
     }

@@ -1,6 +1,6 @@
 //! The networks that the lab can build.
 
-use crate::{Hop, Namespace, wait_for};
+use crate::{Hop, Namespace, Taps, wait_for};
 use anyhow::Result;
 use std::fs::Permissions;
 use std::net::{Ipv4Addr, Ipv6Addr};
@@ -83,13 +83,24 @@ impl Lab {
         let lab = Self::with(Namespace::new()?, Namespace::new()?)?;
         let offloads = if offloads == Offloads::Wire { WIRE } else { "" };
         cable([(&lab.client, INTERFACE), (&lab.server, INTERFACE)], queues, offloads)?;
-        for (namespace, subnet, host) in [(&lab.client, 78, 2), (&lab.server, 77, 1)] {
+        lab.address_one_link().map(|()| lab)
+    }
+
+    /// As [`Self::direct`], on two taps with this many queues each.
+    pub fn tapped(queues: usize) -> Result<(Self, Taps)> {
+        let lab = Self::with(Namespace::new()?, Namespace::new()?)?;
+        let taps = Taps::start([&lab.client, &lab.server], queues)?;
+        lab.address_one_link().map(|()| (lab, taps))
+    }
+
+    fn address_one_link(&self) -> Result<()> {
+        for (namespace, subnet, host) in [(&self.client, 78, 2), (&self.server, 77, 1)] {
             assign(namespace, INTERFACE, subnet, host)?;
             namespace.run(&format!(
                 "ip route add 10.0.0.0/8 dev {INTERFACE}; ip route add fd00::/8 dev {INTERFACE}"
             ))?;
         }
-        Ok(lab)
+        Ok(())
     }
 
     /// client ═ router ─ hop ─ server. The client's second link, `lab1`, is 10.79.0.2. The router is
@@ -132,7 +143,7 @@ impl Lab {
         })
     }
 
-    /// Moves each link's receive work, XDP included, to a thread on its own side's CPU. Otherwise
+    /// Moves each link's receive work, XDP included, to threads on its own side's CPU. Otherwise
     /// veth charges it to the sender. Attaching a program undoes this.
     pub fn thread_receive_work(&self) -> Result<()> {
         for namespace in [&self.client, &self.server] {
@@ -148,12 +159,17 @@ impl Lab {
                 .filter(|path| !before.contains(path))
                 .filter_map(|path| path.split('/').nth(2))
                 .collect();
-            let (&[thread], Some(cpu)) = (&new[..], namespace.cpu) else {
+            let queues = namespace.run(&format!(
+                "ethtool -l {INTERFACE} | awk '/^RX:/ {{ n = $2 }} END {{ print n }}'"
+            ))?;
+            let Some(cpu) = namespace.cpu.filter(|_| queues.trim().parse() == Ok(new.len())) else {
                 anyhow::bail!(
-                    "cannot tell which NAPI thread is this lab's; is another lab starting?"
+                    "cannot tell which NAPI threads are this lab's; is another lab starting?"
                 );
             };
-            namespace.run(&format!("taskset -pc {cpu} {thread}"))?;
+            for thread in new {
+                namespace.run(&format!("taskset -pc {cpu} {thread}"))?;
+            }
         }
         Ok(())
     }

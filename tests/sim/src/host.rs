@@ -3,7 +3,7 @@
 use crate::Packet;
 use crate::tokens::TokenGate;
 use minimalt_proto::wire::boxing::Version;
-use minimalt_proto::wire::header::{FirstFields, GateKey, Header, Kind, TunnelId};
+use minimalt_proto::wire::header::{FirstFields, GateKey, Header, Kind};
 use minimalt_proto::wire::puzzle::Solution;
 use minimalt_proto::wire::record::Record;
 use minimalt_proto::wire::token::{Slot, Token, TokenKeys};
@@ -84,10 +84,6 @@ impl Platform for Shared {
 
     fn release(&mut self, key: GateKey) {
         assert!(self.0.borrow_mut().ids.remove(&key).is_some(), "an unclaimed ID was released");
-    }
-
-    fn other_owner(&self, _: TunnelId) -> Option<usize> {
-        None
     }
 
     fn token_keys(&self) -> Option<TokenKeys> {

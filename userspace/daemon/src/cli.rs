@@ -88,6 +88,9 @@ enum Command {
         #[arg(long, value_name = "FILE")]
         config: Option<PathBuf>,
     },
+    /// Attach the gate for the daemon that starts this
+    #[command(name = minimalt_datapath::HELPER_COMMAND, hide = true)]
+    Helper { interfaces: Vec<String> },
     #[command(flatten)]
     Api(ApiCommand),
 }
@@ -175,6 +178,7 @@ impl Cli {
     pub fn run(self) -> Result<()> {
         let command = match self.command {
             Command::Admin(command) => return command.run(self.socket),
+            Command::Helper { interfaces } => return crate::control::run_helper(&interfaces),
             Command::Daemon { config } => crate::control::run(config, self.socket).left_future(),
             Command::Api(command) => command
                 .run(self.socket.map_or_else(Client::from_environment, Client::new))

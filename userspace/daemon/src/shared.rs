@@ -6,9 +6,11 @@ use crate::known::{Known, KnownNames};
 use crate::request::{Connect, Mode, Order};
 use crate::roles::Directory;
 use crate::services::Offers;
+use crate::worker::Migration;
 use arc_swap::{ArcSwap, ArcSwapOption};
+use foldhash::HashMap;
 use minimalt_client::{Code, Refusal};
-use minimalt_datapath::{NextHop, PortCounters, Steering};
+use minimalt_datapath::{Arrival, NextHop, PortCounters, Steering};
 use minimalt_directory::{Answer, Question};
 use minimalt_proto::wire::puzzle::Solution;
 use minimalt_proto::{
@@ -17,15 +19,19 @@ use minimalt_proto::{
 };
 use minimalt_sodium::SigningKey;
 use socket2::Socket;
-use std::sync::Arc;
 use std::sync::mpsc::{SyncSender, TrySendError};
+use std::sync::{Arc, PoisonError, RwLock};
 use tokio::sync::{OwnedSemaphorePermit, mpsc, oneshot};
+
+const MAX_HOMES: usize = 65_536;
 
 pub struct Shared {
     pub policy: ArcSwap<Policy>,
     pub names: KnownNames,
     pub directory: Directory,
     pub offers: Offers,
+    /// The workers that shared tunnels have moved to.
+    pub homes: RwLock<HashMap<Arc<Target>, usize>>,
     pub host_keys: ArcSwapOption<HostKeys>,
     pub steering: Arc<Steering>,
     pub mailboxes: Vec<Mailbox>,
@@ -36,7 +42,18 @@ pub struct Shared {
 impl Shared {
     /// All connections to one server share a tunnel, so they go to one worker.
     pub fn mailbox_for(&self, target: &Target) -> usize {
-        usize::from(target.identity.0[0]) % self.mailboxes.len()
+        let moved_to =
+            self.homes.read().unwrap_or_else(PoisonError::into_inner).get(target).copied();
+        moved_to.unwrap_or(usize::from(target.identity.0[0]) % self.mailboxes.len())
+    }
+
+    pub fn set_home(&self, target: Arc<Target>, worker: usize) {
+        let mut homes = self.homes.write().unwrap_or_else(PoisonError::into_inner);
+        // A server whose home is forgotten gets a second tunnel, and the first goes idle.
+        if homes.len() >= MAX_HOMES {
+            homes.clear();
+        }
+        homes.insert(target, worker);
     }
 }
 
@@ -158,10 +175,13 @@ pub enum Mail {
     Withdrawn(ConnectionKey),
     Lookup(Arc<Target>, oneshot::Sender<Result<Box<Found>, Failure>>),
     Inquiry(Box<Inquiry>),
+    Migration(Box<Migration>),
+    /// One that reached another worker while its tunnel was opening or moving.
+    Packet(Arrival, Box<[u8]>),
     Solved(PuzzleJob, Option<Solution>),
     NextHop(Path, Option<NextHop>),
     NetworkChanged,
-    NeighboursChanged,
+    NextHopsChanged,
     KeysRotated,
     Rekey(oneshot::Sender<usize>),
     Report {

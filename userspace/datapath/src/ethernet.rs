@@ -1,5 +1,6 @@
 //! The headers around a packet in an AF_XDP frame.
 
+use crate::gate::Mark;
 use etherparse::{EtherType, Ethernet2Header, IpNumber, Ipv4Header, Ipv6Header, UdpHeader};
 use minimalt_proto::Path;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6};
@@ -7,15 +8,19 @@ use std::ops::Range;
 
 const HOP_LIMIT: u8 = 64;
 const IP: usize = Ethernet2Header::LEN;
+pub(crate) const VLAN_TAG: usize = 4;
+pub(crate) const MAX_HEADERS: usize = IP + Ipv6Header::LEN + UdpHeader::LEN;
 
-/// How to reach an address through the gate's interface.
+/// How the kernel would send along a path.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct NextHop {
+    pub interface: u32,
     pub source_mac: [u8; 6],
     pub destination_mac: [u8; 6],
     pub mtu: usize,
-    /// The link has a qdisc that neither shapes nor delays, so a packet gains nothing by skipping it.
-    pub unshaped: bool,
+    /// No qdisc shapes the link and no rule routes by firewall mark, so a packet that skips the
+    /// kernel goes the same way at the same pace.
+    pub is_plain: bool,
 }
 
 impl NextHop {
@@ -30,6 +35,7 @@ pub(crate) fn headers_len(ipv6: bool) -> usize {
 
 pub(crate) struct Steered {
     pub owner: u8,
+    pub mark: Mark,
     pub path: Path,
     pub payload: Range<usize>,
 }
@@ -37,7 +43,10 @@ pub(crate) struct Steered {
 /// Reads a frame that the gate has checked and marked. Checksums are not verified: veth leaves them
 /// unfinished, and the authenticator is stronger.
 pub(crate) fn read(frame: &[u8], interface: u32) -> Option<Steered> {
-    let bytes = |at: usize| frame.get(at..);
+    let (owner, mark) = (*frame.first()?, Mark::from_byte(*frame.get(1)?)?);
+    let is_tagged = frame.get(IP - 2..IP)? == EtherType::VLAN_TAGGED_FRAME.0.to_be_bytes();
+    let tag = if is_tagged { VLAN_TAG } else { 0 };
+    let bytes = |at: usize| frame.get(tag + at..);
     let number = |at| Some(u16::from_be_bytes(*bytes(at)?.first_chunk()?));
     let ipv6 = number(IP - 2)? == EtherType::IPV6.0;
     let start = headers_len(ipv6);
@@ -54,13 +63,18 @@ pub(crate) fn read(frame: &[u8], interface: u32) -> Option<Steered> {
         let address = |at| Some(IpAddr::from(Ipv4Addr::from(*bytes(at)?.first_chunk::<4>()?)));
         Path { local: address(IP + 16)?, remote: SocketAddr::new(address(IP + 12)?, port) }
     };
-    let payload = start..start + udp_len.checked_sub(UdpHeader::LEN)?;
-    (payload.end <= frame.len()).then_some(Steered { owner: frame[0], path, payload })
+    let payload = tag + start..tag + start + udp_len.checked_sub(UdpHeader::LEN)?;
+    (payload.end <= frame.len()).then_some(Steered { owner, mark, path, payload })
 }
 
-/// Writes the headers, with whole checksums, before a payload that is already in place.
-pub(crate) fn write(frame: &mut [u8], hop: &NextHop, path: Path, source_port: u16) -> Option<()> {
-    let (headers, payload) = frame.split_at_mut_checked(headers_len(path.remote.is_ipv6()))?;
+/// Writes the headers for a payload, with whole checksums. They are [`headers_len`] long.
+pub(crate) fn write(
+    headers: &mut [u8],
+    payload: &[u8],
+    hop: &NextHop,
+    path: Path,
+    source_port: u16,
+) -> Option<()> {
     let (udp_len, port) = ((UdpHeader::LEN + payload.len()) as u16, path.remote.port());
     let (ethernet, rest) = headers.split_at_mut(IP);
     let (ip, udp) = rest.split_at_mut(rest.len() - UdpHeader::LEN);

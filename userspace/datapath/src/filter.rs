@@ -1,42 +1,31 @@
 //! `mlt_filter`: a count of the IDs that hash to each cell. It is small enough to stay in a CPU's
 //! cache, so most unknown IDs are dropped without a look at the tunnel map, which is not.
 
-use nix::sys::mman::{MapFlags, ProtFlags, mmap, munmap};
-use std::ffi::c_void;
+use crate::mapping::Mapping;
 use std::io;
-use std::num::NonZeroUsize;
 use std::os::fd::BorrowedFd;
-use std::ptr::NonNull;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
 const CELL_BITS: u32 = 20;
 const CELLS_PER_WORD: u64 = 16;
 /// The word after these holds the hash's secret multiplier.
 const WORDS: usize = (1 << CELL_BITS) / CELLS_PER_WORD as usize;
-const LEN: NonZeroUsize = NonZeroUsize::new(8 * (WORDS + 1)).unwrap();
 /// A cell that has been this full has lost count, and lets everything through from then on.
 const FULL: u64 = 15;
 
-pub(crate) struct Filter(NonNull<c_void>);
-
-// SAFETY: the mapping belongs to this value, and is reached only through atomics.
-unsafe impl Send for Filter {}
+pub(crate) struct Filter(Mapping);
 
 impl Filter {
     /// `map` must be `mlt_filter`. All who map it share one multiplier.
     pub fn map(map: BorrowedFd) -> io::Result<Self> {
-        let access = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
-        // SAFETY: the kernel chooses the address, and refuses a length beyond the map's pages.
-        let filter = Self(unsafe { mmap(None, LEN, access, MapFlags::MAP_SHARED, map, 0) }?);
+        let filter = Self(Mapping::of(map, 0, 8 * (WORDS + 1))?);
         let multiplier = u64::from_ne_bytes(minimalt_sodium::random()) | 1;
         let _ = filter.words()[WORDS].compare_exchange(0, multiplier, SeqCst, SeqCst);
         Ok(filter)
     }
 
     fn words(&self) -> &[AtomicU64] {
-        // SAFETY: the mapping is page-aligned, this long, and lives as long as `self`. The gate
-        // only reads it.
-        unsafe { std::slice::from_raw_parts(self.0.as_ptr().cast(), WORDS + 1) }
+        self.0.words()
     }
 
     fn change(&self, key: u64, by: i64) {
@@ -58,20 +47,13 @@ impl Filter {
     }
 }
 
-impl Drop for Filter {
-    fn drop(&mut self) {
-        // SAFETY: it is the mapping that `map` made, and nothing borrows it any longer.
-        let _ = unsafe { munmap(self.0, LEN.get()) };
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
 
     #[test]
     fn every_key_that_is_held_passes_whatever_came_and_went() {
-        let filter = crate::Program::load(1, 1).unwrap().filter().unwrap();
+        let filter = crate::Program::load(1, 0).unwrap().filter().unwrap();
         let counts =
             || filter.words()[..WORDS].iter().map(|word| word.load(SeqCst)).collect::<Vec<_>>();
         (0..1000).for_each(|key| filter.add(key));

@@ -2,12 +2,14 @@
 //! share it, without a lock.
 
 use crate::maps::{
-    Counter, GateStats, Peer, PuzzleMode, SAMPLES, SOLUTION_BUCKETS, SOLUTION_WAYS, SampleValue,
-    Secrets, Settings, TunnelValue,
+    Counter, GateStats, Peer, PuzzleMode, SAMPLES, SampleValue, Secrets, Settings, TunnelValue,
 };
+use crate::solutions::{self, Solutions};
 use arc_swap::ArcSwap;
 use foldhash::HashSet;
-use minimalt_proto::wire::header::{FirstFields, GateKey, Header, Kind, KnockKey, PUZZLE_PACKET};
+use minimalt_proto::wire::header::{
+    FirstFields, GateKey, Header, Kind, KnockKey, PUZZLE_PACKET, TunnelId,
+};
 use minimalt_proto::wire::puzzle::{Solution, address_bytes};
 use minimalt_proto::wire::token::{Token, WINDOW_WORDS};
 use minimalt_proto::{Budget, Time};
@@ -17,17 +19,36 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-const SOLUTION_LIFETIME_MS: u32 = 4000;
 const CLOCK_SKEW_MS: u32 = 100;
-const SOLUTION_USES: u64 = 3;
 const PUZZLE_HOLD: Duration = Duration::from_secs(2);
+/// Every worker reads that time, so it is written only when it moves by this much.
+const PUZZLE_HOLD_STEP: Duration = Duration::from_millis(50);
 const SAMPLE_EVERY: u64 = 64;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Decision {
     Drop,
-    Steer { worker: u8 },
+    Steer { worker: u8, mark: Mark },
     Reply([u8; PUZZLE_PACKET]),
+}
+
+/// Why a gate let a packet in. `bpf/deliver.h` has the same list.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Mark {
+    /// Its ID has an owner.
+    Known,
+    /// It may cost a key agreement. Its worker is only a suggestion.
+    First,
+    /// It is from the rest of a solved first flight, and may not cost one.
+    Follower,
+    /// It is to be answered with a puzzle, which the device cannot send.
+    Puzzle,
+}
+
+impl Mark {
+    pub fn from_byte(byte: u8) -> Option<Self> {
+        [Self::Known, Self::First, Self::Follower, Self::Puzzle].get(usize::from(byte)).copied()
+    }
 }
 
 #[derive(Clone)]
@@ -47,8 +68,14 @@ impl Rules {
         };
         self.settings.puzzle_mode != PuzzleMode::Never
             && milliseconds(now).wrapping_add(CLOCK_SKEW_MS).wrapping_sub(*time)
-                <= SOLUTION_LIFETIME_MS + CLOCK_SKEW_MS
+                <= solutions::LIFETIME_MS + CLOCK_SKEW_MS
             && minimalt_sodium::equal(&expected().secret, secret)
+    }
+
+    fn pose(&self, now: Time, source: SocketAddr, id: TunnelId) -> [u8; PUZZLE_PACKET] {
+        let (time, bits) = (milliseconds(now), self.settings.puzzle_bits);
+        let solution = Solution::for_sender(self.secrets.puzzle_key(time), id, source, bits, time);
+        solution.puzzle().to_packet(id)
     }
 
     fn blocks(&self, source: SocketAddr) -> bool {
@@ -70,7 +97,7 @@ impl From<TunnelValue> for Route {
 
 impl Route {
     fn steer(&self, settings: &Settings, now: Time, source: SocketAddr) -> (Counter, Decision) {
-        let steer = Decision::Steer { worker: self.value.worker };
+        let steer = Decision::Steer { worker: self.value.worker, mark: Mark::Known };
         if self.value.trusts(source) {
             (Counter::Steered, steer)
         } else if take(&settings.stray_budget, &self.stray_repaid, now) {
@@ -96,7 +123,7 @@ pub struct Gate {
     first_repaid: AtomicU64,
     solved_repaid: AtomicU64,
     puzzles_until: AtomicU64,
-    solutions: Box<[[AtomicU64; SOLUTION_WAYS]]>,
+    solutions: Solutions,
     stats: Box<[WorkerStats]>,
     /// Workers only try this lock, and skip the sample if it is held.
     pub(crate) samples: Mutex<[SampleValue; SAMPLES as usize]>,
@@ -119,7 +146,7 @@ fn take(budget: &Budget, repaid: &AtomicU64, now: Time) -> bool {
 }
 
 impl Gate {
-    pub(crate) fn new(settings: Settings, secrets: Secrets) -> Self {
+    pub(crate) fn new(settings: Settings, secrets: Secrets, solutions: Solutions) -> Self {
         Self {
             stats: (0..settings.workers).map(|_| WorkerStats::default()).collect(),
             rules: ArcSwap::from_pointee(Rules { settings, secrets, blocked: Arc::default() }),
@@ -128,7 +155,7 @@ impl Gate {
             first_repaid: AtomicU64::new(0),
             solved_repaid: AtomicU64::new(0),
             puzzles_until: AtomicU64::new(0),
-            solutions: (0..SOLUTION_BUCKETS).map(|_| Default::default()).collect(),
+            solutions,
             samples: Mutex::new([SampleValue { source: [0; 16], time_ns: 0 }; SAMPLES as usize]),
         }
     }
@@ -142,6 +169,16 @@ impl Gate {
 
     pub(crate) fn puzzles_until(&self) -> Time {
         Time::from_nanos(self.puzzles_until.load(Relaxed))
+    }
+
+    /// The worker that has the packet's ID now. `None` for a token too.
+    pub(crate) fn owner_of(&self, packet: &[u8]) -> Option<u8> {
+        self.tunnels.pin().get(&Header::parse(packet)?.gate_key()).map(|route| route.value.worker)
+    }
+
+    /// The puzzle for a first packet that has knocked.
+    pub(crate) fn pose(&self, now: Time, source: SocketAddr, id: TunnelId) -> [u8; PUZZLE_PACKET] {
+        self.rules.load().pose(now, source, id)
     }
 
     /// `reader` is the worker that calls, and the only one to touch its counters.
@@ -228,58 +265,50 @@ impl Gate {
 
     fn new_tunnel(
         &self,
-        Rules { settings, secrets, .. }: &Rules,
+        rules: &Rules,
         now: Time,
         source: SocketAddr,
         header: &Header,
         solution: Option<Solution>,
     ) -> (Counter, Decision) {
-        let (now_ms, mode) = (milliseconds(now), settings.puzzle_mode);
-        let admitted = if solution.is_some_and(|solution| self.spend(&solution, now_ms)) {
-            if !take(&settings.solved_budget, &self.solved_repaid, now) {
+        let Rules { settings, secrets, .. } = rules;
+        let spend = |more| self.solutions.spend(solution.as_ref()?, milliseconds(now), more);
+        let (counter, mark) = match spend(1) {
+            Some(uses) if uses > solutions::AGREEMENTS => {
+                (Counter::AdmittedFollower, Mark::Follower)
+            }
+            Some(_) if take(&settings.solved_budget, &self.solved_repaid, now) => {
+                (Counter::PuzzlesSolved, Mark::First)
+            }
+            Some(_) => {
+                // Or its followers would come in outside any budget.
+                spend(solutions::PACKETS);
                 return (Counter::DroppedBudget, Decision::Drop);
             }
-            Counter::PuzzlesSolved
-        } else {
-            let within_budget = take(&settings.first_budget, &self.first_repaid, now);
-            if mode == PuzzleMode::Never && !within_budget {
-                return (Counter::DroppedBudget, Decision::Drop);
-            }
-            if !within_budget {
-                self.puzzles_until.store((now + PUZZLE_HOLD).as_nanos(), Relaxed);
-            }
-            if mode == PuzzleMode::Always
-                || (mode == PuzzleMode::Auto && now < self.puzzles_until())
-            {
-                let secret = Solution::for_sender(
-                    secrets.puzzle_key(now_ms),
-                    header.id,
-                    source,
-                    settings.puzzle_bits,
-                    now_ms,
-                );
-                let reply = secret.puzzle().to_packet(header.id);
-                return (Counter::PuzzlesPosed, Decision::Reply(reply));
-            }
-            Counter::AdmittedFirst
+            None => match self.judge_unsolved(settings, now) {
+                Counter::AdmittedFirst => (Counter::AdmittedFirst, Mark::First),
+                posed @ Counter::PuzzlesPosed => {
+                    return (posed, Decision::Reply(rules.pose(now, source, header.id)));
+                }
+                dropped => return (dropped, Decision::Drop),
+            },
         };
-        (admitted, Decision::Steer { worker: secrets.first_owner(header.id, settings.workers) })
+        let worker = secrets.first_owner(header.id, settings.workers);
+        (counter, Decision::Steer { worker, mark })
     }
 
-    /// Counts a use of a verified solution. It is bound to a source, which always reaches the same
-    /// socket, so no two workers spend it at once.
-    fn spend(&self, solution: &Solution, now_ms: u32) -> bool {
-        let high = (u128::from_le_bytes(solution.secret) >> 64) as u64;
-        let bucket = &self.solutions[high as usize % SOLUTION_BUCKETS];
-        let unused = u64::from(solution.time) << 32 | high >> 32 & !3;
-        if let Some(way) = bucket.iter().find(|way| way.load(Relaxed) & !3 == unused) {
-            let spend = |held: u64| (held & 3 < SOLUTION_USES).then_some(held + 1);
-            return way.fetch_update(Relaxed, Relaxed, spend).is_ok();
+    fn judge_unsolved(&self, settings: &Settings, now: Time) -> Counter {
+        let within_budget = take(&settings.first_budget, &self.first_repaid, now);
+        if !within_budget && settings.puzzle_mode == PuzzleMode::Never {
+            return Counter::DroppedBudget;
         }
-        let occupy = |held: u64| {
-            let age = now_ms.wrapping_sub((held >> 32) as u32).cast_signed().unsigned_abs();
-            (held == 0 || age > SOLUTION_LIFETIME_MS).then_some(unused + 1)
-        };
-        bucket.iter().any(|way| way.fetch_update(Relaxed, Relaxed, occupy).is_ok())
+        if !within_budget && self.puzzles_until() + PUZZLE_HOLD_STEP < now + PUZZLE_HOLD {
+            self.puzzles_until.store((now + PUZZLE_HOLD).as_nanos(), Relaxed);
+        }
+        match settings.puzzle_mode {
+            PuzzleMode::Always => Counter::PuzzlesPosed,
+            PuzzleMode::Auto if now < self.puzzles_until() => Counter::PuzzlesPosed,
+            _ => Counter::AdmittedFirst,
+        }
     }
 }

@@ -1,6 +1,7 @@
 //! The structs of `bpf/maps.h`. The Rust gate uses the same ones.
 
 use minimalt_proto::Budget;
+use minimalt_proto::limits::MAX_JUMBO_PACKET;
 use minimalt_proto::wire::header::{KnockKey, TunnelId};
 use minimalt_proto::wire::puzzle::address_bytes;
 use minimalt_proto::wire::token::{TokenKey, TokenKeys};
@@ -8,8 +9,9 @@ use minimalt_sodium::{random, siphash64};
 use std::net::{IpAddr, SocketAddr};
 
 pub const MAX_ADDRESSES: usize = 16;
-pub const SOLUTION_BUCKETS: usize = 32_768;
-pub const SOLUTION_WAYS: usize = 8;
+pub const MAX_DEVICES: u16 = 32;
+pub const MAX_QUEUES: u32 = 256;
+const VLAN_IDS: usize = 4096;
 pub const SAMPLES: u32 = 256;
 const PUZZLE_KEY_PERIOD_BITS: u32 = 16;
 
@@ -38,6 +40,11 @@ pub struct Settings {
     pub stray_budget: Budget,
     /// Without it, a token is an unknown kind.
     pub one_time_ids: bool,
+    /// For each CPU and device: first packets that the XDP gate hands up for the daemon to pose
+    /// their puzzles.
+    pub hand_up_budget: Budget,
+    /// The longest packet that every AF_XDP socket takes.
+    pub max_packet: usize,
 }
 
 impl Settings {
@@ -55,6 +62,8 @@ impl Settings {
             solved_budget: budget,
             stray_budget: Budget::per_second(200, 64),
             one_time_ids: false,
+            hand_up_budget: Budget::per_second(50_000, 256),
+            max_packet: MAX_JUMBO_PACKET,
         }
     }
 
@@ -73,6 +82,7 @@ impl Settings {
             budgets: budgets.map(|budget| [budget.cost_nanos, budget.burst_nanos]),
             addresses,
             one_time_ids: self.one_time_ids.into(),
+            hand_up_budget: [self.hand_up_budget.cost_nanos, self.hand_up_budget.burst_nanos],
         }
     }
 }
@@ -90,6 +100,64 @@ pub(crate) struct ConfigValue {
     budgets: [[u64; 2]; 3],
     addresses: [[u8; 16]; MAX_ADDRESSES],
     one_time_ids: u64,
+    hand_up_budget: [u64; 2],
+}
+
+/// What the XDP gate knows of a device.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct DeviceSettings {
+    /// The longest UDP payload that its sockets take.
+    pub max_packet: u16,
+    pub takes_multi_buffer: bool,
+    pub hands_up_puzzles: bool,
+    /// Frames with any other tag are left to the kernel.
+    pub vlans: Vec<u16>,
+}
+
+impl Default for DeviceSettings {
+    fn default() -> Self {
+        let max_packet = minimalt_proto::limits::MAX_PACKET as u16;
+        Self { max_packet, takes_multi_buffer: false, hands_up_puzzles: false, vlans: Vec::new() }
+    }
+}
+
+impl DeviceSettings {
+    pub(crate) fn to_map(&self, slot: u16) -> DeviceValue {
+        let mut vlans = [0; VLAN_IDS / 64];
+        for id in self.vlans.iter().map(|id| usize::from(*id) % VLAN_IDS) {
+            vlans[id / 64] |= 1 << (id % 64);
+        }
+        let flags = [self.takes_multi_buffer, self.hands_up_puzzles, !self.vlans.is_empty(), false];
+        DeviceValue { slot, max_packet: self.max_packet, flags: flags.map(u8::from), vlans }
+    }
+}
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub(crate) struct DeviceValue {
+    slot: u16,
+    max_packet: u16,
+    flags: [u8; 4],
+    vlans: [u64; VLAN_IDS / 64],
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Delivery {
+    pub redirected: u64,
+    /// One more than the highest queue that had a packet of ours and no socket.
+    pub queues_wanted: u64,
+    hand_up_repaid_ns: u64,
+}
+
+impl Delivery {
+    pub fn merge(self, other: &Self) -> Self {
+        Self {
+            redirected: self.redirected + other.redirected,
+            queues_wanted: self.queues_wanted.max(other.queues_wanted),
+            ..self
+        }
+    }
 }
 
 /// The gate's own keys. None of them opens any traffic.
@@ -210,6 +278,9 @@ gate_counters! {
     DroppedTokenForged "dropped_token_forged",
     DroppedTokenSpent "dropped_token_spent",
     SolutionsRefused "solutions_refused",
+    AdmittedFollower "admitted_follower",
+    PassedNoSocket "passed_no_socket",
+    DroppedPuzzleBudget "dropped_puzzle_budget",
 }
 
 #[repr(C)]
@@ -243,4 +314,4 @@ macro_rules! plain_data {
     )*};
 }
 
-plain_data!(ConfigValue, Secrets, TunnelValue, SampleValue, GateStats);
+plain_data!(ConfigValue, DeviceValue, Delivery, Secrets, TunnelValue, SampleValue, GateStats);

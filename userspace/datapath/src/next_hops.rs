@@ -4,7 +4,6 @@ use crate::NextHop;
 use foldhash::HashMap;
 use minimalt_proto::{Path, Time};
 use std::hash::BuildHasher;
-use std::net::IpAddr;
 use std::time::Duration;
 
 /// AF_XDP sends refresh no neighbour entry, so now and then the kernel gets a packet that does.
@@ -13,31 +12,24 @@ const MAX_HELD: usize = 65_536;
 /// Lookups that one worker may have outstanding.
 const MAX_UNRESOLVED: usize = 64;
 /// A lookup costs what about this many sends by AF_XDP save.
-const BUSY_SENDS: u32 = 64;
+const BUSY_SENDS: usize = 64;
 const BUSY_PERIOD: Duration = Duration::from_secs(1);
 const TALLIES: usize = 256;
-
-/// The local and the remote address.
-type Ends = (IpAddr, IpAddr);
 
 #[derive(Clone, Copy, Default)]
 struct Tally {
     hash: u32,
-    sends: u32,
+    sends: usize,
     until: Time,
 }
 
 pub(crate) struct NextHops {
-    /// With the time to ask again.
-    held: HashMap<Ends, (Option<NextHop>, Time)>,
+    /// With the time to ask again. Rules may route by port, so the key is the whole path.
+    held: HashMap<Path, (Option<NextHop>, Time)>,
     /// Peers that share a place push each other out, so a crowd of quiet ones causes no lookups.
     tallies: Box<[Tally; TALLIES]>,
     unresolved: Vec<Path>,
     resolving: usize,
-}
-
-fn ends(path: Path) -> Ends {
-    (path.local, path.remote.ip())
 }
 
 impl NextHops {
@@ -47,7 +39,7 @@ impl NextHops {
     }
 
     fn fresh(&self, now: Time, path: Path) -> Option<Option<NextHop>> {
-        self.held.get(&ends(path)).filter(|(_, until)| now < *until).map(|(hop, _)| *hop)
+        self.held.get(&path).filter(|(_, until)| now < *until).map(|(hop, _)| *hop)
     }
 
     /// Starts a lookup if the answer is not known.
@@ -58,18 +50,19 @@ impl NextHops {
         })
     }
 
-    /// Starts a lookup only for a path that is asked about often.
-    pub fn get_if_busy(&mut self, now: Time, path: Path) -> Option<NextHop> {
+    /// Starts a lookup only for a path that carries many packets.
+    pub fn get_if_busy(&mut self, now: Time, path: Path, packets: usize) -> Option<NextHop> {
         if let Some(hop) = self.fresh(now, path) {
             return hop;
         }
-        let hash = self.held.hasher().hash_one(ends(path));
+        let hash = self.held.hasher().hash_one(path);
         let (tally, hash) = (&mut self.tallies[hash as usize % TALLIES], (hash >> 32) as u32);
         if tally.hash != hash || now >= tally.until {
             *tally = Tally { hash, sends: 0, until: now + BUSY_PERIOD };
         }
-        tally.sends = (tally.sends + 1) % BUSY_SENDS;
-        if tally.sends == 0 {
+        tally.sends += packets;
+        if tally.sends >= BUSY_SENDS {
+            tally.sends = 0;
             self.look_up(now, path);
         }
         None
@@ -82,7 +75,7 @@ impl NextHops {
         if self.held.len() >= MAX_HELD {
             self.forget();
         }
-        self.held.insert(ends(path), (None, now + LIFETIME));
+        self.held.insert(path, (None, now + LIFETIME));
         self.unresolved.push(path);
         self.resolving += 1;
     }
@@ -93,7 +86,7 @@ impl NextHops {
 
     pub fn on_resolved(&mut self, now: Time, path: Path, hop: Option<NextHop>) {
         self.resolving -= 1;
-        self.held.insert(ends(path), (hop, now + LIFETIME));
+        self.held.insert(path, (hop, now + LIFETIME));
     }
 
     pub fn forget(&mut self) {
@@ -115,19 +108,20 @@ mod tests {
         let (mut hops, mut now) = (NextHops::new(), Time::ZERO);
         for peer in (0..100_000).chain([7; 1000]) {
             now = now + Duration::from_millis(if peer == 7 { 50 } else { 0 });
-            hops.get_if_busy(now, to(peer));
+            hops.get_if_busy(now, to(peer), 1);
         }
         assert_eq!(hops.next_unresolved(), None);
 
-        (0..1000).for_each(|_| assert_eq!(hops.get_if_busy(now, to(7)), None));
+        (0..1000).for_each(|_| assert_eq!(hops.get_if_busy(now, to(7), 1), None));
         assert_eq!([hops.next_unresolved(), hops.next_unresolved()], [Some(to(7)), None]);
         let hop = Some(NextHop {
+            interface: 2,
             source_mac: [2; 6],
             destination_mac: [4; 6],
             mtu: 1500,
-            unshaped: true,
+            is_plain: true,
         });
         hops.on_resolved(now, to(7), hop);
-        assert_eq!([now, now + LIFETIME].map(|now| hops.get_if_busy(now, to(7))), [hop, None]);
+        assert_eq!([now, now + LIFETIME].map(|now| hops.get_if_busy(now, to(7), 1)), [hop, None]);
     }
 }

@@ -1,29 +1,31 @@
-//! Loading the XDP gate, attaching it, and its maps.
+//! Loading the XDP gate, and its maps.
 
+use crate::attach::dispatcher;
 use crate::batch::TunnelMap;
-use crate::maps::{ConfigValue, GateStats, SAMPLES, SampleValue, Secrets};
+use crate::maps::{
+    ConfigValue, Delivery, DeviceSettings, DeviceValue, GateStats, MAX_QUEUES, SAMPLES,
+    SampleValue, Secrets,
+};
 use crate::steering::MAX_BLOCKED_PREFIXES;
 use crate::table::KernelMaps;
-use crate::xsk::Xsk;
+use crate::xsk::{Shape, Socket};
 use aya::maps::lpm_trie::LpmTrie;
 use aya::maps::{Array, HashMap, Map, MapData, MapError, PerCpuArray, XskMap};
-use aya::programs::{TestRun as _, TestRunOptions, Xdp};
+use aya::programs::{Extension, ProgramFd, TestRun as _, TestRunOptions, Xdp};
 use aya::{Ebpf, EbpfLoader, include_bytes_aligned};
 use minimalt_proto::Time;
 use minimalt_proto::wire::token::WINDOW_WORDS;
 use std::error::Error;
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::sync::Arc;
 use std::time::Duration;
 
 static OBJECT: &[u8] = include_bytes_aligned!(concat!(env!("OUT_DIR"), "/gate.o"));
 const NAME: &str = "mlt_gate";
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum AttachMode {
-    Native,
-    Generic,
-}
+pub(crate) const SHARED_NAME: &str = "mlt_gate_shared";
+/// Test runs arrive on the first queue of this interface.
+const LOOPBACK: u32 = 1;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum XdpAction {
@@ -50,14 +52,15 @@ pub struct Program {
     pub(crate) secrets: Array<MapData, Secrets>,
     pub(crate) blocked: LpmTrie<MapData, [u8; 16], u8>,
     sockets: XskMap<MapData>,
+    devices: HashMap<MapData, u32, DeviceValue>,
+    delivery: PerCpuArray<MapData, Delivery>,
+    solutions: MapData,
     tunnels: MapData,
     windows: MapData,
     filter: MapData,
     stats: PerCpuArray<MapData, GateStats>,
     load: Array<MapData, [u64; 3]>,
     samples: Array<MapData, SampleValue>,
-    /// Never pinned, so the program goes when this process does.
-    link: Option<OwnedFd>,
 }
 
 /// Keeps the kind of the system call's error, and the whole chain of causes as text.
@@ -69,18 +72,14 @@ pub(crate) fn flatten(error: impl Error + 'static) -> io::Error {
 }
 
 impl Program {
-    pub fn load(max_ids: u32, queues: u32) -> io::Result<Self> {
-        Self::load_with_slots(max_ids, 0, queues)
-    }
-
     /// Each tunnel that uses one-time IDs takes a slot as well as its IDs.
-    pub fn load_with_slots(max_ids: u32, max_slots: u32, queues: u32) -> io::Result<Self> {
+    pub fn load(max_ids: u32, max_slots: u32) -> io::Result<Self> {
         let mut object = EbpfLoader::new()
             .btf(None)
             .map_max_entries("mlt_tunnels", max_ids.saturating_add(max_slots))
             .map_max_entries("mlt_windows", max_slots.max(1))
             .map_max_entries("mlt_blocked", MAX_BLOCKED_PREFIXES as u32)
-            .map_max_entries("mlt_xsks", queues)
+            .extension(SHARED_NAME)
             .load(OBJECT)
             .map_err(flatten)?;
         let program = object.program_mut(NAME).expect("gate.c defines it");
@@ -89,24 +88,28 @@ impl Program {
         fn take<T: TryFrom<Map, Error = MapError>>(object: &mut Ebpf, name: &str) -> io::Result<T> {
             object.take_map(name).expect("maps.h defines it").try_into().map_err(flatten)
         }
-        let [Some(Map::HashMap(tunnels)), Some(Map::HashMap(windows)), Some(Map::Array(filter))] =
-            ["mlt_tunnels", "mlt_windows", "mlt_filter"].map(|name| object.take_map(name))
-        else {
-            unreachable!("maps.h defines them");
-        };
+        let [tunnels, windows, filter, solutions] =
+            ["mlt_tunnels", "mlt_windows", "mlt_filter", "mlt_solutions"].map(|name| match object
+                .take_map(name)
+            {
+                Some(Map::HashMap(data) | Map::Array(data)) => data,
+                _ => unreachable!("maps.h defines it"),
+            });
         Ok(Self {
             config: take(&mut object, "mlt_config")?,
             secrets: take(&mut object, "mlt_secrets")?,
             blocked: take(&mut object, "mlt_blocked")?,
             sockets: take(&mut object, "mlt_xsks")?,
+            devices: take(&mut object, "mlt_devices")?,
+            delivery: take(&mut object, "mlt_delivery")?,
             stats: take(&mut object, "mlt_stats")?,
             load: take(&mut object, "mlt_load")?,
             samples: take(&mut object, "mlt_sample")?,
             tunnels,
             windows,
             filter,
+            solutions,
             object,
-            link: None,
         })
     }
 
@@ -114,8 +117,20 @@ impl Program {
         crate::filter::Filter::map(self.filter.fd().as_fd())
     }
 
-    /// For a benchmark to call it from another program.
-    pub fn descriptor(&self) -> io::Result<aya::programs::ProgramFd> {
+    pub(crate) fn solutions(&self) -> BorrowedFd<'_> {
+        self.solutions.fd().as_fd()
+    }
+
+    /// Loads the gate again, with the same maps, as a member for dispatchers. It needs
+    /// CAP_SYS_ADMIN.
+    pub fn load_shared(&mut self) -> io::Result<ProgramFd> {
+        let program = self.object.program_mut(SHARED_NAME).expect("gate.c defines it");
+        let member: &mut Extension = program.try_into().map_err(flatten)?;
+        member.load(dispatcher::load_empty()?, dispatcher::NAME).map_err(flatten)?;
+        member.fd().map_err(flatten)?.try_clone()
+    }
+
+    pub fn descriptor(&self) -> io::Result<ProgramFd> {
         self.xdp().fd().map_err(flatten)?.try_clone()
     }
 
@@ -123,41 +138,48 @@ impl Program {
         self.object.program(NAME).and_then(|program| program.try_into().ok()).expect("it loaded")
     }
 
-    /// Makes the link itself: aya would fall back in silence to a netlink attachment, which outlives
-    /// the process and can replace another program.
-    pub fn attach(&mut self, interface: u32, mode: AttachMode) -> io::Result<()> {
-        const BPF_LINK_CREATE: libc::c_int = 28;
-        const BPF_XDP: u32 = 37;
-        let flags = match mode {
-            AttachMode::Generic => 1 << 1,
-            AttachMode::Native => 1 << 2,
-        };
-        let program = self.xdp().fd().map_err(flatten)?.as_fd().as_raw_fd();
-        let request: [u32; 4] = [program as u32, interface, BPF_XDP, flags];
-        // SAFETY: the request is the first four fields of bpf_attr's link_create, and the kernel
-        // takes the rest as zero.
-        let link = unsafe {
-            libc::syscall(libc::SYS_bpf, BPF_LINK_CREATE, &request, size_of_val(&request))
-        };
-        if link < 0 {
-            return Err(io::Error::last_os_error());
-        }
-        // SAFETY: the call returned a new descriptor that nothing else owns.
-        self.link = Some(unsafe { OwnedFd::from_raw_fd(link as i32) });
-        Ok(())
+    /// Until then, and after [`Self::forget_device`], the gate sends nothing from that device, and
+    /// redirects nothing.
+    pub(crate) fn set_device(
+        &mut self,
+        index: u32,
+        slot: u16,
+        settings: &DeviceSettings,
+    ) -> io::Result<()> {
+        self.devices.insert(index, settings.to_map(slot), 0).map_err(flatten)
+    }
+
+    pub(crate) fn forget_device(&mut self, index: u32) {
+        // It fails only if there is no entry.
+        let _ = self.devices.remove(&index);
     }
 
     /// The gate steers that queue's packets to the socket for as long as it is open.
-    pub fn bind_socket(
-        &mut self,
-        interface: u32,
-        queue: u32,
-        frames: u32,
-        zero_copy: bool,
-    ) -> io::Result<Xsk> {
-        let socket = Xsk::bind(interface, queue, frames, zero_copy)?;
-        self.sockets.set(queue, socket.as_raw_fd(), 0).map_err(flatten)?;
-        Ok(socket)
+    pub(crate) fn set_socket(&mut self, slot: u16, socket: &Socket) -> io::Result<()> {
+        let place = u32::from(slot) * MAX_QUEUES + socket.queue();
+        self.sockets.set(place, socket.as_raw_fd(), 0).map_err(flatten)
+    }
+
+    /// Over all CPUs, since [`Self::clear_delivery`].
+    pub(crate) fn delivery(&self, slot: u16) -> Delivery {
+        let by_cpu = self.delivery.get(&slot.into(), 0);
+        by_cpu
+            .map(|cpus| cpus.iter().fold(Delivery::default(), Delivery::merge))
+            .unwrap_or_default()
+    }
+
+    pub(crate) fn clear_delivery(&mut self, slot: u16) -> io::Result<()> {
+        let cpus = aya::util::nr_cpus().map_err(|(_, error)| error)?;
+        let zeroes = vec![Delivery::default(); cpus].try_into()?;
+        self.delivery.set(slot.into(), zeroes, 0).map_err(flatten)
+    }
+
+    /// Makes [`Self::test_run`] act as on a device with a socket, for as long as the result is
+    /// kept. The socket is bound to the loopback of the calling thread's namespace.
+    pub fn prepare_test_runs(&mut self, device: &DeviceSettings) -> io::Result<Arc<Socket>> {
+        let socket = Socket::bind(Socket::unbound()?, LOOPBACK, 0, Shape::SMALL)?;
+        self.set_socket(0, &socket)?;
+        self.set_device(LOOPBACK, 0, device).map(|()| socket)
     }
 
     pub(crate) fn worker_maps(&self) -> io::Result<KernelMaps> {

@@ -1,8 +1,10 @@
 //! Keeps the XDP gate and the Rust gate in step.
 
+use crate::crowding::Crowding;
 use crate::gate::{Gate, Rules, milliseconds, prefix};
 use crate::maps::{GateStats, PuzzleMode, Secrets, Settings, random_token_key};
 use crate::program::{Program, flatten};
+use crate::solutions::Solutions;
 use crate::table::TunnelTable;
 use aya::maps::lpm_trie::Key;
 use ipnet::IpNet;
@@ -19,61 +21,52 @@ use std::time::Duration;
 pub const MAX_BLOCKED_PREFIXES: usize = 65_536;
 const SAMPLE_LIFETIME: Duration = Duration::from_secs(5);
 
-struct Control {
-    program: Option<Program>,
-    /// The XDP gate's. Each gate has its own puzzle keys, so a solution cannot be spent at both.
-    secrets: Secrets,
-}
-
 /// The control plane's side of both gates. The packet path never takes its lock.
 pub struct Steering {
     gate: Gate,
-    control: Mutex<Control>,
+    program: Mutex<Option<Program>>,
     /// Slots go out in turn, so none comes round again while a token for it is live.
     pub(crate) next_slot: AtomicU32,
     /// Entries of the tunnel map, with those that the kernel has yet to be told of.
     pub(crate) ids_taken: AtomicU32,
+    pub crowding: Crowding,
 }
 
 impl Steering {
-    /// Both must have the same token keys, since a packet may meet either gate.
-    pub fn new(settings: Settings, xdp: Secrets, kernel_socket: Secrets) -> Self {
-        let control = Mutex::new(Control { program: None, secrets: xdp });
-        Self {
-            gate: Gate::new(settings, kernel_socket),
-            control,
+    /// Without a program there is only the Rust gate.
+    pub fn new(settings: Settings, secrets: Secrets, program: Option<Program>) -> io::Result<Self> {
+        let solutions = Solutions::new(program.as_ref().map(Program::solutions))?;
+        let steering = Self {
+            gate: Gate::new(settings, secrets, solutions),
+            program: Mutex::new(program),
             next_slot: AtomicU32::new(0),
             ids_taken: AtomicU32::new(0),
-        }
+            crowding: Crowding::default(),
+        };
+        steering.configure(|_| {}).map(|()| steering)
     }
 
-    fn control(&self) -> MutexGuard<'_, Control> {
-        self.control.lock().unwrap_or_else(PoisonError::into_inner)
+    fn program(&self) -> MutexGuard<'_, Option<Program>> {
+        self.program.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub fn gate(&self) -> &Gate {
         &self.gate
     }
 
-    /// Puts a loaded program under this one's settings, or with `None`, detaches and unloads it.
-    pub fn set_program(&self, program: Option<Program>) -> io::Result<()> {
-        self.control().program = program;
-        self.change(|_, _| Ok(()))
-    }
-
     pub fn with_program<T>(&self, act: impl FnOnce(&mut Program) -> T) -> Option<T> {
-        self.control().program.as_mut().map(act)
+        self.program().as_mut().map(act)
     }
 
     fn change(
         &self,
-        edit: impl FnOnce(&mut Rules, &mut Control) -> io::Result<()>,
+        edit: impl FnOnce(&mut Rules, Option<&mut Program>) -> io::Result<()>,
     ) -> io::Result<()> {
-        let control = &mut *self.control();
+        let mut program = self.program();
         let mut rules = Rules::clone(&self.gate.rules.load());
-        edit(&mut rules, control)?;
-        if let Some(program) = &mut control.program {
-            program.secrets.set(0, control.secrets, 0).map_err(flatten)?;
+        edit(&mut rules, program.as_mut())?;
+        if let Some(program) = &mut *program {
+            program.secrets.set(0, rules.secrets, 0).map_err(flatten)?;
             program
                 .config
                 .set(0, rules.settings.to_map(!rules.blocked.is_empty()), 0)
@@ -87,6 +80,14 @@ impl Steering {
         self.gate.rules.load().settings.clone()
     }
 
+    pub fn port(&self) -> u16 {
+        self.gate.rules.load().settings.port
+    }
+
+    pub fn max_packet(&self) -> usize {
+        self.gate.rules.load().settings.max_packet
+    }
+
     pub fn configure(&self, edit: impl FnOnce(&mut Settings)) -> io::Result<()> {
         self.change(|rules, _| {
             edit(&mut rules.settings);
@@ -96,9 +97,8 @@ impl Steering {
 
     /// Call it every few seconds.
     pub fn renew_puzzle_keys(&self, now: Time) -> io::Result<()> {
-        self.change(|rules, control| {
+        self.change(|rules, _| {
             rules.secrets.renew(milliseconds(now));
-            control.secrets.renew(milliseconds(now));
             Ok(())
         })
     }
@@ -106,9 +106,8 @@ impl Steering {
     /// Call it no more often than [`minimalt_proto::limits::TOKEN_KEY_PERIOD`]. Both gates have the
     /// new key before any worker can issue under it.
     pub fn rotate_token_keys(&self) -> io::Result<()> {
-        self.change(|rules, control| {
+        self.change(|rules, _| {
             rules.secrets.tokens.rotate(random_token_key());
-            control.secrets.tokens = rules.secrets.tokens;
             Ok(())
         })
     }
@@ -117,8 +116,8 @@ impl Steering {
     pub fn set_blocked(&self, network: IpNet, blocked: bool) -> io::Result<()> {
         let address = address_bytes(network.network());
         let length = network.prefix_len() + (128 - network.max_prefix_len());
-        self.change(|rules, control| {
-            if let Some(Program { blocked: trie, .. }) = &mut control.program {
+        self.change(|rules, program| {
+            if let Some(Program { blocked: trie, .. }) = program {
                 let key = Key::new(length.into(), address);
                 if blocked { trie.insert(&key, 1, 0) } else { trie.remove(&key) }
                     .map_err(flatten)?;

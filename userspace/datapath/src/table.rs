@@ -6,7 +6,7 @@ use crate::batch::TunnelMap;
 use crate::filter::Filter;
 use crate::maps::TunnelValue;
 use crate::program::WindowMap;
-use minimalt_proto::wire::header::{GateKey, TunnelId};
+use minimalt_proto::wire::header::GateKey;
 use minimalt_proto::wire::token::{Slot, TokenKeys, WINDOW_WORDS};
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -87,7 +87,7 @@ impl TunnelTable {
         true
     }
 
-    /// Only for an ID that this table has claimed.
+    /// Only for an ID that this table has claimed, or that moves here with its tunnel.
     pub fn update(&mut self, key: GateKey, peer: SocketAddr, throttled: bool) {
         let value = TunnelValue::new(peer, self.worker, throttled);
         self.steering.gate().tunnels.pin().insert(key, value.into());
@@ -164,10 +164,9 @@ impl TunnelTable {
         Slot(self.steering.next_slot.fetch_add(1, Relaxed))
     }
 
-    pub fn other_owner(&self, id: TunnelId) -> Option<usize> {
-        let rules = self.steering.gate().rules.load();
-        let owner = rules.secrets.first_owner(id, rules.settings.workers);
-        (owner != self.worker).then_some(owner.into())
+    /// The worker that has claimed an ID.
+    pub fn owner(&self, key: GateKey) -> Option<usize> {
+        self.steering.gate().tunnels.pin().get(&key).map(|route| route.value.worker.into())
     }
 }
 
@@ -185,8 +184,8 @@ mod tests {
 
     #[test]
     fn entry_that_the_kernel_refuses_holds_up_no_other_and_is_tried_again() {
-        let (program, secrets) = (Program::load(1, 1).unwrap(), Secrets::random(KnockKey([0; 16])));
-        let steering = Arc::new(Steering::new(Settings::new(false, 1, 1), secrets, secrets));
+        let (program, secrets) = (Program::load(1, 0).unwrap(), Secrets::random(KnockKey([0; 16])));
+        let steering = Arc::new(Steering::new(Settings::new(false, 1, 1), secrets, None).unwrap());
         // The kernel's map has less room than this, so it refuses as it would without memory.
         let maps = KernelMaps { capacity: 9, ..program.worker_maps().unwrap() };
         let (mut table, peer) =

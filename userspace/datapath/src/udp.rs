@@ -1,7 +1,8 @@
 //! The kernel UDP socket, batched by GSO and GRO.
 
+use foldhash::HashSet;
 use minimalt_proto::Path;
-use minimalt_proto::limits::MAX_PACKET;
+use minimalt_proto::limits::{MAX_JUMBO_PACKET, MAX_PACKET};
 use nix::sys::socket::{setsockopt, sockopt};
 use quinn_udp::{RecvMeta, Transmit, UdpSocketState};
 use socket2::{Domain, Socket, Type};
@@ -16,16 +17,28 @@ const RECEIVE_BUFFERS: usize = 16;
 const RECEIVE_BUFFER_LEN: usize = 65_536;
 /// Under the limit of one IP packet, whichever the family.
 const MAX_BATCH_BYTES: usize = 65_000;
+const MAX_UNSEGMENTED_PEERS: usize = 4096;
 
 /// Up to here, GSO saves less than the way through the kernel's stack costs.
 const SHORT_BATCH_BYTES: usize = 2 * MAX_PACKET;
 
 /// Packets for one path, all of one length but for a shorter last one.
 #[derive(Clone, Copy)]
-struct Batch {
-    path: Path,
-    segment: usize,
+pub(crate) struct Batch {
+    pub path: Path,
+    pub segment: usize,
     len: usize,
+}
+
+impl Batch {
+    pub fn packets(&self) -> usize {
+        self.len.div_ceil(self.segment)
+    }
+
+    /// GSO would not pay.
+    pub fn is_short(&self) -> bool {
+        self.len <= SHORT_BATCH_BYTES
+    }
 }
 
 /// A packet that cannot join the batch, and lies behind it.
@@ -43,9 +56,13 @@ pub(crate) struct Udp {
     batch: Option<Batch>,
     /// Kept here, since quinn-udp gives GSO up on any EINVAL, such as that for a lost address.
     max_segments: usize,
+    /// Peers to whom GSO fails, as it does through IPsec.
+    unsegmented: HashSet<IpAddr>,
     /// It has sent since its queue was last seen empty.
     may_have_queued: bool,
     pub send_errors: u64,
+    /// Those of the errors that were the firewall's.
+    pub send_refused: u64,
 }
 
 pub(crate) fn bind_socket(address: SocketAddr, shared: bool) -> io::Result<Socket> {
@@ -75,14 +92,16 @@ impl Udp {
         let state = UdpSocketState::new((&socket).into())?;
         Ok(Self {
             max_segments: state.max_gso_segments(),
+            unsegmented: HashSet::default(),
             state,
             address: socket.local_addr()?.as_socket().expect("it is an IP socket"),
             socket,
             incoming: vec![0; RECEIVE_BUFFERS * RECEIVE_BUFFER_LEN].into(),
-            outgoing: vec![0; MAX_BATCH_BYTES + MAX_PACKET].into(),
+            outgoing: vec![0; MAX_BATCH_BYTES + MAX_JUMBO_PACKET].into(),
             batch: None,
             may_have_queued: false,
             send_errors: 0,
+            send_refused: 0,
         })
     }
 
@@ -90,9 +109,9 @@ impl Udp {
         self.address
     }
 
-    /// Generic XDP runs after GRO, and could not tell small merged datagrams from one.
-    pub fn disable_merging(&self) -> io::Result<()> {
-        Ok(setsockopt(&self.socket, sockopt::UdpGroSegment, &false)?)
+    pub fn set_merging(&self, is_on: bool) {
+        // It fails only on a kernel that never merges.
+        let _ = setsockopt(&self.socket, sockopt::UdpGroSegment, &is_on);
     }
 
     /// Lends each packet of one batch to `read`. True if there may be more.
@@ -153,10 +172,12 @@ impl Udp {
         self.outgoing.copy_within(bytes, 0);
     }
 
-    /// The path, the number of packets and the longest's length, unless GSO would pay.
-    pub fn short_batch(&self) -> Option<(Path, usize, usize)> {
-        let Batch { path, segment, len } = self.batch?;
-        (len <= SHORT_BATCH_BYTES).then(|| (path, len.div_ceil(segment), segment))
+    pub fn batch(&self) -> Option<Batch> {
+        self.batch
+    }
+
+    pub fn retry_segmenting(&mut self) {
+        self.unsegmented.clear();
     }
 
     /// For the caller to send another way.
@@ -181,25 +202,31 @@ impl Udp {
         let Some(batch) = self.batch.take() else { return 0 };
         self.may_have_queued = true;
         self.send_batch(batch);
-        batch.len.div_ceil(batch.segment) as u64
+        batch.packets() as u64
     }
 
     fn send_batch(&mut self, Batch { path, segment, len }: Batch) {
         // A peer's generic XDP would take a short batch for one packet.
-        let batched = len > segment && len > MAX_PACKET;
+        let batched =
+            len > segment && len > MAX_PACKET && !self.unsegmented.contains(&path.remote.ip());
         let refusal = match batched.then(|| self.send(path, 0..len, Some(segment))) {
             Some(Ok(())) => return,
             Some(Err(error)) => error.raw_os_error(),
             None => None,
         };
-        let singly = (0..len)
-            .step_by(segment)
-            .map(|start| self.send(path, start..len.min(start + segment), None));
-        let failures = singly.filter(Result::is_err).count() as u64;
-        self.send_errors += failures;
+        let errors_before = self.send_errors;
+        for start in (0..len).step_by(segment) {
+            if let Err(error) = self.send(path, start..len.min(start + segment), None) {
+                self.send_errors += 1;
+                self.send_refused += u64::from(error.raw_os_error() == Some(libc::EPERM));
+            }
+        }
         // GSO can fail long after it passed its probe.
-        if failures == 0 && matches!(refusal, Some(libc::EIO | libc::EINVAL)) {
-            self.max_segments = 1;
+        if self.send_errors == errors_before && matches!(refusal, Some(libc::EIO | libc::EINVAL)) {
+            if self.unsegmented.len() >= MAX_UNSEGMENTED_PEERS {
+                self.unsegmented.clear();
+            }
+            self.unsegmented.insert(path.remote.ip());
         }
     }
 
@@ -241,7 +268,7 @@ mod tests {
             );
         }
         udp.flush();
-        assert!(udp.send_errors == 2 && udp.max_segments > 1);
+        assert!(udp.send_errors == 2 && udp.unsegmented.is_empty());
         // SAFETY: the option is one int. Without checksums the kernel refuses GSO with EINVAL.
         let set = unsafe {
             libc::setsockopt(
@@ -261,6 +288,6 @@ mod tests {
         }
         udp.flush();
         assert_eq!(lengths.map(|_| receiver.recv(&mut [0; 5000]).unwrap()), lengths);
-        assert_eq!(udp.max_segments, 1);
+        assert_eq!(Vec::from_iter(udp.unsegmented), [path.remote.ip()], "other peers keep GSO");
     }
 }

@@ -129,6 +129,12 @@ impl Connection {
         self.send.growth() + self.recv.growth() + datagrams
     }
 
+    /// Those that its buffers have from the pool.
+    pub fn chunks(&self) -> usize {
+        let datagrams = self.datagrams.as_ref().map_or(0, |datagrams| datagrams.chunks());
+        self.send.chunks() + self.recv.chunks() + datagrams
+    }
+
     pub fn has_datagrams_to_send(&self) -> bool {
         self.datagrams.as_ref().is_some_and(|datagrams| datagrams.has_outgoing())
     }

@@ -59,10 +59,13 @@ pub(crate) struct Context {
     pub key_serial: u64,
     pub tunnel_count: usize,
     pub draining: bool,
+    pub worker: u8,
+    /// The worker that read the packet in hand, if that is where its tunnel would best live.
+    pub reader: Option<u8>,
 }
 
 impl Context {
-    pub fn new(config: Config, platform: Box<dyn Platform>, now: Time) -> Self {
+    pub fn new(config: Config, platform: Box<dyn Platform>, now: Time, worker: u8) -> Self {
         Self {
             now,
             memory: Memory::new(config.max_memory),
@@ -79,6 +82,8 @@ impl Context {
             key_serial: 0,
             tunnel_count: 0,
             draining: false,
+            worker,
+            reader: None,
         }
     }
 

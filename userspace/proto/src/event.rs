@@ -1,6 +1,6 @@
 //! What an endpoint tells its owner.
 
-use crate::context::Owner;
+use crate::context::{Owner, TunnelKey};
 use crate::wire::boxing::Version;
 use crate::wire::header::{Role, TunnelId};
 use crate::wire::puzzle::Puzzle;
@@ -29,6 +29,14 @@ pub enum Event {
         worker: usize,
         inquiry: Box<Inquiry>,
     },
+    /// Another worker reads this tunnel's packets. It may be given to `depart`, or ignored.
+    Misplaced(Misplaced),
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct Misplaced {
+    pub(crate) tunnel: TunnelKey,
+    pub worker: u8,
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -180,6 +188,8 @@ counters! {
     datagrams_dropped,
     rekeys,
     moves,
+    /// Tunnels that came to this worker because it reads their packets.
+    tunnels_migrated,
     /// Packets sent under a one-time token.
     tokens_used,
     /// Packets sent under a tunnel's ID, with no data, because its pool was dry.

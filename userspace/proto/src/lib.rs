@@ -30,8 +30,10 @@ pub mod wire;
 pub use budget::Budget;
 pub use config::Config;
 pub use connection::{ConnectionKey, Request, SendState, Status};
-pub use endpoint::{Delivery, Endpoint, Inquiry};
-pub use event::{Counters, Event, Failure, Found, Incoming, PuzzleJob, Ticket, TunnelInfo};
+pub use endpoint::{Delivery, Endpoint, Inquiry, Ledger, Migrant};
+pub use event::{
+    Counters, Event, Failure, Found, Incoming, Misplaced, PuzzleJob, Ticket, TunnelInfo,
+};
 pub use host_keys::HostKeys;
 pub use identity::{Identity, IdentityError, ServiceName, ServiceNameError, SessionId, Target};
 pub use platform::{PacketSink, Path, Platform};

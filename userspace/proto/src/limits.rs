@@ -9,6 +9,8 @@ use std::time::Duration;
 pub const BASE_PACKET: usize = 1200;
 /// The UDP payload of a 1,500-byte IPv4 packet.
 pub const MAX_PACKET: usize = 1472;
+/// That of a 9,001-byte one. Only peers that have agreed on it exceed [`MAX_PACKET`].
+pub const MAX_JUMBO_PACKET: usize = 8973;
 /// What each direction of a connection may send before any window is granted.
 pub const INITIAL_WINDOW: u64 = 32 * 1024;
 /// The highest connection ID that a client may use before any credit is granted.

@@ -1,7 +1,8 @@
 //! What an endpoint needs from its surroundings.
 
 use crate::HostKeys;
-use crate::wire::header::{GateKey, TunnelId};
+use crate::limits::MAX_PACKET;
+use crate::wire::header::GateKey;
 use crate::wire::token::{Slot, TokenKeys};
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
@@ -30,12 +31,15 @@ pub trait Platform {
     /// Called before each packet. Until then, claims and updates may wait to be made together.
     fn publish(&mut self) {}
 
+    /// Also steers the ID to this endpoint, if its tunnel has come from another.
     fn update(&mut self, key: GateKey, peer: SocketAddr, throttled: bool);
 
     fn release(&mut self, key: GateKey);
 
-    /// The worker that first packets with this ID belong to, unless it is this one.
-    fn other_owner(&self, id: TunnelId) -> Option<usize>;
+    /// The longest packet that this host can send and receive on a path.
+    fn max_packet(&mut self, _: Path) -> usize {
+        MAX_PACKET
+    }
 
     /// Keys that the gate already has. `None` on a host without one-time IDs.
     fn token_keys(&self) -> Option<TokenKeys> {

@@ -24,8 +24,8 @@ pub(crate) struct Known {
     pub rtt: Duration,
 }
 
-#[derive(Default)]
-struct Entry {
+#[derive(Clone, Default)]
+pub(crate) struct Entry {
     /// By the server itself. Each record comes with the end of its use.
     given: Option<(Record, Time)>,
     /// By a directory.
@@ -66,6 +66,15 @@ impl Records {
         let entry = self.0.entry(server).or_default();
         entry.kept_until = entry.kept_until.max(usable_until + REMEMBERED_FOR);
         entry
+    }
+
+    /// All that is known of a server, for the endpoint that its tunnel moves to.
+    pub fn export(&self, server: &Identity) -> Option<Entry> {
+        self.0.get(server).cloned()
+    }
+
+    pub fn import(&mut self, server: Identity, entry: Entry) {
+        *self.entry(server, Time::ZERO) = entry;
     }
 
     /// A record from the server itself.

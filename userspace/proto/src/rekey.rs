@@ -276,16 +276,15 @@ impl KeyChain {
 
     /// Tells the gate where the peer now is.
     pub fn follow(&self, cx: &mut Context, peer: SocketAddr) {
-        let used = self
-            .current
-            .iter()
-            .chain(self.previous.as_deref())
-            .map(|used| (used.id, used.throttled));
-        for (id, throttled) in
-            used.chain(self.announced.iter().map(|held| (held.id, held.throttled)))
-        {
-            cx.platform.update(id.at(self.role), peer, throttled);
-        }
+        self.ids()
+            .for_each(|(id, throttled)| cx.platform.update(id.at(self.role), peer, throttled));
+    }
+
+    /// Those that are claimed, and whether each is throttled.
+    pub fn ids(&self) -> impl Iterator<Item = (TunnelId, bool)> {
+        let used = self.current.iter().chain(self.previous.as_deref());
+        let announced = self.announced.iter().map(|held| (held.id, held.throttled));
+        used.map(|used| (used.id, used.throttled)).chain(announced)
     }
 
     pub fn release_all(&mut self, cx: &mut Context) {

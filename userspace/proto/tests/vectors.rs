@@ -229,9 +229,6 @@ impl Platform for Fixed {
     }
     fn update(&mut self, _: GateKey, _: SocketAddr, _: bool) {}
     fn release(&mut self, _: GateKey) {}
-    fn other_owner(&self, _: TunnelId) -> Option<usize> {
-        None
-    }
 }
 
 #[test]

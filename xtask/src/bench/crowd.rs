@@ -6,7 +6,7 @@
 use anyhow::{Result, bail, ensure};
 use minimalt_lab::{CLIENT, PORT, SERVER};
 use minimalt_proto::limits::MAX_PACKET;
-use minimalt_proto::wire::header::{GateKey, TunnelId};
+use minimalt_proto::wire::header::GateKey;
 use minimalt_proto::{Config, Delivery, Endpoint, Event, Framing, HostKeys, Identity, PacketSink};
 use minimalt_proto::{
     Failure, Path, Platform, Request, ResetCode, ServiceName, Target, Ticket, Time,
@@ -57,10 +57,6 @@ impl Platform for Bare {
     fn update(&mut self, _: GateKey, _: SocketAddr, _: bool) {}
 
     fn release(&mut self, _: GateKey) {}
-
-    fn other_owner(&self, _: TunnelId) -> Option<usize> {
-        None
-    }
 }
 
 #[derive(Default)]

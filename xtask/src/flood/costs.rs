@@ -3,9 +3,12 @@
 use super::replay::{MAX_PACKETS, Replay};
 use crate::table::{self, percentile};
 use anyhow::{Context, Result, ensure};
-use minimalt_datapath::{Counter, Program, PuzzleMode, Secrets, Settings, Steering};
+use minimalt_datapath::{
+    Counter, DeviceSettings, Program, PuzzleMode, Secrets, Settings, Socket, Steering,
+};
 use minimalt_lab::{
-    CLIENT, CLIENT_V6, PORT, SERVER, SERVER_V6, first_packet, pin_thread, shaped_packet, udp_frame,
+    CLIENT, CLIENT_V6, Namespace, PORT, SERVER, SERVER_V6, first_packet, pin_thread, shaped_packet,
+    udp_frame,
 };
 use minimalt_proto::wire::header::{ClientKey, Kind, KnockKey, Role, TunnelId};
 use minimalt_proto::wire::puzzle::Solution;
@@ -69,6 +72,9 @@ struct FullGate {
     secrets: Secrets,
     older_key: TokenKey,
     tokens_issued: Cell<u32>,
+    _socket: Arc<Socket>,
+    /// The socket would be unbound with it.
+    _namespace: Namespace,
 }
 
 /// Even slots have this peer, and odd ones the same over IPv6.
@@ -91,9 +97,11 @@ impl FullGate {
             ..Settings::new(true, 1, 10_000_000)
         };
         let secrets = Secrets::random(KNOCK);
-        let steering = Arc::new(Steering::new(settings, secrets, secrets));
         let slots = if one_time_ids { TUNNELS } else { 0 };
-        steering.set_program(Some(Program::load_with_slots(TUNNELS, slots, 1)?))?;
+        let mut program = Program::load(TUNNELS, slots)?;
+        let _namespace = Namespace::new()?;
+        let _socket = _namespace.enter(|| program.prepare_test_runs(&DeviceSettings::default()))?;
+        let steering = Arc::new(Steering::new(settings, secrets, Some(program))?);
         let mut tunnels = steering.table(0)?;
         let mut claim =
             |_| tunnels.claim(TunnelId::of(&random_key()).at(Role::Server), (CLIENT, 1).into());
@@ -106,6 +114,8 @@ impl FullGate {
             secrets,
             older_key: *secrets.tokens.newest(),
             tokens_issued: Cell::new(0),
+            _socket,
+            _namespace,
         })
     }
 

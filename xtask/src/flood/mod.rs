@@ -34,6 +34,9 @@ pub struct Options {
     /// Leave out the UDP datapath
     #[arg(long)]
     xdp_only: bool,
+    /// Queues on the link, and workers in the server
+    #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..=16))]
+    queues: u32,
 }
 
 struct Bench {
@@ -184,8 +187,9 @@ pub fn run(binary: &Path, options: &Options) -> Result<()> {
         .into_iter()
         .take(2 - usize::from(options.xdp_only))
     {
-        let lab = pinned(Lab::direct(Offloads::Wire, 1)?)?;
-        let bench = Bench { pair: Tunnelled::start(&lab, binary, datapath, "")?, lab };
+        let lab = pinned(Lab::direct(Offloads::Wire, options.queues)?)?;
+        let workers = format!("workers = {}\n", options.queues);
+        let bench = Bench { pair: Tunnelled::start(&lab, binary, datapath, &workers)?, lab };
         bench.lab.add_crowd().and_then(|()| bench.lab.thread_receive_work())?;
         let heading = [
             name,

@@ -25,7 +25,7 @@ ARRAY(BPF_MAP_TYPE_ARRAY, struct head, heads);
 ARRAY(BPF_MAP_TYPE_ARRAY, __u32, next);
 ARRAY(BPF_MAP_TYPE_PROG_ARRAY, __u32, gate);
 
-SEC("xdp")
+SEC("xdp.frags")
 int replay(struct xdp_md *ctx) {
     __u32 zero = 0, *index = bpf_map_lookup_elem(&next, &zero);
     if (!index)

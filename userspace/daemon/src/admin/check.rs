@@ -1,18 +1,17 @@
 //! `check`. It attaches nothing and sends nothing, so it is safe beside a running daemon.
 
-use super::interface::Facts;
+use super::{firewall, interface};
 use crate::commands::print;
 use crate::config::Config;
 use crate::control::expires_soon;
 use anyhow::{Result, ensure};
 use caps::{CapSet, Capability};
 use minimalt_client::Client;
-use minimalt_datapath::{Options, Preference, Program};
+use minimalt_datapath::{Link, Options, Program, SetupError, Socket};
 use minimalt_directory::{Date, Distrust};
 use nix::sys::resource::{Resource, getrlimit};
 use serde_json::Value;
 use std::fmt;
-use std::io::ErrorKind;
 use std::net::UdpSocket;
 use std::path::PathBuf;
 
@@ -79,16 +78,12 @@ fn certificate(config: &Config) -> Vec<Finding> {
 
 fn port(options: &Options) -> Option<Finding> {
     let error = UdpSocket::bind(options.listen).err()?;
-    let fix = match error.kind() {
-        ErrorKind::AddrInUse => "stop what has the port, or change `listen`",
-        ErrorKind::PermissionDenied => "use a port above 1023, or grant CAP_NET_BIND_SERVICE",
-        _ => "set `listen` to an address of this host",
-    };
-    Some(Finding::obstacle(format!("cannot listen on {}: {error}", options.listen), fix))
+    let SetupError { problem, fix } = SetupError::cannot_listen(options.listen, &error);
+    Some(Finding::obstacle(problem, fix))
 }
 
 /// Loads the gate, which puts it through this kernel's verifier.
-fn kernel(queues: u32) -> Vec<Finding> {
+fn kernel() -> Vec<Finding> {
     let has = |cap| caps::has_cap(None, CapSet::Effective, cap).unwrap_or(false);
     let missing: Vec<_> =
         NEEDED.into_iter().filter(|cap| !has(*cap)).map(|cap| cap.to_string()).collect();
@@ -96,14 +91,12 @@ fn kernel(queues: u32) -> Vec<Finding> {
     if !missing.is_empty() {
         let fix = "run as root or by the systemd unit, or set datapath = \"udp\"";
         found.push(Finding::obstacle(format!("this user lacks {}", missing.join(", ")), fix));
-    } else if let Err(error) = Program::load(1, queues) {
+    } else if let Err(error) = Program::load(1, 0) {
         found.push(Finding::obstacle(
             format!("this kernel does not load the gate: {error}"),
             "use Linux 6.1 or later, or set datapath = \"udp\"",
         ));
-    } else if let Err(error) =
-        socket2::Socket::new(libc::AF_XDP.into(), libc::SOCK_RAW.into(), None)
-    {
+    } else if let Err(error) = Socket::unbound() {
         found.push(Finding::obstacle(
             format!("AF_XDP is not available: {error}"),
             "use a kernel with CONFIG_XDP_SOCKETS, and allow the address family",
@@ -133,26 +126,25 @@ async fn examine(config: &Config) -> Result<Vec<Finding>> {
             running["datapath"].as_str().unwrap_or("?")
         ))?;
     }
-    let Some(name) = options.interface.as_deref().filter(|_| options.preference != Preference::Udp)
-    else {
+    let names = options.gated();
+    if options.knock.is_some() && options.listen.port() != 0 {
+        found.extend(firewall::findings(options.listen.port(), !names.is_empty()));
+    }
+    if names.is_empty() {
         print("ok: plain UDP; set `interface` for XDP")?;
         return Ok(found);
-    };
-    match Facts::of(name).await? {
-        None => found.push(Finding::obstacle(
-            format!("there is no interface {name:?}"),
-            "see `ip link`, and correct `interface`",
-        )),
-        Some(facts) => {
-            let is_ours = running["xdp"]["interface"] == name;
-            found.extend(facts.findings(name, options, is_ours));
-            // A gate that is attached has passed these, under a user that may not be this one.
-            found.extend(if is_ours { Vec::new() } else { kernel(facts.queues) });
-        }
+    }
+    let links = Link::all()?;
+    found
+        .extend(names.iter().flat_map(|name| interface::findings(&links, name, options, &running)));
+    // A gate that is attached has passed these, under a user that may not be this one.
+    if running["datapath"] != "xdp" {
+        found.extend(kernel());
     }
     if !found.iter().any(|finding| finding.is_obstacle) {
         print(format!(
-            "ok: XDP on {name}. Packets for our port skip nftables and tcpdump; see `minimalt block` and `minimalt capture`"
+            "ok: XDP on {}. Packets for our port skip nftables and tcpdump; see `minimalt block` and `minimalt capture`",
+            names.join(", ")
         ))?;
     }
     Ok(found)

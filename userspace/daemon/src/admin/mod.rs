@@ -3,6 +3,7 @@
 mod capture;
 mod certificates;
 mod check;
+mod firewall;
 mod interface;
 
 use crate::commands::print;

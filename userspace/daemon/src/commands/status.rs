@@ -41,23 +41,45 @@ fn size(value: &Value) -> String {
     format!("{:.digits$} {unit}", bytes / 1024f64.powi(power as i32), digits = power.min(1))
 }
 
+fn datapath(served: &Value) -> String {
+    let mut name = served["interface"].as_str().map_or(String::new(), |name| format!(" on {name}"));
+    if let Some(device) = served["device"].as_str().filter(|device| served["interface"] != *device)
+    {
+        name += &format!(" ({device})");
+    }
+    let mut lines = match served["mode"].as_str() {
+        None => format!("udp{name}"),
+        Some(mode) => format!(
+            "xdp{name}, {mode} mode, {}, queues: {}, sending by {}",
+            if served["zero_copy"] == true { "zero-copy" } else { "copying" },
+            served["queues"],
+            text(&served["send"]),
+        ),
+    };
+    for (label, field) in [
+        ("fallback", "fallback_reason"),
+        ("copying because", "copy_reason"),
+        ("the daemon sends puzzles because", "puzzles_reason"),
+    ] {
+        lines.extend(served[field].as_str().map(|reason| format!("\n    {label}: {reason}")));
+    }
+    lines
+}
+
 fn render(status: &Value) -> Vec<String> {
     let get = |key: &str| text(&status[key]);
     let list = |key: &str, show: fn(&Value) -> String| {
         items(&status[key]).iter().map(show).collect::<Vec<_>>().join(", ")
     };
-    let (xdp, puzzle) = (&status["xdp"], &status["puzzle"]);
-    let datapath = match xdp {
-        Value::Null => "udp".into(),
-        _ => format!(
-            "xdp on {}, {} mode, {}, queues: {}, sending by {}",
-            text(&xdp["interface"]),
-            text(&xdp["mode"]),
-            if xdp["zero_copy"] == true { "zero-copy" } else { "copying" },
-            xdp["queues"],
-            text(&xdp["send"]),
-        ),
-    };
+    let puzzle = &status["puzzle"];
+    // A daemon of the first release has only `xdp`.
+    let interfaces = status["interfaces"].as_array().cloned().unwrap_or_else(|| {
+        let mut only = status["xdp"].clone();
+        only["fallback_reason"] = status["fallback_reason"].clone();
+        vec![only]
+    });
+    let each: Vec<_> = interfaces.iter().map(datapath).collect();
+    let datapath = if each.is_empty() { "udp".into() } else { each.join("\n  datapath: ") };
     let names = &status["names"];
     let name = names["name"].as_str().map(|name| {
         let warning = if names["expires_soon"] == true { "; RENEW IT" } else { "" };
@@ -82,7 +104,6 @@ fn render(status: &Value) -> Vec<String> {
         ("directories", directories.join(", ")),
         ("as a directory", holding.unwrap_or_default()),
         ("datapath", datapath),
-        ("fallback", status["fallback_reason"].as_str().unwrap_or_default().into()),
         ("services", list("services", text)),
         (
             "activity",
@@ -114,10 +135,10 @@ fn render(status: &Value) -> Vec<String> {
             .filter(|(_, fact)| !fact.is_empty())
             .map(|(name, fact)| format!("  {name}: {fact}")),
     );
-    lines.push(format!("\n{:<21}{:>14}{:>12}", "gate", "packets", "per second"));
+    lines.push(format!("\n{:<23}{:>14}{:>12}", "gate", "packets", "per second"));
     for (name, count) in status["gate"].as_object().into_iter().flatten() {
         lines.push(format!(
-            "  {name:<19}{:>14}{:>12}",
+            "  {name:<21}{:>14}{:>12}",
             text(count),
             text(&status["gate_per_second"][name])
         ));

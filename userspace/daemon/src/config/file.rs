@@ -1,7 +1,8 @@
 //! The configuration file, as written. `docs/configuration.md` explains each key.
 
+use super::lists::{list, optional_list};
 use crate::address::{HostAddress, StreamAddress};
-use minimalt_datapath::{AttachMode, Preference, PuzzleMode, SendMode};
+use minimalt_datapath::{AttachMode, Preference, PuzzleMode, PuzzleSender, SendMode, Sharing};
 use minimalt_directory::Name;
 use serde::de::Error;
 use serde::{Deserialize, Deserializer};
@@ -65,6 +66,27 @@ impl Keyword for Option<SendMode> {
     ];
 }
 
+impl Keyword for Option<bool> {
+    const WORDS: &[(&str, Self)] = &[("auto", None), ("true", Some(true)), ("false", Some(false))];
+}
+
+impl Keyword for Option<PuzzleSender> {
+    const WORDS: &[(&str, Self)] = &[
+        ("auto", None),
+        ("gate", Some(PuzzleSender::Gate)),
+        ("daemon", Some(PuzzleSender::Daemon)),
+    ];
+}
+
+impl Keyword for Sharing {
+    const WORDS: &[(&str, Self)] = &[
+        ("true", Self::Version2),
+        ("false", Self::Off),
+        ("2", Self::Version2),
+        ("3", Self::Version3),
+    ];
+}
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum LogFormat {
     Text,
@@ -97,19 +119,29 @@ fn keyword<'de, D: Deserializer<'de>, T: Keyword>(from: D) -> Result<T, D::Error
     T::from_word(&String::deserialize(from)?).map_err(D::Error::custom)
 }
 
+/// For words that may be written as a boolean or a number.
+fn scalar_keyword<'de, D: Deserializer<'de>, T: Keyword>(from: D) -> Result<T, D::Error> {
+    let value = toml::Value::deserialize(from)?;
+    T::from_word(&value.as_str().map_or_else(|| value.to_string(), Into::into))
+        .map_err(D::Error::custom)
+}
+
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields, default)]
 pub struct File {
     pub format: u32,
     pub key: Option<PathBuf>,
     pub listen: Option<Parsed<SocketAddr>>,
-    pub interface: Option<String>,
+    #[serde(deserialize_with = "list")]
+    pub interface: Vec<String>,
     #[serde(deserialize_with = "keyword")]
     pub datapath: Preference,
     pub socket: Option<PathBuf>,
     pub socket_group: Option<String>,
+    #[serde(deserialize_with = "optional_list")]
     pub admin_uids: Option<Vec<u32>>,
     pub workers: Option<u8>,
+    #[serde(deserialize_with = "list")]
     pub versions: Vec<u8>,
     pub max_tunnels: usize,
     pub max_memory_mib: u32,
@@ -140,10 +172,14 @@ pub struct File {
     pub log_format: LogFormat,
     pub name: Option<Parsed<Name>>,
     pub certificate: Option<PathBuf>,
+    #[serde(deserialize_with = "list")]
     pub advertise: Vec<Parsed<SocketAddr>>,
+    #[serde(deserialize_with = "list")]
     pub trust: Vec<PathBuf>,
     pub revoked: Option<PathBuf>,
+    #[serde(deserialize_with = "list")]
     pub directory: Vec<Parsed<HostAddress>>,
+    #[serde(deserialize_with = "list")]
     pub roles: Vec<Parsed<Role>>,
     #[serde(with = "humantime_serde")]
     pub register_interval: Duration,
@@ -162,7 +198,7 @@ impl Default for File {
             format: 0,
             key: None,
             listen: None,
-            interface: None,
+            interface: Vec::new(),
             datapath: Preference::Auto,
             socket: None,
             socket_group: None,
@@ -211,13 +247,19 @@ pub struct Xdp {
     pub mode: Option<AttachMode>,
     #[serde(deserialize_with = "keyword")]
     pub send: Option<SendMode>,
-    pub zero_copy: bool,
+    #[serde(deserialize_with = "scalar_keyword")]
+    pub zero_copy: Option<bool>,
+    #[serde(deserialize_with = "keyword")]
+    pub puzzles: Option<PuzzleSender>,
+    #[serde(deserialize_with = "scalar_keyword")]
+    pub share: Sharing,
 }
 
 #[derive(Debug, Default, Deserialize)]
 #[serde(deny_unknown_fields, default)]
 pub struct Dns {
     /// `None` is the system's, and an empty list is none at all.
+    #[serde(deserialize_with = "optional_list")]
     pub resolvers: Option<Vec<Parsed<SocketAddr>>>,
     pub update: Option<DnsUpdate>,
 }
@@ -251,8 +293,9 @@ impl Default for Puzzle {
 #[serde(deny_unknown_fields)]
 pub struct Service {
     pub to: Option<Parsed<StreamAddress>>,
-    #[serde(default)]
+    #[serde(default, deserialize_with = "list")]
     pub uids: Vec<u32>,
+    #[serde(deserialize_with = "list")]
     pub allow: Vec<String>,
     #[serde(default)]
     pub proxy_protocol: bool,
@@ -264,6 +307,7 @@ pub struct Service {
 #[serde(deny_unknown_fields)]
 pub struct User {
     pub key: PathBuf,
+    #[serde(deserialize_with = "list")]
     pub uids: Vec<u32>,
 }
 

@@ -2,6 +2,7 @@
 
 pub mod file;
 pub mod keyfile;
+mod lists;
 mod naming;
 mod policy;
 pub mod text;
@@ -11,7 +12,7 @@ pub(crate) use naming::{MAX_PEM_FILE, Naming};
 pub(crate) use policy::Policy;
 
 use crate::address::DEFAULT_PORT;
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use file::File;
 use minimalt_datapath::{MAX_WORKERS, Options, Preference};
 use minimalt_proto::Identity;
@@ -145,9 +146,14 @@ impl Config {
             "a daemon needs a key to serve\n  fix: run `minimalt keygen host.key`, and set key = \"host.key\""
         );
         ensure!(
-            file.interface.is_some() || file.datapath != Preference::Xdp,
+            !file.interface.is_empty() || file.datapath != Preference::Xdp,
             "datapath = \"xdp\" needs an interface\n  fix: set `interface`, such as \"eth0\""
         );
+        let repeated = (1..file.interface.len())
+            .find(|at| file.interface[..*at].contains(&file.interface[*at]));
+        if let Some(at) = repeated {
+            bail!("`interface` lists {:?} twice", file.interface[at]);
+        }
         let versions: Option<Vec<_>> =
             file.versions.iter().map(|v| Version::from_wire(*v)).collect();
         let versions =

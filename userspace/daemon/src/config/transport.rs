@@ -46,11 +46,13 @@ pub(super) fn settings(
     let max_slots = file.max_tunnels as u32 + u32::from(MAX_WORKERS);
     let datapath = Options {
         listen,
-        interface: file.interface.clone(),
+        interfaces: file.interface.clone(),
         preference: file.datapath,
         attach: file.xdp.mode,
         send: file.xdp.send,
         zero_copy: file.xdp.zero_copy,
+        puzzles: file.xdp.puzzles,
+        sharing: file.xdp.share,
         workers: file.workers,
         knock: host_key.map(|key| KnockKey::of(&Identity::of(key))),
         first_packets_per_worker: file.puzzle.first_packets_per_second.unwrap_or(first_packets),

@@ -5,8 +5,10 @@ mod capture;
 mod defence;
 mod directory;
 mod forward;
+mod helper;
 mod metrics;
 mod names;
+mod network;
 mod orders;
 mod privileges;
 mod process;
@@ -16,19 +18,19 @@ mod solver;
 mod status;
 mod upkeep;
 
+pub(crate) use helper::run_helper;
 pub(crate) use process::{SocketFile, init_logging, raise_descriptor_limit};
 pub(crate) use upkeep::expires_soon;
 
 use crate::config::Config;
-use crate::config::file::Keyword;
 use crate::roles::Directory;
 use crate::shared::{Errand, Mail, Mailbox, Report, Shared, overloaded};
 use crate::worker::{Door, Setup, Worker};
 use anyhow::{Context, Result};
 use defence::Defence;
 use futures_util::{FutureExt, StreamExt};
-use minimalt_datapath::{Change, Datapath, Netlink, now};
-use minimalt_proto::{HostKeys, Time};
+use minimalt_datapath::{Datapath, Netlink, Routes, now};
+use minimalt_proto::{HostKeys, Ledger, Time};
 use minimalt_sodium::Secret;
 use resolver::Resolver;
 use sd_notify::NotifyState;
@@ -54,6 +56,7 @@ struct Control {
     netlink: Netlink,
     defence: RefCell<Defence>,
     rates: RefCell<status::Rates>,
+    refusals: network::Refusals,
     resolver: Rc<Resolver>,
     tasks: Arc<Semaphore>,
     /// A full status is large, so only a few are built at once.
@@ -128,6 +131,8 @@ async fn serve(config: Config) -> Result<()> {
                 tracing::info!("draining");
                 notify(&[NotifyState::Stopping]);
                 control.broadcast(|| Mail::Drain);
+                // Once all have answered, no tunnel is between workers, where a count would miss it.
+                control.tick().await?;
             }
         }
         if now() >= rotate_at {
@@ -153,7 +158,7 @@ async fn serve(config: Config) -> Result<()> {
     for worker in workers {
         worker.join().ok().context("a worker panicked")?;
     }
-    control.shared.steering.set_program(None)?;
+    control.datapath.close();
     tracing::info!("stopped");
     Ok(())
 }
@@ -165,7 +170,7 @@ impl Control {
         door: Door,
         errands: mpsc::Sender<Errand>,
     ) -> Result<(Rc<Self>, Vec<JoinHandle<()>>)> {
-        let mut datapath = Datapath::open(&config.datapath)?;
+        let (mut datapath, routes) = (Datapath::open(&config.datapath)?, Routes::for_this_user());
         // Capabilities belong to a thread, so this comes before any other starts.
         privileges::drop_all(config.run_as.as_ref())?;
         let origin = reload::Origin::of(&config);
@@ -197,6 +202,7 @@ impl Control {
             names: Default::default(),
             directory: Directory::new(now()),
             offers: Default::default(),
+            homes: Default::default(),
             host_keys: host_keys.map(Arc::new).into(),
             steering,
             mailboxes,
@@ -211,6 +217,7 @@ impl Control {
         let mut protocol = config.protocol;
         protocol.max_tunnels = protocol.max_tunnels.div_ceil(count);
         protocol.max_memory /= count as u64;
+        let ledger = Arc::new(Ledger::new(&protocol, count, datapath.bound_at));
         let (mut door, mut workers) = (Some(door), Vec::new());
         for (index, ((port, poll, _), mail)) in ports.into_iter().zip(inboxes).enumerate() {
             let (shared, may_change_port) = (shared.clone(), config.port_is_random && count == 1);
@@ -218,6 +225,8 @@ impl Control {
                 index,
                 shared,
                 config: protocol.clone(),
+                ledger: ledger.clone(),
+                routes,
                 port,
                 bound_at: datapath.bound_at,
                 poll,
@@ -232,12 +241,14 @@ impl Control {
             };
             workers.push(std::thread::Builder::new().name(format!("worker-{index}")).spawn(run)?);
         }
+        datapath.supervise()?;
         let control = Self {
             shared,
             datapath,
             netlink,
             defence: RefCell::new(defence),
             rates: RefCell::default(),
+            refusals: Default::default(),
             resolver: Rc::default(),
             tasks: Arc::new(Semaphore::new(MAX_TASKS)),
             statuses: Semaphore::new(4),
@@ -254,13 +265,12 @@ impl Control {
     }
 
     fn announce(&self, socket: &SocketFile) {
-        if let Some(reason) = &self.datapath.fallback_reason {
-            tracing::warn!("falling back: {reason}");
+        let served = &self.datapath.report().served;
+        for (one, reason) in served.iter().filter_map(|one| Some((one, one.fallback.as_ref()?))) {
+            tracing::warn!("falling back to {one}: {}", reason.on_one_line());
         }
-        let datapath = match &self.datapath.xdp {
-            Some(xdp) => format!("{} XDP on {}", Some(xdp.mode).word(), xdp.interface),
-            None => "UDP".into(),
-        };
+        let each: Vec<_> = served.iter().map(ToString::to_string).collect();
+        let datapath = if each.is_empty() { "UDP".into() } else { each.join(", ") };
         let key = self
             .shared
             .host_keys
@@ -307,25 +317,8 @@ impl Control {
         self.rates.borrow_mut().record(now(), gate);
         let shed = reports.iter().map(|report| report.first_packets_shed).sum();
         self.defence.borrow_mut().tick(now(), gate, shed)?;
+        self.report_refused_sends(&reports);
         Ok(reports)
-    }
-
-    fn on_changes(&self, changes: impl Iterator<Item = Change>) {
-        let own = self.datapath.xdp.as_ref().map(|xdp| Change::Neighbour { interface: xdp.index });
-        let (mut network, mut neighbours) = (false, false);
-        for change in changes {
-            network |= change == Change::Network;
-            neighbours |= Some(change) == own;
-        }
-        if network {
-            self.broadcast(|| Mail::NetworkChanged);
-            self.upkeep.register_soon();
-            if let Err(error) = self.datapath.refresh_addresses() {
-                tracing::warn!("cannot tell the gate of new addresses: {error}");
-            }
-        } else if neighbours {
-            self.broadcast(|| Mail::NeighboursChanged);
-        }
     }
 
     fn on_errand(self: &Rc<Self>, errand: Errand) {
@@ -333,8 +326,7 @@ impl Control {
         spawn_local(async move {
             match (errand, &permit) {
                 (Errand::NextHop { worker, path }, _) => {
-                    let interface = control.datapath.xdp.as_ref().map_or(0, |xdp| xdp.index);
-                    let hop = control.netlink.next_hop(interface, path).await;
+                    let hop = control.netlink.next_hop(path, control.shared.steering.port()).await;
                     control.shared.mailboxes[worker].send(Mail::NextHop(path, hop));
                 }
                 // Nobody can keep an admin from blocking or reloading.

@@ -3,7 +3,7 @@
 use super::Control;
 use crate::config::file::Keyword;
 use crate::shared::{Mail, Report};
-use minimalt_datapath::{Counter, GateStats, now};
+use minimalt_datapath::{Counter, GateStats, Served, SetupError, now};
 use minimalt_proto::wire::header::Role;
 use minimalt_proto::{Time, TunnelInfo};
 use serde_json::{Value, json};
@@ -35,6 +35,27 @@ impl Rates {
 
 fn named(stats: GateStats) -> BTreeMap<&'static str, u64> {
     Counter::ALL.into_iter().map(|counter| (counter.name(), stats[counter])).collect()
+}
+
+fn interface(Served { interface, device, xdp, fallback }: &Served) -> Value {
+    let (device, xdp) = (device.as_ref(), xdp.as_ref());
+    json!({
+        "interface": interface,
+        "device": device.map(|device| &device.name),
+        "driver": device.map(|device| &device.driver),
+        "datapath": if xdp.is_some() { "xdp" } else { "udp" },
+        "fallback_reason": fallback.as_ref().map(SetupError::on_one_line),
+        "mode": xdp.map(|xdp| xdp.mode.name()),
+        "shared": xdp.map(|xdp| xdp.is_shared),
+        "queues": xdp.map(|xdp| xdp.queues),
+        "zero_copy": xdp.map(|xdp| xdp.zero_copy_queues > 0),
+        "zero_copy_queues": xdp.map(|xdp| xdp.zero_copy_queues),
+        "copy_reason": xdp.and_then(|xdp| xdp.copy_reason.as_ref()),
+        "send": xdp.map(|xdp| Some(xdp.send).word()),
+        "puzzles": xdp.map(|xdp| if xdp.puzzles_reason.is_some() { "daemon" } else { "gate" }),
+        "puzzles_reason": xdp.and_then(|xdp| xdp.puzzles_reason),
+        "max_packet": xdp.map(|xdp| xdp.max_packet),
+    })
 }
 
 fn tunnel(worker: usize, tunnel: &TunnelInfo) -> Value {
@@ -82,7 +103,10 @@ impl Control {
     pub(super) async fn status(&self, max_tunnels: usize) -> String {
         let reports = self.ask_all(|reply| Mail::Report { max_tunnels, reply }).await;
         let total = |field: fn(&Report) -> u64| reports.iter().map(field).sum::<u64>();
+        let minimalt_datapath::Report { served, losses } = &*self.datapath.report();
         let mut counters = BTreeMap::from([
+            ("dropped_overflow", losses.overflow),
+            ("dropped_undelivered", losses.undelivered),
             ("first_packets_shed", total(|report| report.first_packets_shed)),
             ("capture_dropped", total(|report| report.capture_dropped)),
             ("worker_allocations", total(|report| report.allocations)),
@@ -104,16 +128,8 @@ impl Control {
         let blocked = |(network, until): (&ipnet::IpNet, &Time)| json!({ "prefix": network.to_string(), "remaining_s": (*until != Time::NEVER).then(|| (*until - now).as_secs()) });
         let source = |(address, share): (std::net::IpAddr, f64)| json!({ "address": address.to_string(), "share": share });
         let worker = |report: &Report| json!({ "tunnels": report.tunnel_count, "handshakes": report.protocol.handshakes });
-        // The gate goes with its interface. One of the same name is another, and the daemon no longer has the privilege to attach to it.
-        let xdp = self.datapath.xdp.as_ref().filter(|xdp| {
-            nix::net::if_::if_indextoname(xdp.index).is_ok_and(|name| !name.is_empty())
-        });
-        let fallback_reason = match (&self.datapath.xdp, xdp) {
-            (Some(lost), None) => {
-                Some(format!("{} was removed (fix: restart the daemon)", lost.interface))
-            }
-            _ => self.datapath.fallback_reason.clone(),
-        };
+        let xdp = served.iter().find(|served| served.xdp.is_some());
+        let fallback = served.iter().find_map(|served| served.fallback.as_ref());
         let mut status = json!({
             "format": FORMAT,
             "version": env!("CARGO_PKG_VERSION"),
@@ -121,14 +137,9 @@ impl Control {
             "listen": listen.to_string(),
             "uptime_s": (now - self.started).as_secs(),
             "datapath": if xdp.is_some() { "xdp" } else { "udp" },
-            "fallback_reason": fallback_reason,
-            "xdp": xdp.map(|xdp| json!({
-                "interface": xdp.interface,
-                "mode": Some(xdp.mode).word(),
-                "queues": xdp.queues,
-                "zero_copy": xdp.zero_copy,
-                "send": Some(xdp.send).word(),
-            })),
+            "fallback_reason": fallback.map(SetupError::on_one_line),
+            "xdp": xdp.map(interface),
+            "interfaces": served.iter().map(interface).collect::<Vec<_>>(),
             "services": services.iter().map(ToString::to_string).collect::<Vec<_>>(),
             "workers": reports.iter().map(worker).collect::<Vec<_>>(),
             "tunnel_count": total(|report| report.tunnel_count as u64),

@@ -239,6 +239,10 @@ impl Worker {
         self.next_worker = (self.next_worker + 1) % self.shared.mailboxes.len();
         let worker =
             if own_tunnel { self.next_worker } else { self.shared.mailbox_for(route.target()) };
+        self.connect_at(worker, caller, route, wish);
+    }
+
+    fn connect_at(&mut self, worker: usize, caller: Caller, route: Route, wish: Wish) {
         if let Err(mail) = self.pass(worker, Mail::Connect(caller, route, wish))
             && let Mail::Connect(caller, ..) = *mail
         {
@@ -263,18 +267,23 @@ impl Worker {
             .map_err(refusal_for)
     }
 
-    pub(super) fn connect(&mut self, caller: Caller, route: &Route, wish: Wish) {
+    pub(super) fn connect(&mut self, caller: Caller, route: Route, wish: Wish) {
+        // The tunnel may have moved while this was in the mail.
+        let home = self.shared.mailbox_for(route.target());
+        if home != self.index && !wish.own_tunnel {
+            return self.connect_at(home, caller, route, wish);
+        }
         let (server, user) = (route.target().identity, wish.user.as_deref().map(Identity::of));
         // A reload may have come while the host was being found.
         if user.is_some_and(|user| !self.policy.may_call_as(&user, caller.uid)) {
             return caller.refuse(&Code::Denied.because("this user's key may no longer be used"));
         }
-        let name = if let Route::Certified(known) = route { Some(known.clone()) } else { None };
+        let name = if let Route::Certified(known) = &route { Some(known.clone()) } else { None };
         if caller.via.as_ref().is_some_and(|via| via.reports.is_closed()) {
             return;
         }
         let grounds = Grounds::Calling { uid: caller.uid, user, name };
-        match self.dial(route, wish) {
+        match self.dial(&route, wish) {
             Ok(connection) => {
                 self.add_session(Session::calling(caller, connection, server, grounds))
             }

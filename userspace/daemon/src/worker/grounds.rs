@@ -47,7 +47,12 @@ impl Worker {
     /// Returns how many connections it has reset, besides those to revoked hosts.
     pub(super) fn apply_policy(&mut self) -> usize {
         let old = std::mem::replace(&mut self.policy, self.shared.policy.load_full());
-        let (policy, mut verdicts, mut count) = (&self.policy, HashMap::default(), 0);
+        self.enforce(&old, &self.policy.clone())
+    }
+
+    /// Resets the connections that `old` allowed and `policy` does not, and counts them.
+    pub(super) fn enforce(&mut self, old: &Policy, policy: &Policy) -> usize {
+        let (mut verdicts, mut count) = (HashMap::default(), 0);
         self.endpoint.close_tunnels_to(|host| policy.is_revoked(host));
         let trust = &policy.naming.trust;
         let keeps_all = trust.has_all_authorities_of(&old.naming.trust);

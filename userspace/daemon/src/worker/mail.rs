@@ -15,7 +15,7 @@ impl Worker {
 
     pub(super) fn on_mail(&mut self, mail: Mail) {
         match mail {
-            Mail::Connect(caller, route, wish) => self.connect(caller, &route, wish),
+            Mail::Connect(caller, route, wish) => self.connect(caller, route, wish),
             Mail::Call(route, wish, question, reply) => self.call(&route, wish, question, reply),
             Mail::Answer(connection, answer) => self.answer(connection, &answer),
             Mail::Reloaded(reply) => _ = reply.send(self.apply_policy()),
@@ -31,9 +31,11 @@ impl Worker {
                 self.endpoint.lookup(target, ticket);
             }
             Mail::Inquiry(inquiry) => self.endpoint.answer(inquiry),
+            Mail::Migration(migration) => self.take_tunnel(*migration),
+            Mail::Packet(arrival, mut packet) => self.on_forwarded_packet(arrival, &mut packet),
             Mail::Solved(job, solution) => self.endpoint.solved(&job, solution),
             Mail::NextHop(path, hop) => self.port.on_resolved(path, hop),
-            Mail::NeighboursChanged => self.port.forget_next_hops(),
+            Mail::NextHopsChanged => self.port.forget_next_hops(),
             Mail::NetworkChanged => self.on_network_changed(),
             Mail::KeysRotated => self.tidy(),
             Mail::Rekey(reply) => _ = reply.send(self.endpoint.rekey_all()),
@@ -61,9 +63,9 @@ impl Worker {
 
     fn on_network_changed(&mut self) {
         self.sources.borrow_mut().clear();
-        self.port.forget_next_hops();
+        self.port.on_network_changed();
         if self.endpoint.network_changed(false) && self.may_change_port {
-            match self.port.change_port(self.poll.registry()) {
+            match self.port.change_port() {
                 Ok(()) => _ = self.endpoint.network_changed(true),
                 Err(error) => tracing::warn!("cannot take a new port after a move: {error}"),
             }
@@ -75,7 +77,7 @@ impl Worker {
         Report {
             allocations: CountingAllocator::on_this_thread(),
             protocol: self.endpoint.counters(),
-            port: self.port.counters(),
+            port: self.stragglers.add_to(self.port.counters()),
             tunnel_count: self.endpoint.tunnel_count(),
             tunnels: self.endpoint.tunnels().take(max_tunnels).collect(),
             connections: self.endpoint.connection_count(),

@@ -11,6 +11,8 @@ mod grounds;
 mod handshakes;
 mod incoming;
 mod mail;
+mod migration;
+mod packets;
 mod platform;
 mod proxy;
 mod session;
@@ -19,6 +21,7 @@ mod tap;
 
 pub use framing::FrameParser;
 pub use greeting::Door;
+pub use migration::Migration;
 
 use crate::config::Policy;
 use crate::shared::{Errand, Mail, Shared};
@@ -30,12 +33,14 @@ use foldhash::HashMap;
 use greeting::Greeting;
 use grounds::Grounds;
 use handshakes::Handshakes;
-use minimalt_datapath::{Port, now};
+use minimalt_datapath::{Port, Routes, now};
 use minimalt_proto::{
-    Config, ConnectionKey, Endpoint, Event, Failure, Found, Incoming, ResetCode, Time,
+    Config, ConnectionKey, Endpoint, Event, Failure, Found, Incoming, Ledger, Misplaced, ResetCode,
+    Time,
 };
 use mio::unix::SourceFd;
 use mio::{Events, Interest, Poll, Token};
+use packets::Stragglers;
 use platform::{SharedTable, SourceCache, WorkerPlatform};
 use session::Session;
 use slab::Slab;
@@ -86,6 +91,8 @@ pub struct Setup {
     pub index: usize,
     pub shared: Arc<Shared>,
     pub config: Config,
+    pub ledger: Arc<Ledger>,
+    pub routes: Routes,
     pub port: Port,
     pub bound_at: Time,
     pub poll: Poll,
@@ -108,6 +115,9 @@ pub struct Worker {
     may_change_port: bool,
     sources: SourceCache,
     handshakes: Handshakes,
+    /// Tunnels to move at the end of this turn.
+    misplaced: Vec<Misplaced>,
+    stragglers: Stragglers,
     slots: Slab<Slot>,
     holders: SecondaryMap<ConnectionKey, Holder>,
     agenda: Agenda,
@@ -136,6 +146,8 @@ impl Worker {
             index,
             shared,
             config,
+            ledger,
+            routes,
             port,
             bound_at,
             poll,
@@ -158,10 +170,17 @@ impl Worker {
             shared.clone(),
             table.clone(),
             port.address().ip(),
+            routes,
             sources.clone(),
         );
         let mut worker = Self {
-            endpoint: Endpoint::new(config, Box::new(platform), bound_at),
+            endpoint: Endpoint::for_worker(
+                config,
+                Box::new(platform),
+                bound_at,
+                ledger,
+                index as u8,
+            ),
             policy: shared.policy.load_full(),
             calls: HashMap::default(),
             tap: Tap::default(),
@@ -177,6 +196,8 @@ impl Worker {
             may_change_port,
             sources,
             handshakes: Handshakes::new(),
+            misplaced: Vec::new(),
+            stragglers: Stragglers::default(),
             slots: Slab::new(),
             holders: SecondaryMap::new(),
             agenda: Agenda::default(),
@@ -232,17 +253,8 @@ impl Worker {
             }
         }
         let mut more = self.read_mail() | self.admit_callers() | self.admit_forwarded();
-        let mut received = 0;
-        let (endpoint, handshakes) = (&mut self.endpoint, &mut self.handshakes);
-        more |= self.port.receive(self.now, |path, packet| {
-            received += packet.len();
-            self.tap.copy(path, false, packet);
-            match endpoint.is_costly(packet) {
-                true => handshakes.defer(path, packet),
-                false => endpoint.receive(path, packet),
-            }
-        });
-        more |= handshakes.run_some(endpoint);
+        let (received, more_packets) = self.receive_packets();
+        more |= more_packets;
         let gave_work = self.take_events();
         self.run_sessions();
         self.read_clock();
@@ -253,6 +265,7 @@ impl Worker {
         self.port.flush();
         self.flushed_at = self.now;
         self.tend_sockets();
+        self.migrate();
         self.table.borrow_mut().settle();
         self.ask_for_next_hops();
         if self.now >= self.tidy_at {
@@ -302,6 +315,7 @@ impl Worker {
                     self.endpoint.solved(&job, None);
                 }
             }
+            Event::Misplaced(tunnel) => self.misplaced.push(tunnel),
             // If the mailbox is full the probe is lost, and its sender tries again.
             Event::Inquiry { worker, inquiry } => {
                 drop(self.shared.mailboxes[worker].try_send(Mail::Inquiry(inquiry)))
@@ -320,6 +334,7 @@ impl Worker {
     fn tidy(&mut self) {
         self.tidy_at = self.now + TIDY_INTERVAL;
         self.endpoint.tidy();
+        self.stragglers.forget_old(self.now);
         self.expire_greetings();
         // In case an accept failed for want of descriptors, and its readiness was lost.
         self.calling.clone_from(&self.listeners);

@@ -2,13 +2,13 @@
 
 use crate::shared::Shared;
 use foldhash::HashMap;
-use minimalt_datapath::TunnelTable;
-use minimalt_proto::wire::header::{GateKey, TunnelId};
+use minimalt_datapath::{Routes, TunnelTable};
+use minimalt_proto::limits::MAX_PACKET;
+use minimalt_proto::wire::header::GateKey;
 use minimalt_proto::wire::token::{Slot, TokenKeys};
-use minimalt_proto::{HostKeys, Platform};
+use minimalt_proto::{HostKeys, Path, Platform};
 use std::cell::RefCell;
-use std::io;
-use std::net::{IpAddr, Ipv4Addr, SocketAddr, UdpSocket};
+use std::net::{IpAddr, SocketAddr};
 use std::rc::Rc;
 use std::sync::Arc;
 
@@ -16,7 +16,7 @@ const MAX_POOLED_DRAW: usize = 16;
 const MAX_CACHED_SOURCES: usize = 65_536;
 
 /// The local address for each remote one. The worker clears it when the network changes.
-pub(super) type SourceCache = Rc<RefCell<HashMap<IpAddr, IpAddr>>>;
+pub(super) type SourceCache = Rc<RefCell<HashMap<SocketAddr, IpAddr>>>;
 
 /// The worker settles it once each turn's packets have left.
 pub(super) type SharedTable = Rc<RefCell<TunnelTable>>;
@@ -25,6 +25,7 @@ pub(super) struct WorkerPlatform {
     shared: Arc<Shared>,
     table: SharedTable,
     bound: IpAddr,
+    routes: Routes,
     sources: SourceCache,
     random: [u8; 256],
     random_left: usize,
@@ -35,22 +36,10 @@ impl WorkerPlatform {
         shared: Arc<Shared>,
         table: SharedTable,
         bound: IpAddr,
+        routes: Routes,
         sources: SourceCache,
     ) -> Self {
-        Self { table, shared, bound, sources, random: [0; 256], random_left: 0 }
-    }
-
-    /// Connecting a UDP socket sends nothing, and makes the kernel choose the source.
-    fn ask_kernel(&self, remote: SocketAddr) -> io::Result<IpAddr> {
-        let both_families = self.bound.is_ipv6() && self.bound.is_unspecified();
-        let bound = if both_families && remote.is_ipv4() {
-            Ipv4Addr::UNSPECIFIED.into()
-        } else {
-            self.bound
-        };
-        let socket = UdpSocket::bind((bound, 0))?;
-        socket.connect(remote)?;
-        Ok(socket.local_addr()?.ip())
+        Self { table, shared, bound, routes, sources, random: [0; 256], random_left: 0 }
     }
 }
 
@@ -76,14 +65,15 @@ impl Platform for WorkerPlatform {
 
     fn source_for(&mut self, remote: SocketAddr) -> Option<IpAddr> {
         let mut sources = self.sources.borrow_mut();
-        if let Some(source) = sources.get(&remote.ip()) {
+        if let Some(source) = sources.get(&remote) {
             return Some(*source);
         }
-        let source = self.ask_kernel(remote).ok().filter(|source| !source.is_unspecified())?;
+        let bound = SocketAddr::new(self.bound, self.shared.steering.port());
+        let source = self.routes.source_for(bound, remote)?;
         if sources.len() >= MAX_CACHED_SOURCES {
             sources.clear();
         }
-        sources.insert(remote.ip(), source);
+        sources.insert(remote, source);
         Some(source)
     }
 
@@ -103,8 +93,8 @@ impl Platform for WorkerPlatform {
         self.table.borrow_mut().release(key);
     }
 
-    fn other_owner(&self, id: TunnelId) -> Option<usize> {
-        self.table.borrow().other_owner(id)
+    fn max_packet(&mut self, path: Path) -> usize {
+        Routes::max_packet(path).unwrap_or(MAX_PACKET).min(self.shared.steering.max_packet())
     }
 
     fn token_keys(&self) -> Option<TokenKeys> {

@@ -2,13 +2,16 @@
 //! on the counter, the worker and the reply's bytes. This also tests the gate's SipHash against
 //! libsodium's. It needs root.
 
+mod devices;
 mod tokens;
 
 use etherparse::{SlicedPacket, TransportSlice};
 use minimalt_datapath::Counter::*;
 use minimalt_datapath::*;
-use minimalt_lab::{Disguise, INTERFACE, Lab, Offloads, first_packet, shaped_packet, udp_frame};
-use minimalt_proto::wire::header::{ClientKey, Kind, KnockKey, LONG_TERM_SLOT, Role, TunnelId};
+use minimalt_lab::{Disguise, Namespace, first_packet, shaped_packet, udp_frame};
+use minimalt_proto::wire::header::{
+    ClientKey, FirstFields, Kind, KnockKey, LONG_TERM_SLOT, Role, TunnelId,
+};
 use minimalt_proto::wire::puzzle::{Puzzle, Solution};
 use minimalt_proto::{Budget, Time};
 use std::net::SocketAddr;
@@ -25,27 +28,28 @@ fn only(packets: u64) -> Budget {
 
 struct Gates {
     steering: Arc<Steering>,
+    /// A Rust gate with its own record of spent solutions, so that both gates can be asked about one.
+    twin: Steering,
     secrets: Secrets,
     us: SocketAddr,
     peer: SocketAddr,
     other: SocketAddr,
-    _socket: Xsk,
-    _lab: Lab,
+    _socket: Arc<Socket>,
+    _namespace: Namespace,
 }
 
 fn in_both_families(test: impl Fn(Gates)) {
+    on_device(DeviceSettings::default(), test);
+}
+
+fn on_device(device: DeviceSettings, test: impl Fn(Gates)) {
     for addresses in [
         ["10.77.0.1:7400", "10.78.0.2:5000", "10.78.1.2:5000"],
         ["[fd77::1]:7400", "[fd78::2]:5000", "[fd78:1::2]:5000"],
     ] {
         let [us, peer, other] = addresses.map(|address| address.parse::<SocketAddr>().unwrap());
-        let lab = Lab::direct(Offloads::Wire, 1).unwrap();
-        let (mut program, link) = (
-            Program::load_with_slots(2, 2, 1).unwrap(),
-            lab.server.link_address(INTERFACE).unwrap(),
-        );
-        let socket =
-            lab.server.enter(|| program.bind_socket(link.ifindex() as u32, 0, 512, false)).unwrap();
+        let (namespace, mut program) = (Namespace::new().unwrap(), Program::load(2, 2).unwrap());
+        let socket = namespace.enter(|| program.prepare_test_runs(&device)).unwrap();
         let settings = Settings {
             port: us.port(),
             addresses: vec!["10.1.1.1".parse().unwrap(), us.ip()],
@@ -56,10 +60,23 @@ fn in_both_families(test: impl Fn(Gates)) {
             ..Settings::new(true, WORKERS, 1)
         };
         let secrets = Secrets::random(KNOCK);
-        let steering = Arc::new(Steering::new(settings, secrets, secrets));
-        steering.set_program(Some(program)).unwrap();
-        test(Gates { steering, secrets, us, peer, other, _socket: socket, _lab: lab });
+        let twin = Steering::new(settings.clone(), secrets, None).unwrap();
+        let steering = Arc::new(Steering::new(settings, secrets, Some(program)).unwrap());
+        test(Gates {
+            steering,
+            twin,
+            secrets,
+            us,
+            peer,
+            other,
+            _socket: socket,
+            _namespace: namespace,
+        });
     }
+}
+
+fn known(worker: u8) -> Decision {
+    Decision::Steer { worker, mark: Mark::Known }
 }
 
 fn new_key() -> ClientKey {
@@ -74,8 +91,8 @@ fn verdict(stats: GateStats) -> Counter {
 }
 
 impl Gates {
-    fn configure(&self, edit: impl FnOnce(&mut Settings)) {
-        self.steering.configure(edit).unwrap();
+    fn configure(&self, edit: impl Fn(&mut Settings)) {
+        self.steering.configure(&edit).and_then(|()| self.twin.configure(edit)).unwrap();
     }
 
     fn run_xdp(&self, frame: &[u8]) -> (GateStats, TestRun) {
@@ -102,7 +119,10 @@ impl Gates {
         let (counted, run) = self.run_xdp(&frame);
         let (decision, time) = match run.action {
             XdpAction::Drop => (Decision::Drop, now()),
-            XdpAction::Redirect => (Decision::Steer { worker: run.frame[0] }, now()),
+            XdpAction::Redirect => {
+                let mark = Mark::from_byte(run.frame[1]).unwrap();
+                (Decision::Steer { worker: run.frame[0], mark }, now())
+            }
             XdpAction::Transmit => {
                 let reply = self.read_reply(source, &frame, &run.frame);
                 let (ours, theirs) =
@@ -112,9 +132,12 @@ impl Gates {
             }
             other => panic!("{other:?}"),
         };
-        let before = self.steering.gate().stats();
-        assert_eq!(self.steering.gate().decide(0, time, source, packet), decision);
-        assert_eq!(self.steering.gate().stats().since(&before), counted);
+        let spends = matches!(verdict(counted), PuzzlesSolved | AdmittedFollower | DroppedBudget)
+            && FirstFields::read(packet).solution.is_some();
+        let gate = if spends { self.twin.gate() } else { self.steering.gate() };
+        let before = gate.stats();
+        assert_eq!(gate.decide(0, time, source, packet), decision);
+        assert_eq!(gate.stats().since(&before), counted);
         (verdict(counted), decision)
     }
 
@@ -162,7 +185,7 @@ fn table_of_kinds_and_lengths() {
             (Kind::Puzzle, called, 41, DroppedMalformed, None),
             (Kind::Answer, called, 48, DroppedMalformed, None),
         ] {
-            let decision = worker.map_or(Decision::Drop, |worker| Decision::Steer { worker });
+            let decision = worker.map_or(Decision::Drop, known);
             assert_eq!(
                 gates.ask(gates.peer, &shaped_packet(kind, id, len)),
                 (counter, decision),
@@ -194,10 +217,9 @@ fn knock_covers_id_nonce_version_and_slot_and_owners_are_spread() {
         let decisions: Vec<_> = (0..200)
             .map(|_| gates.ask(gates.peer, &first_packet(&KNOCK, new_key(), 0, None)))
             .collect();
-        assert!(
-            (0..WORKERS)
-                .all(|worker| decisions.contains(&(AdmittedFirst, Decision::Steer { worker })))
-        );
+        assert!((0..WORKERS).all(|worker| {
+            decisions.contains(&(AdmittedFirst, Decision::Steer { worker, mark: Mark::First }))
+        }));
         gates.configure(|settings| settings.serving = false);
         gates.expect(gates.peer, &packet, DroppedUnknown);
     });
@@ -241,7 +263,7 @@ fn id_in_use_is_never_overwritten_and_a_full_map_evicts_nothing() {
         for id in ids {
             assert_eq!(
                 gates.ask(gates.peer, &shaped_packet(Kind::ToServer, id, 100)),
-                (Steered, Decision::Steer { worker: 1 })
+                (Steered, known(1))
             );
         }
     });
@@ -274,7 +296,7 @@ fn gate_turns_to_puzzles_past_its_budget_for_probes_too_but_rekeys_pass() {
 }
 
 #[test]
-fn solution_buys_three_packets_from_its_own_sender_while_it_is_fresh() {
+fn solution_buys_three_agreements_and_a_first_flight_from_its_own_sender_while_it_is_fresh() {
     in_both_families(|gates| {
         gates.configure(|settings| {
             (settings.puzzle_mode, settings.solved_budget) = (PuzzleMode::Always, only(4))
@@ -304,12 +326,14 @@ fn solution_buys_three_packets_from_its_own_sender_while_it_is_fresh() {
             gates.expect(source, &packet, PuzzlesPosed);
         }
         let solution = gates.solve(key);
-        for counter in [PuzzlesSolved, PuzzlesSolved, PuzzlesSolved, PuzzlesPosed, PuzzlesPosed] {
+        for counter in
+            [&[PuzzlesSolved; 3][..], &[AdmittedFollower; 28], &[PuzzlesPosed; 2]].concat()
+        {
             gates.expect(gates.peer, &with(key, solution), counter);
         }
         let key = new_key();
         let packet = with(key, gates.solve(key));
-        [PuzzlesSolved, DroppedBudget]
+        [PuzzlesSolved, DroppedBudget, PuzzlesPosed]
             .into_iter()
             .for_each(|counter| gates.expect(gates.peer, &packet, counter));
     });
@@ -346,8 +370,7 @@ fn released_id_stays_its_workers_until_both_gates_have_dropped_it() {
         assert!(first.claim(keys[2], gates.peer) && second.claim(keys[1], gates.peer));
         second.settle();
         first.settle();
-        let steer = |worker| Decision::Steer { worker };
-        assert_eq!(ids.map(owner), [Decision::Drop, steer(2), steer(1), steer(1)]);
+        assert_eq!(ids.map(owner), [Decision::Drop, known(2), known(1), known(1)]);
         first.release(keys[0]);
         first.release(keys[3]);
         first.settle();

@@ -42,7 +42,7 @@ fn table_of_tokens() {
             (two, 1, 100, Steered, Some(3)),
             (two, 0xc000_0001, 100, DroppedTokenSpent, None),
         ] {
-            let decision = worker.map_or(Decision::Drop, |worker| Decision::Steer { worker });
+            let decision = worker.map_or(Decision::Drop, known);
             let packet = gates.by_token(slot, counter, len);
             assert_eq!(gates.ask(gates.peer, &packet), (verdict, decision), "{counter}");
         }

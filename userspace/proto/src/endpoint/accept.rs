@@ -1,7 +1,7 @@
 //! A server's handling of first packets: new tunnels and probes.
 
 use super::Endpoint;
-use super::memorial::Life;
+use super::ledger::{Home, Life, Shard};
 use crate::context::Owner;
 use crate::host_keys::HostKeys;
 use crate::limits::BASE_PACKET;
@@ -38,13 +38,11 @@ impl Endpoint {
     pub(super) fn on_first_packet(&mut self, header: &Header, from: Path, packet: &mut [u8]) {
         let fields = FirstFields::read(packet);
         let result = match self.cx.platform.host_keys() {
-            // Only its owner has the replay set for an ID.
-            Some(_) if self.cx.platform.other_owner(header.id).is_some() => Err(UNKNOWN),
             Some(_) if TunnelId::of(&fields.key) != header.id => Err(MALFORMED),
             Some(keys) if fields.slot == LONG_TERM_SLOT => {
                 self.on_probe(&keys, header, fields, from, packet)
             }
-            Some(keys) => self.open_tunnel(&keys, header, fields, from, packet),
+            Some(_) => self.open_tunnel(header, fields, from, packet),
             None => Err(UNKNOWN),
         };
         if let Err(counter) = result {
@@ -59,20 +57,24 @@ impl Endpoint {
     /// Checks run cheapest first, and nothing is kept for a packet that does not authenticate.
     fn open_tunnel(
         &mut self,
-        keys: &HostKeys,
         header: &Header,
         fields: FirstFields,
         from: Path,
         packet: &mut [u8],
     ) -> Result<(), Drop> {
         let (now, len, is_full) = (self.cx.now, packet.len(), self.is_full());
+        let mut guard = self.ledger.lock(header.id, now);
+        let shard = &mut *guard;
+        // Read under the lock: keys from before it may have lost their replay set since.
+        let keys = self.cx.platform.host_keys().ok_or(UNKNOWN)?;
         let version = keys.accepts(fields.version).ok_or(MALFORMED)?;
-        let ephemeral = keys.live(now).find(|key| key.slot() == fields.slot).ok_or(UNKNOWN)?;
-        let accepted = self.replays.of(ephemeral.serial);
+        let ephemeral =
+            keys.live(shard.now).find(|key| key.slot() == fields.slot).ok_or(UNKNOWN)?;
+        let accepted = shard.replays.of(ephemeral.serial);
         if accepted.contains(&header.id) {
             return Err(REPLAY);
         }
-        if is_full || accepted.len() >= self.cx.config.max_replay_entries {
+        if is_full || accepted.len() >= shard.max_replays {
             return Err(FULL);
         }
 
@@ -89,12 +91,15 @@ impl Endpoint {
         let opened = self.tunnels.try_insert_with_key(|key| {
             // The gate must know the ID before the client can learn that it was accepted.
             let claimed = cx.claim(header.gate_key(), Owner::Tunnel(key), from.remote);
-            let open = || Box::new(Server::accept(cx, key, chain, &first, from, ephemeral.serial));
+            let origin = (header.id, ephemeral.serial);
+            let open = || Box::new(Server::accept(cx, key, chain, &first, from, origin));
             claimed.then(open).ok_or(FULL)
         });
         let key = opened.inspect_err(|_| minimalt_sodium::wipe(text))?;
         accepted.insert(header.id);
-        self.handles.insert(self.tunnels[key].link.handle, key);
+        let home = Home::At { worker: self.cx.worker, tunnel: key };
+        shard.homes.insert(self.tunnels[key].link.handle, home);
+        drop(guard);
         self.cx.counters.tunnels_opened += 1;
         self.cx.tunnel_count = self.tunnels.len();
         let arrival = Arrival { from, len, opened_by: OpenedBy::Current, by_token: false };
@@ -121,11 +126,7 @@ impl Endpoint {
         let question = Question::parse(text);
         minimalt_sodium::wipe(text);
         let question = question.map_err(|_| MALFORMED)?;
-        let inquiry = Box::new(Inquiry { from, id: header.id, key: chain.server_key(), question });
-        match question.and_then(|question| self.cx.platform.other_owner(question.first_id)) {
-            Some(worker) => self.cx.events.push_back(Event::Inquiry { worker, inquiry }),
-            None => self.answer(inquiry),
-        }
+        self.answer(Box::new(Inquiry { from, id: header.id, key: chain.server_key(), question }));
         Ok(())
     }
 
@@ -136,8 +137,19 @@ impl Endpoint {
 
     pub(super) fn answer_inquiries(&mut self, sink: &mut dyn PacketSink) {
         while let Some(inquiry) = self.inquiries.pop_front() {
+            let verdict = match inquiry.question.map(|question| self.judge(&question)).transpose() {
+                Ok(verdict) => verdict,
+                Err(Home::At { worker, .. }) => {
+                    self.cx.events.push_back(Event::Inquiry { worker: worker.into(), inquiry });
+                    continue;
+                }
+                // The client asks again.
+                Err(Home::InTransit) => {
+                    self.cx.counters.dropped_unknown += 1;
+                    continue;
+                }
+            };
             let Some(keys) = self.cx.platform.host_keys() else { continue };
-            let verdict = inquiry.question.map(|question| self.judge(&keys, &question));
             // No probe is shorter than this. It can be replayed, so the nonce is random.
             let packet = self.cx.reserve(sink, inquiry.from, BASE_PACKET);
             let nonce = u64::from_ne_bytes(self.cx.random());
@@ -156,31 +168,42 @@ impl Endpoint {
         }
     }
 
-    fn judge(&mut self, keys: &HostKeys, question: &Question) -> Verdict {
-        let mut alive = None;
-        if let Some(&key) = self.handles.get(&question.handle) {
-            self.with_tunnel(key, |tunnel, cx| {
+    /// Only the worker that has a live tunnel can speak for it.
+    fn judge(&mut self, question: &Question) -> Result<Verdict, Home> {
+        let mut shard = self.ledger.lock(question.first_id, self.cx.now);
+        let home = match shard.homes.get(&question.handle) {
+            Some(home) => *home,
+            None => return Ok(self.judge_absent(&mut shard, question)),
+        };
+        drop(shard);
+        let mut verdict = Err(home);
+        if let Home::At { worker, tunnel } = home
+            && worker == self.cx.worker
+        {
+            self.with_tunnel(tunnel, |tunnel, cx| {
                 if let Side::Server(server) = &mut tunnel.side {
-                    alive = Some(server.on_question(&mut tunnel.link, cx, question));
+                    verdict = Ok(server.on_question(&mut tunnel.link, cx, question));
                 }
             });
         }
-        if let Some(verdict) = alive {
-            return verdict;
-        }
-        let (now, mut full) = (self.cx.now, self.is_full());
-        if let Some(ephemeral) = keys.live(now).find(|key| key.public == question.ephemeral) {
-            let accepted = self.replays.of(ephemeral.serial);
-            if accepted.len() >= self.cx.config.max_replay_entries {
+        verdict
+    }
+
+    fn judge_absent(&self, shard: &mut Shard, question: &Question) -> Verdict {
+        let (now, mut full, keys) = (shard.now, self.is_full(), self.cx.platform.host_keys());
+        let mut live = keys.iter().flat_map(|keys| keys.live(now));
+        if let Some(ephemeral) = live.find(|key| key.public == question.ephemeral) {
+            let accepted = shard.replays.of(ephemeral.serial);
+            if accepted.len() >= shard.max_replays {
                 full = true;
             } else if full || question.abandon {
                 if accepted.insert(question.first_id) {
-                    self.tombstones.add(question.handle, now, Life::NeverOpened);
+                    shard.tombstones.add(question.handle, now, Life::NeverOpened);
                 }
             } else if !accepted.contains(&question.first_id) {
                 return Verdict::Unopened;
             }
         }
-        Verdict::Gone { quiet: self.tombstones.quiet(&question.handle, now), full }
+        Verdict::Gone { quiet: shard.tombstones.quiet(&question.handle, now), full }
     }
 }

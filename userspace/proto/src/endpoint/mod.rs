@@ -3,23 +3,25 @@
 mod accept;
 mod api;
 mod dial;
-mod memorial;
+mod ledger;
+mod migration;
 
 pub use accept::Inquiry;
 pub use api::Delivery;
+pub use ledger::Ledger;
+pub use migration::Migrant;
 
 use crate::context::{Context, LookupKey, Owner, TunnelKey};
 use crate::tunnel::{Fate, Side, Tunnel};
-use crate::wire::header::{Header, Kind};
+use crate::wire::header::{GateKey, Header, Kind};
 use crate::wire::puzzle::Solution;
-use crate::wire::schedule::Handle;
 use crate::wire::token::Token;
 use crate::{
     Config, Counters, Event, PacketSink, Path, Platform, PuzzleJob, Target, Time, TunnelInfo,
 };
 use dial::Lookup;
 use foldhash::HashMap;
-use memorial::{Life, ReplaySets, Tombstones};
+use ledger::Life;
 use slotmap::SlotMap;
 use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
@@ -40,26 +42,33 @@ pub struct Endpoint {
     shared_tunnels: HashMap<Arc<Target>, TunnelKey>,
     lookups: SlotMap<LookupKey, Lookup>,
     lookups_by_target: HashMap<Arc<Target>, LookupKey>,
-    handles: HashMap<Handle, TunnelKey>,
-    replays: ReplaySets,
-    tombstones: Tombstones,
+    ledger: Arc<Ledger>,
     inquiries: VecDeque<Box<Inquiry>>,
 }
 
 impl Endpoint {
-    /// `now` must be no earlier than when this daemon took its port.
+    /// A host's only endpoint. `now` is as for [`Ledger::new`].
     pub fn new(config: Config, platform: Box<dyn Platform>, now: Time) -> Self {
+        let ledger = Arc::new(Ledger::new(&config, 1, now));
+        Self::for_worker(config, platform, now, ledger, 0)
+    }
+
+    pub fn for_worker(
+        config: Config,
+        platform: Box<dyn Platform>,
+        now: Time,
+        ledger: Arc<Ledger>,
+        worker: u8,
+    ) -> Self {
         Self {
-            cx: Context::new(config, platform, now),
+            cx: Context::new(config, platform, now, worker),
             tunnels: SlotMap::default(),
             busy: VecDeque::new(),
             timers: BTreeSet::new(),
             shared_tunnels: HashMap::default(),
             lookups: SlotMap::default(),
             lookups_by_target: HashMap::default(),
-            handles: HashMap::default(),
-            replays: ReplaySets::default(),
-            tombstones: Tombstones::new(now),
+            ledger,
             inquiries: VecDeque::new(),
         }
     }
@@ -76,8 +85,22 @@ impl Endpoint {
         })
     }
 
+    /// The ID that a packet is for, if this endpoint does not have it.
+    pub fn unknown_id(&self, packet: &[u8]) -> Option<GateKey> {
+        let by_token =
+            || Some(self.cx.platform.token_keys()?.open(&Token::of(packet)?)?.slot.gate_key());
+        let id = Header::parse(packet).map(|header| header.gate_key()).or_else(by_token);
+        id.filter(|id| !self.cx.ids.contains_key(id))
+    }
+
     /// Opens the packet in place, and leaves no plaintext in it.
     pub fn receive(&mut self, from: Path, packet: &mut [u8]) {
+        self.receive_read_by(None, from, packet);
+    }
+
+    /// As [`Self::receive`], with the worker that read the packet if its tunnel should live there.
+    pub fn receive_read_by(&mut self, reader: Option<u8>, from: Path, packet: &mut [u8]) {
+        self.cx.reader = reader;
         self.cx.counters.packets_received += 1;
         let Some(header) = Header::parse(packet) else {
             return self.receive_by_token(from, packet);
@@ -187,9 +210,10 @@ impl Endpoint {
                     Fate::Closed(_) | Fate::Revoked => {}
                 }
             }
-            Side::Server(_) => {
-                self.handles.remove(&tunnel.link.handle);
-                self.tombstones.add(tunnel.link.handle, self.cx.now, Life::Ended);
+            Side::Server(server) => {
+                let shard = &mut *self.ledger.lock(server.first_id, self.cx.now);
+                shard.homes.remove(&tunnel.link.handle);
+                shard.tombstones.add(tunnel.link.handle, shard.now, Life::Ended);
             }
         }
         for connection in tunnel.link.connections.detach_all(&mut self.cx) {
@@ -238,9 +262,8 @@ impl Endpoint {
         let now = self.cx.now;
         if let Some(keys) = self.cx.platform.host_keys() {
             self.cx.key_serial = keys.serial();
-            self.replays.forget_before(keys.serial().saturating_sub(1));
+            self.ledger.tidy(self.cx.worker, now, keys.serial().saturating_sub(1));
         }
-        self.tombstones.forget_expired(now);
         self.cx.records.forget_expired(now);
         self.cx.memory.trim();
     }
@@ -249,7 +272,10 @@ impl Endpoint {
     /// moved; the caller may then take a new port, and say so with `new_port`.
     pub fn network_changed(&mut self, new_port: bool) -> bool {
         let mut moved = false;
-        self.with_each_tunnel(|tunnel, cx| moved |= tunnel.reroute(cx, new_port));
+        self.with_each_tunnel(|tunnel, cx| {
+            tunnel.link.forget_own_packet_limit();
+            moved |= tunnel.reroute(cx, new_port);
+        });
         self.reroute_lookups(new_port) || moved
     }
 

@@ -70,6 +70,10 @@ impl Buffer {
         self.base = base;
     }
 
+    pub fn chunks(&self) -> usize {
+        self.chunks.iter().flatten().count()
+    }
+
     pub fn clear(&mut self, memory: &mut Memory) {
         self.release(memory, self.end);
     }

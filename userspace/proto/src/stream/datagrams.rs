@@ -35,6 +35,8 @@ struct Queue {
     start: u64,
     end: u64,
     count: u64,
+    /// The bytes and the number of those before `start` that may have to be sent again.
+    kept: (u64, u64),
 }
 
 /// The most that this many bytes take in chunks, wherever in one they start.
@@ -44,7 +46,7 @@ fn footprint(len: u64) -> u64 {
 
 impl Queue {
     fn len(&self) -> u64 {
-        self.end - self.start
+        self.end - self.start + self.kept.0
     }
 
     /// What one more datagram would add to its footprint. `None` if it is full.
@@ -73,15 +75,25 @@ impl Queue {
         self.buffer.read(self.start + ENTRY_HEADER + offset as u64, out);
     }
 
-    fn pop(&mut self, memory: &mut Memory, len: usize) {
-        self.start += ENTRY_HEADER + len as u64;
-        self.count -= 1;
+    fn pop_and_keep(&mut self, len: usize) {
+        let len = ENTRY_HEADER + len as u64;
+        (self.start, self.count) = (self.start + len, self.count - 1);
+        self.kept = (self.kept.0 + len, self.kept.1 + 1);
+    }
+
+    fn forget_kept(&mut self, memory: &mut Memory) {
+        self.kept = (0, 0);
         self.buffer.release(memory, self.start);
+    }
+
+    fn pop(&mut self, memory: &mut Memory, len: usize) {
+        self.pop_and_keep(len);
+        self.forget_kept(memory);
     }
 
     fn discard(&mut self, account: &mut Account) {
         self.buffer.clear(account.memory);
-        self.start = self.end;
+        (self.start, self.kept) = (self.end, (0, 0));
         account.counters.datagrams_dropped += std::mem::take(&mut self.count);
     }
 }
@@ -110,6 +122,8 @@ pub(crate) struct Datagrams {
     /// The first outgoing datagram's number, and how much of it has left.
     next_number: u64,
     sent: usize,
+    /// All below this number have left whole at least once.
+    counted: u64,
     /// They and the stream take turns.
     pub has_turn: bool,
     incoming: Queue,
@@ -158,8 +172,14 @@ impl Datagrams {
     }
 
     /// Writes the next datagram, or a piece of one that no packet holds whole. False if it must
-    /// wait for the next packet.
-    pub fn write(&mut self, account: &mut Account, connection: u64, out: &mut Writer) -> bool {
+    /// wait for the next packet. With `keep`, it stays for [`Self::resend_kept`].
+    pub fn write(
+        &mut self,
+        account: &mut Account,
+        connection: u64,
+        keep: bool,
+        out: &mut Writer,
+    ) -> bool {
         let Some((function, len)) = self.outgoing.front() else { return false };
         let piece = Piece { number: self.next_number, function, len, offset: self.sent };
         let (overhead, left) = (piece.overhead(connection), len - self.sent);
@@ -172,11 +192,31 @@ impl Datagrams {
         self.sent += taken;
         if self.sent == len {
             (self.next_number, self.sent) = (self.next_number + 1, 0);
-            self.outgoing.pop(account.memory, len);
-            self.release_unused(account);
-            account.counters.datagrams_sent += 1;
+            self.outgoing.pop_and_keep(len);
+            if !keep {
+                self.forget_kept(account);
+            }
+            account.counters.datagrams_sent += u64::from(self.next_number > self.counted);
+            self.counted = self.counted.max(self.next_number);
         }
         true
+    }
+
+    pub fn forget_kept(&mut self, account: &mut Account) {
+        self.outgoing.forget_kept(account.memory);
+        self.release_unused(account);
+    }
+
+    /// They keep their numbers, so a receiver that has had one already ignores it.
+    pub fn resend_kept(&mut self) {
+        let (len, count) = std::mem::take(&mut self.outgoing.kept);
+        self.outgoing.start -= len;
+        self.outgoing.count += count;
+        (self.next_number, self.sent, self.has_turn) = (self.next_number - count, 0, false);
+    }
+
+    pub fn chunks(&self) -> usize {
+        self.outgoing.buffer.chunks() + self.incoming.buffer.chunks() + self.partial.len()
     }
 
     /// Starts over for another tunnel. What has left whole is not sent again.

@@ -10,6 +10,20 @@ const PER_CONNECTION: u64 = 2 * INITIAL_WINDOW;
 /// All zeros while it is in the pool.
 pub(super) type Chunk = Box<[u8]>;
 
+/// What one tunnel holds of an endpoint's memory.
+#[derive(Clone, Copy)]
+pub(crate) struct Holding {
+    pub connections: usize,
+    pub growth: u64,
+    pub chunks: usize,
+}
+
+impl Holding {
+    fn reserved(&self) -> u64 {
+        self.connections as u64 * PER_CONNECTION + self.growth
+    }
+}
+
 pub(crate) struct Memory {
     spare: Vec<Chunk>,
     /// The fewest spare chunks since the last trim: that many were not needed.
@@ -100,6 +114,23 @@ impl Memory {
     pub fn release_connection(&mut self, growth: u64) {
         self.connections -= 1;
         self.reserved -= PER_CONNECTION + growth;
+    }
+
+    /// Whether an endpoint whose memory is not yet scarce has room for it.
+    pub fn is_portable(&self, holding: Holding) -> bool {
+        holding.reserved() <= self.limit / 4
+    }
+
+    pub fn hand_out(&mut self, holding: Holding) {
+        self.connections -= holding.connections;
+        self.reserved -= holding.reserved();
+        self.lent -= holding.chunks;
+    }
+
+    pub fn take_in(&mut self, holding: Holding) {
+        self.connections += holding.connections;
+        self.reserved += holding.reserved();
+        self.lent += holding.chunks;
     }
 
     fn reserve(&mut self, bytes: u64, up_to: u64) -> bool {

@@ -8,7 +8,7 @@ mod receive;
 mod send;
 
 pub(crate) use datagrams::{Account, Datagrams};
-pub(crate) use memory::Memory;
+pub(crate) use memory::{Holding, Memory};
 pub use reader::Framing;
 pub(crate) use reader::RpcReader;
 pub(crate) use receive::RecvStream;

@@ -36,6 +36,10 @@ impl RecvStream {
         }
     }
 
+    pub fn chunks(&self) -> usize {
+        self.buffer.chunks()
+    }
+
     pub fn limit(&self) -> u64 {
         self.limit
     }

@@ -91,6 +91,13 @@ impl SendStream {
         }
     }
 
+    /// Datagrams are to be sent again, and the end has not arrived before them.
+    pub fn hold_end(&mut self) {
+        if self.end == End::Due {
+            self.end = End::Held;
+        }
+    }
+
     pub fn release_end(&mut self) {
         if self.end == End::Held {
             self.end = End::Due;
@@ -175,6 +182,10 @@ impl SendStream {
         if segment.end && self.end == End::Sent {
             self.end = End::Due;
         }
+    }
+
+    pub fn chunks(&self) -> usize {
+        self.buffer.chunks()
     }
 
     pub fn clear(&mut self, memory: &mut Memory) {

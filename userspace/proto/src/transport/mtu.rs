@@ -14,6 +14,8 @@ const SEARCH_AGAIN_AFTER: Duration = Duration::from_secs(600);
 #[derive(Debug)]
 pub(super) struct Mtu {
     current: u16,
+    /// What a link with an MTU of 1,500 carries.
+    standard: u16,
     ceiling: u16,
     /// The smallest size that has failed.
     too_big: Option<u16>,
@@ -26,9 +28,11 @@ pub(super) struct Mtu {
 
 impl Mtu {
     pub fn new(ipv6: bool) -> Self {
+        let standard = MAX_PACKET as u16 - if ipv6 { IPV6_EXTRA } else { 0 };
         Self {
             current: BASE_PACKET as u16,
-            ceiling: MAX_PACKET as u16 - if ipv6 { IPV6_EXTRA } else { 0 },
+            standard,
+            ceiling: standard,
             too_big: None,
             failures: 0,
             probing: false,
@@ -42,7 +46,14 @@ impl Mtu {
         self.current.into()
     }
 
-    /// The ceiling is tried first, since most paths carry it.
+    /// Both ends take packets this long. A standard one is always allowed.
+    pub fn set_ceiling(&mut self, len: u16) {
+        self.ceiling = len.max(self.standard);
+        self.current = self.current.min(self.ceiling);
+        self.too_big = self.too_big.filter(|too_big| *too_big <= self.ceiling);
+    }
+
+    /// The standard size and then the ceiling are tried first, since most paths carry one of them.
     pub fn next_probe(&mut self, now: Time) -> Option<usize> {
         if self.probing {
             return None;
@@ -51,6 +62,7 @@ impl Mtu {
             (self.too_big, self.search_again_at) = (None, Time::NEVER);
         }
         let size = match self.too_big {
+            None if self.current < self.standard => self.standard,
             None => self.ceiling,
             Some(too_big) if too_big > self.current + PRECISION => self.current.midpoint(too_big),
             Some(_) => self.current,
@@ -61,7 +73,8 @@ impl Mtu {
 
     pub fn on_acknowledged(&mut self, number: u64, size: u16, was_probe: bool) {
         if was_probe {
-            (self.current, self.probing, self.failures) = (self.current.max(size), false, 0);
+            self.current = self.current.max(size.min(self.ceiling));
+            (self.probing, self.failures) = (false, 0);
         }
         if size >= self.current && number > self.newest_large_acknowledged {
             (self.newest_large_acknowledged, self.suspicion) = (number, 0);

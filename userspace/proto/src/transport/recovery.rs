@@ -41,6 +41,7 @@ pub(crate) enum Item {
         generation: u64,
     },
     RekeyNow,
+    MaxPacket,
     /// An acknowledgment of all below this number.
     Report {
         below: u64,
@@ -119,7 +120,7 @@ impl Recovery {
     }
 
     pub fn window(&self) -> u64 {
-        self.cubic.window()
+        self.cubic.window().max(2 * self.mtu() as u64)
     }
 
     pub fn packets_in_flight(&self) -> usize {
@@ -128,6 +129,10 @@ impl Recovery {
 
     pub fn mtu(&self) -> usize {
         self.mtu.current()
+    }
+
+    pub fn set_mtu_ceiling(&mut self, len: u16) {
+        self.mtu.set_ceiling(len);
     }
 
     pub fn next_mtu_probe(&mut self, now: Time) -> Option<usize> {

@@ -143,8 +143,19 @@ impl Client {
         (FirstFields { version: version as u8, slot, key, solution }, self.knock)
     }
 
+    pub(super) fn on_opened(&mut self, link: &mut Link, cx: &mut Context) {
+        if !std::mem::replace(&mut self.opened, true) {
+            link.connections.stop_keeping_datagrams(cx);
+        }
+    }
+
+    /// Whether an answer is on its way to this worker alone.
+    pub(super) fn awaits_answer(&self) -> bool {
+        !self.opened || self.probe.is_some() || self.solving_toll
+    }
+
     pub(super) fn on_packet(&mut self, link: &mut Link, cx: &mut Context, arrival: Arrival) {
-        self.opened = true;
+        self.on_opened(link, cx);
         if arrival.opened_by == OpenedBy::Current {
             link.end_set_up();
             self.silent_since = None;

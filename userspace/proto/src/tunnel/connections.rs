@@ -46,6 +46,8 @@ pub(crate) struct Connections {
     pub(super) last_busy: Time,
     /// The client has yet to prove any address. Its connections count against the strangers' share.
     pub(super) unproved: bool,
+    /// The server has yet to answer, so its gate may still turn away what has been sent.
+    pub(super) keeps_datagrams: bool,
 }
 
 impl Connections {
@@ -71,6 +73,7 @@ impl Connections {
             sweep_at: Time::NEVER,
             last_busy: now,
             unproved: role == Role::Server,
+            keeps_datagrams: role == Role::Client,
         }
     }
 
@@ -78,6 +81,24 @@ impl Connections {
     pub fn count(&self) -> usize {
         let control = usize::from(self.live.contains_key(&CONTROL));
         self.live.len() - control + self.waiting_for_credit.len()
+    }
+
+    /// Of them all, connection 0 included.
+    pub fn keys(&self) -> Vec<ConnectionKey> {
+        self.live.values().chain(self.waiting_for_credit.iter()).copied().collect()
+    }
+
+    /// After the tunnel and its connections have moved to another endpoint.
+    pub fn rename(
+        &mut self,
+        tunnel: TunnelKey,
+        renamed: impl Fn(ConnectionKey) -> Option<ConnectionKey>,
+    ) {
+        self.tunnel = tunnel;
+        let rename = |key: &mut ConnectionKey| renamed(*key).map(|new| *key = new).is_some();
+        self.live.retain(|_, key| rename(key));
+        self.waiting_for_credit.retain_mut(rename);
+        self.ready.retain_mut(rename);
     }
 
     pub(super) fn shrink(&mut self) {
@@ -281,7 +302,11 @@ impl Connections {
     }
 
     pub(super) fn detach(&mut self, cx: &mut Context, key: ConnectionKey) {
-        self.expire_datagrams(cx, key, Time::NEVER);
+        if cx.connections[key].datagrams.is_some() {
+            let (datagrams, mut account) = cx.datagrams(key, &mut self.growth);
+            datagrams.expire(&mut account, Time::NEVER);
+            datagrams.forget_kept(&mut account);
+        }
         let connection = &mut cx.connections[key];
         self.growth -= connection.growth();
         self.last_busy = cx.now;
@@ -299,8 +324,8 @@ impl Connections {
 
     /// When the tunnel ends.
     pub fn detach_all(&mut self, cx: &mut Context) -> Vec<ConnectionKey> {
-        let all: Vec<_> =
-            self.live.values().copied().chain(self.waiting_for_credit.drain(..)).collect();
+        let all = self.keys();
+        self.waiting_for_credit.clear();
         all.iter().for_each(|key| self.detach(cx, *key));
         all
     }

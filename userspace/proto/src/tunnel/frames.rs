@@ -81,6 +81,28 @@ impl Connections {
         Ok(())
     }
 
+    /// The gate has turned the first flight away, and its datagrams with it.
+    pub(super) fn resend_datagrams(&mut self, cx: &mut Context) {
+        for key in self.keys() {
+            let connection = &mut cx.connections[key];
+            connection.datagrams.iter_mut().for_each(|datagrams| datagrams.resend_kept());
+            if connection.has_datagrams_to_send() {
+                connection.send.hold_end();
+                self.wake(cx, key);
+            }
+        }
+    }
+
+    pub(super) fn stop_keeping_datagrams(&mut self, cx: &mut Context) {
+        self.keeps_datagrams = false;
+        for &key in self.live.values() {
+            if cx.connections[key].datagrams.is_some() {
+                let (datagrams, mut account) = cx.datagrams(key, &mut self.growth);
+                datagrams.forget_kept(&mut account);
+            }
+        }
+    }
+
     pub(super) fn on_data(
         &mut self,
         cx: &mut Context,
@@ -241,7 +263,7 @@ impl Connections {
         {
             let (memory, counters) = (&mut cx.memory, &mut cx.counters);
             let mut account = Account { memory, tunnel_growth: &mut self.growth, counters };
-            let written = datagrams.write(&mut account, id, out);
+            let written = datagrams.write(&mut account, id, self.keeps_datagrams, out);
             datagrams.has_turn = !written;
             if !datagrams.has_outgoing() {
                 connection.send.release_end();

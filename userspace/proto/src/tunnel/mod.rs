@@ -3,10 +3,12 @@
 mod client;
 mod connections;
 mod frames;
+mod jumbo;
 mod one_time;
 mod path;
 mod recall;
 mod receive;
+mod residence;
 mod server;
 mod transmit;
 
@@ -19,9 +21,11 @@ use crate::context::{Context, Owner, TunnelKey};
 use crate::rekey::KeyChain;
 use crate::transport::{Acks, Item, Outcome, Recovery};
 use crate::wire::schedule::{ChainKey, Handle};
-use crate::{Time, TunnelInfo};
+use crate::{Path, Time, TunnelInfo};
+use jumbo::Jumbo;
 use one_time::OneTime;
 use path::Paths;
+use residence::Residence;
 use std::time::Duration;
 
 /// How a tunnel ends.
@@ -47,6 +51,8 @@ pub(crate) struct Link {
     paths: Paths,
     acks: Acks,
     one_time: Option<Box<OneTime>>,
+    jumbo: Jumbo,
+    residence: Residence,
     ping_due: bool,
     opened_at: Time,
     heard_at: Time,
@@ -88,6 +94,8 @@ impl Link {
             paths,
             acks: Acks::new(),
             one_time: None,
+            jumbo: Jumbo::default(),
+            residence: Residence::default(),
             ping_due: false,
             opened_at: cx.now,
             heard_at: cx.now,
@@ -99,6 +107,11 @@ impl Link {
 
     fn owner(&self) -> Owner {
         Owner::Tunnel(self.key)
+    }
+
+    fn on_new_path(&mut self, cx: &mut Context, path: Path) {
+        self.recovery.on_new_path(cx.now, path.remote.is_ipv6(), &mut cx.outcomes);
+        self.forget_own_packet_limit();
     }
 
     pub fn close(&mut self, reason: &'static str) {
@@ -119,6 +132,7 @@ impl Tunnel {
                 (Outcome::Acknowledged(Item::Report { below }), _) => {
                     self.link.acks.on_report_arrived(below);
                 }
+                (Outcome::Lost(Item::MaxPacket), _) => self.link.on_packet_limit_lost(),
                 (_, Side::Client(client)) => client.on_outcome(&mut self.link, outcome),
                 (_, Side::Server(server)) => server.on_outcome(outcome),
             }
@@ -131,6 +145,7 @@ impl Tunnel {
     pub fn advance(&mut self, cx: &mut Context) {
         self.advance_tokens(cx);
         let link = &mut self.link;
+        link.find_own_packet_limit(cx);
         if cx.now >= link.keys.deadline() {
             link.keys.erase_expired(cx);
         }

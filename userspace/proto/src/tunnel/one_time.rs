@@ -114,6 +114,10 @@ impl Link {
         }
     }
 
+    pub(super) fn slot(&self) -> Option<Slot> {
+        self.one_time.as_ref().map(|one_time| one_time.slot)
+    }
+
     /// The state of a tunnel that is past its set-up.
     fn running(&self) -> Option<&OneTime> {
         self.one_time.as_deref().filter(|one_time| !one_time.setting_up)

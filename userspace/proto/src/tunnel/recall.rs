@@ -113,7 +113,7 @@ impl Client {
     }
 
     fn on_alive(&mut self, link: &mut Link, cx: &mut Context, floor: u64, accepted: u64) {
-        self.opened = true;
+        self.on_opened(link, cx);
         let was_stranded = link.keys.current.is_none();
         link.keys.skip_to(cx, floor);
         if let Some(held) = link.keys.find_announced(accepted) {
@@ -140,7 +140,7 @@ impl Client {
         (self.gate_puzzle, self.probe_not_before) = (GatePuzzle::default(), Time::ZERO);
         let peer_changed = path.remote != link.paths.peer();
         link.paths = Paths::trusted(path);
-        link.recovery.on_new_path(cx.now, path.remote.is_ipv6(), &mut cx.outcomes);
+        link.on_new_path(cx, path);
         if link.keys.current.as_ref().is_some_and(|current| current.used) {
             cx.counters.moves += 1;
             link.keys.retire(cx);
@@ -189,6 +189,7 @@ impl Tunnel {
                 {
                     link.recovery.resend_all(cx.now, &mut cx.outcomes);
                     self.settle(cx);
+                    self.link.connections.resend_datagrams(cx);
                 }
             }
         }

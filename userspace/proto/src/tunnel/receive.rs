@@ -3,7 +3,7 @@
 use super::{Fate, Side, Tunnel};
 use crate::Path;
 use crate::context::{Context, Reject};
-use crate::limits::{GARBAGE_BUDGET, MAX_PACKET};
+use crate::limits::{GARBAGE_BUDGET, MAX_JUMBO_PACKET};
 use crate::rekey::OpenedBy;
 use crate::wire::codec::Reader;
 use crate::wire::frame::Frame;
@@ -48,7 +48,8 @@ impl Tunnel {
             return;
         }
         // A failed try may destroy the packet.
-        let sealed: ArrayVec<u8, MAX_PACKET> = (&*packet).try_into().unwrap_or_default();
+        let mut sealed = ArrayVec::<u8, MAX_JUMBO_PACKET>::new();
+        sealed.try_extend_from_slice(packet).expect("no longer packet has a token");
         for (id, is_costly) in self.link.keys.candidates() {
             if is_costly && !GARBAGE_BUDGET.take(&mut self.link.garbage_repaid_at, cx.now) {
                 break;
@@ -121,6 +122,7 @@ impl Tunnel {
         }
         link.heard_at = cx.now;
         link.bytes_received += arrival.len as u64;
+        link.note_reader(cx, arrival.from);
         match &mut self.side {
             Side::Client(client) => client.on_packet(link, cx, arrival),
             Side::Server(server) => {
@@ -169,6 +171,7 @@ impl Tunnel {
             }
             (Frame::Tokens { first, tokens }, _) => link.on_tokens(cx, first, tokens)?,
             (Frame::WantTokens { up_to, urgent }, _) => link.on_tokens_wanted(cx, up_to, urgent)?,
+            (Frame::MaxPacket { len }, _) => link.on_peer_packet_limit(len),
             (Frame::Credit { highest }, Side::Client(_)) => link.connections.on_credit(cx, highest),
             (Frame::Puzzle(puzzle), Side::Client(client)) => client.on_toll(link, cx, puzzle),
             (Frame::RekeyNow { generation }, Side::Client(client)) => {

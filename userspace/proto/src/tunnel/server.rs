@@ -13,6 +13,7 @@ use crate::transport::{INITIAL_RTT, Item, Outcome};
 use crate::users::Claim;
 use crate::wire::codec::Writer;
 use crate::wire::frame::{Announcement, Frame, MAX_SMALL_FRAME};
+use crate::wire::header::TunnelId;
 use crate::wire::probe::{Question, Verdict};
 use crate::wire::puzzle::Solution;
 use crate::wire::rpc::{CREATE, CREATE_AUTH, Create, GIVE_CERT};
@@ -36,6 +37,8 @@ enum RekeyRequest {
 }
 
 pub(crate) struct Server {
+    /// It names the part of the ledger that lists this tunnel.
+    pub first_id: TunnelId,
     /// The newest ephemeral key that the client is known to have.
     key_serial: u64,
     rekey: RekeyRequest,
@@ -53,9 +56,10 @@ impl Server {
         keys: KeyChain,
         first: &ChainKey,
         from: Path,
-        key_serial: u64,
+        (first_id, key_serial): (TunnelId, u64),
     ) -> Tunnel {
         let server = Self {
+            first_id,
             key_serial,
             rekey: RekeyRequest::None,
             toll: None,
@@ -83,7 +87,7 @@ impl Server {
             if link.paths.active().0 != arrival.from {
                 cx.counters.moves += 1;
                 link.paths = Paths::unproved(cx, arrival.from);
-                link.recovery.on_new_path(cx.now, arrival.from.remote.is_ipv6(), &mut cx.outcomes);
+                link.on_new_path(cx, arrival.from);
                 link.follow(cx, arrival.from.remote);
             }
         }
@@ -143,7 +147,7 @@ impl Server {
         if old.remote.ip() == new.remote.ip() {
             link.recovery.resend_all(cx.now, &mut cx.outcomes);
         } else {
-            link.recovery.on_new_path(cx.now, new.remote.is_ipv6(), &mut cx.outcomes);
+            link.on_new_path(cx, new);
         }
         link.follow(cx, new.remote);
         self.request_rekey();

@@ -124,6 +124,7 @@ impl Tunnel {
         self.link.connections.has_frames(cx, enough)
             || own
             || self.link.ping_due
+            || self.link.owes_packet_limit()
             || self.link.owes_many_tokens()
     }
 
@@ -157,6 +158,7 @@ impl Tunnel {
                 Side::Client(client) => client.write_frames(link, cx, out),
                 Side::Server(server) => server.write_frames(link, out),
             }
+            link.write_packet_limit(out);
             if !recovering {
                 link.connections.write_frames(cx, out, &mut link.recovery);
             }

@@ -25,6 +25,7 @@ const GOODBYE: u8 = 12;
 const DATAGRAM: u8 = 13;
 const TOKENS: u8 = 14;
 const WANT_TOKENS: u8 = 15;
+const MAX_PACKET: u8 = 16;
 
 /// No frame is longer, but for data, datagrams, tokens and acknowledgments.
 pub const MAX_SMALL_FRAME: usize = ELEMENT_HEADER + 8 + 32;
@@ -63,6 +64,7 @@ pub enum Frame<'a> {
     Goodbye { highest_seen: u64 },
     Tokens { first: u64, tokens: &'a [[u8; TOKEN_LEN]] },
     WantTokens { up_to: u64, urgent: bool },
+    MaxPacket { len: u64 },
 }
 
 impl<'a> Frame<'a> {
@@ -107,6 +109,7 @@ impl<'a> Frame<'a> {
                 WANT_TOKENS => {
                     Self::WantTokens { up_to: body.varint()?, urgent: body.byte()? != 0 }
                 }
+                MAX_PACKET => Self::MaxPacket { len: body.varint()? },
                 unknown => {
                     skip_unknown(unknown)?;
                     continue;
@@ -118,7 +121,15 @@ impl<'a> Frame<'a> {
 
     pub fn wants_ack(&self) -> bool {
         use Frame::*;
-        !matches!(self, Ack(_) | Puzzle(_) | Goodbye { .. } | Tokens { .. } | WantTokens { .. })
+        !matches!(
+            self,
+            Ack(_)
+                | Puzzle(_)
+                | Goodbye { .. }
+                | Tokens { .. }
+                | WantTokens { .. }
+                | MaxPacket { .. }
+        )
     }
 
     pub fn write(&self, out: &mut Writer) {
@@ -157,6 +168,7 @@ impl<'a> Frame<'a> {
             Self::WantTokens { up_to, urgent } => {
                 out.element(WANT_TOKENS, |body| body.varint(up_to).bytes(&[urgent.into()]))
             }
+            Self::MaxPacket { len } => out.element(MAX_PACKET, |body| body.varint(len)),
         }
     }
 }

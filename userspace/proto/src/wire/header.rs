@@ -2,7 +2,7 @@
 
 use super::puzzle::Solution;
 use crate::Identity;
-use crate::limits::{BASE_PACKET, MAX_PACKET};
+use crate::limits::{BASE_PACKET, MAX_JUMBO_PACKET, MAX_PACKET};
 use minimalt_sodium::{hash, siphash64};
 use std::fmt;
 use std::ops::Range;
@@ -96,8 +96,8 @@ impl Header {
         let both = u128::from_be_bytes(*packet.first_chunk()?);
         let word = (both >> 64) as u64;
         let (kind, lengths) = match word >> ID_BITS {
-            0 => (Kind::ToServer, SHORT_HEADER + 1..=MAX_PACKET),
-            1 => (Kind::ToClient, SHORT_HEADER + 1..=MAX_PACKET),
+            0 => (Kind::ToServer, SHORT_HEADER + 1..=MAX_JUMBO_PACKET),
+            1 => (Kind::ToClient, SHORT_HEADER + 1..=MAX_JUMBO_PACKET),
             2 => (Kind::First, BASE_PACKET..=MAX_PACKET),
             3 => (Kind::Puzzle, PUZZLE_PACKET..=PUZZLE_PACKET),
             4 => (Kind::Answer, ANSWER_HEADER + 1..=MAX_PACKET),

@@ -4,7 +4,7 @@
 //! is both its tag and the IV that it is masked under.
 
 use super::header::{GateKey, SHORT_HEADER};
-use crate::limits::MAX_PACKET;
+use crate::limits::MAX_JUMBO_PACKET;
 use minimalt_sodium::siphash64;
 
 pub const TOKEN_LEN: usize = 16;
@@ -22,7 +22,7 @@ pub struct Token(pub [u8; TOKEN_LEN]);
 impl Token {
     /// `None` unless the packet starts with a token's mark and has a length that suits it.
     pub fn of(packet: &[u8]) -> Option<Self> {
-        let suits = (SHORT_HEADER + 1..=MAX_PACKET).contains(&packet.len());
+        let suits = (SHORT_HEADER + 1..=MAX_JUMBO_PACKET).contains(&packet.len());
         packet.first_chunk().map(|bytes| Self(*bytes)).filter(|token| suits && token.is_marked())
     }
 

@@ -203,6 +203,15 @@ impl Session {
         }
     }
 
+    /// Undoes what ties it to one worker.
+    pub fn leave(&mut self, registry: &Registry) {
+        if self.interest.take().is_some() {
+            // It cannot fail for a socket that is registered.
+            let _ = registry.deregister(&mut SourceFd(&self.socket.as_raw_fd()));
+        }
+        (self.urgency, self.doomed) = (Urgency::None, false);
+    }
+
     pub fn pump(&mut self, endpoint: &mut Endpoint, scratch: &mut Scratch) -> Step {
         let key = self.connection;
         if self.phase == Phase::Relaying {

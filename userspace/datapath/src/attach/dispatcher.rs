@@ -1,0 +1,290 @@
+//! libxdp's dispatcher protocol. A dispatcher cannot change, so each change builds a new one, pins
+//! its members where other programs look for them, and swaps it in.
+
+use super::{AttachMode, syscalls};
+use crate::nic::Link;
+use crate::program::{SHARED_NAME, flatten};
+use aya::maps::{Array, Map, MapData};
+use aya::programs::links::FdLink;
+use aya::programs::{Extension, ProgramFd, ProgramInfo, Xdp, loaded_programs};
+use aya::{EbpfLoader, include_bytes_aligned};
+use nix::sys::statfs::{BPF_FS_MAGIC, statfs};
+use std::fs::{self, DirBuilder, File};
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+
+pub(crate) const NAME: &str = "xdp_dispatcher";
+const MAGIC: u8 = 236;
+const MAX_MEMBERS: usize = 10;
+/// libxdp's default. xdp-filter has 10, and so runs first.
+const PRIORITY: u32 = 50;
+/// The next member runs after XDP_PASS, and after an empty place.
+const CONTINUE_ON: u32 = 1 << 2 | 1 << 31;
+const HAS_FRAGS: u32 = 1 << 5;
+const DEVICE_BOUND: u32 = 1 << 6;
+/// libxdp locks only while it pins, so it may swap a dispatcher in between our look and our swap.
+const ATTEMPTS: usize = 10;
+
+/// The version for a dispatcher that the gate starts. libxdp joins only one of its own version.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum Sharing {
+    Off = 0,
+    /// libxdp 1.3 to 1.5.
+    #[default]
+    Version2 = 2,
+    /// libxdp 1.6.
+    Version3 = 3,
+}
+
+struct Member {
+    program: ProgramFd,
+    id: u32,
+    is_gate: bool,
+    continue_on: u32,
+    priority: u32,
+    flags: u32,
+}
+
+struct Dispatcher {
+    program: ProgramFd,
+    folder: PathBuf,
+    version: u8,
+    mode: AttachMode,
+    members: Vec<Member>,
+}
+
+/// Where libxdp pins, if a BPF file system is mounted there.
+pub fn pin_folder() -> Option<PathBuf> {
+    let mount = std::env::var_os("LIBXDP_BPFFS").map_or("/sys/fs/bpf".into(), PathBuf::from);
+    let is_mounted = statfs(&mount).is_ok_and(|found| found.filesystem_type() == BPF_FS_MAGIC);
+    is_mounted.then(|| mount.join("xdp"))
+}
+
+fn find_program(id: u32) -> io::Result<ProgramInfo> {
+    let mut found = loaded_programs().filter_map(Result::ok);
+    found.find(|info| info.id() == id).ok_or_else(|| io::ErrorKind::AlreadyExists.into())
+}
+
+/// `None` without CAP_SYS_ADMIN.
+pub fn is_dispatcher(program: u32) -> Option<bool> {
+    find_program(program).ok().map(|info| info.name() == NAME.as_bytes())
+}
+
+/// Returns the program and its ID.
+fn load(version: u8, members: &[Member]) -> io::Result<(ProgramFd, u32)> {
+    macro_rules! object {
+        ($name:literal) => {
+            include_bytes_aligned!(concat!(env!("OUT_DIR"), "/dispatcher-", $name, ".o"))
+        };
+    }
+    let has_frags = members.iter().all(|member| member.flags & HAS_FRAGS != 0);
+    let object = match (version, has_frags) {
+        (2, false) => object!("2-xdp"),
+        (2, true) => object!("2-xdp.frags"),
+        (_, false) => object!("3-xdp"),
+        (_, true) => object!("3-xdp.frags"),
+    };
+    let mut config =
+        vec![u32::from_ne_bytes([MAGIC, version, members.len() as u8, has_frags.into()])];
+    for field in [|m: &Member| m.continue_on, |m: &Member| m.priority, |m: &Member| m.flags] {
+        config.extend((0..MAX_MEMBERS).map(|place| members.get(place).map_or(0, field)));
+    }
+    config.extend((version >= 3).then_some(0));
+    let mut loader = EbpfLoader::new();
+    let mut object = loader
+        .btf(None)
+        .override_global("conf", &config[..], true)
+        .load(object)
+        .map_err(flatten)?;
+    let program = object.program_mut(NAME).expect("dispatcher.c defines it");
+    let program: &mut Xdp = program.try_into().map_err(flatten)?;
+    program.load().map_err(flatten)?;
+    Ok((program.fd().map_err(flatten)?.try_clone()?, program.info().map_err(flatten)?.id()))
+}
+
+/// A member is verified against some dispatcher, and can then join any.
+pub(crate) fn load_empty() -> io::Result<ProgramFd> {
+    load(Sharing::Version2 as u8, &[]).map(|(program, _)| program)
+}
+
+/// The first 31 words of a dispatcher's only map, if it is of a version that we can rebuild.
+fn read_config(info: &ProgramInfo) -> Option<[u32; 31]> {
+    let &[id] = &info.map_ids().ok()??[..] else { return None };
+    let map = Map::Array(MapData::from_id(id).ok()?);
+    let version_2 = Array::<_, [u32; 31]>::try_from(&map).ok().map(|map| map.get(&0, 0).ok());
+    let config = version_2.unwrap_or_else(|| {
+        Array::<_, [u32; 32]>::try_from(&map).ok()?.get(&0, 0).ok()?.first_chunk().copied()
+    })?;
+    matches!(config[0].to_ne_bytes(), [MAGIC, 2 | 3, 0..=10, _]).then_some(config)
+}
+
+fn pin_path(folder: &Path, place: usize, kind: &str) -> PathBuf {
+    folder.join(format!("prog{place}-{kind}"))
+}
+
+impl Dispatcher {
+    /// Fails with EBUSY if the device has a program that is no dispatcher that we can join.
+    fn on(pins: &Path, device: u32) -> io::Result<Option<Self>> {
+        let link = Link::all()?.into_iter().find(|link| link.index == device);
+        let Some((id, mode)) = link.and_then(|link| link.program) else { return Ok(None) };
+        let busy = || io::Error::from_raw_os_error(libc::EBUSY);
+        let (info, folder) = (find_program(id)?, pins.join(format!("dispatch-{device}-{id}")));
+        let config =
+            read_config(&info).filter(|_| info.name() == NAME.as_bytes()).ok_or_else(busy)?;
+        let [_, version, count, _] = config[0].to_ne_bytes();
+        let member = |place| {
+            let info = ProgramInfo::from_pin(pin_path(&folder, place, "prog")).ok()?;
+            let [continue_on, priority, flags] =
+                [0, 1, 2].map(|i| config[1 + i * MAX_MEMBERS + place]);
+            let (program, is_gate) = (info.fd().ok()?, info.name() == SHARED_NAME.as_bytes());
+            (flags & DEVICE_BOUND == 0).then(|| Member {
+                program,
+                id: info.id(),
+                is_gate,
+                continue_on,
+                priority,
+                flags,
+            })
+        };
+        let members = (0..count.into()).map(member).collect::<Option<_>>().ok_or_else(busy)?;
+        Ok(Some(Self { program: info.fd().map_err(flatten)?, folder, version, mode, members }))
+    }
+}
+
+fn pin_members(folder: &Path, dispatcher: &ProgramFd, members: &[Member]) -> io::Result<()> {
+    DirBuilder::new().mode(0o700).create(folder)?;
+    for (place, member) in members.iter().enumerate() {
+        let path = pin_path(folder, place, "prog");
+        syscalls::pin(member.program.as_fd(), &path)?;
+        // A lone member takes the place of the whole dispatcher, which saves a call for each packet.
+        let function = if members.len() == 1 { NAME.into() } else { format!("prog{place}") };
+        let mut program = Extension::from_pin(&path).map_err(flatten)?;
+        let link = program.attach_to_program(dispatcher, &function).map_err(flatten)?;
+        let link = FdLink::from(program.take_link(link).map_err(flatten)?);
+        link.pin(pin_path(folder, place, "link")).map_err(flatten)?;
+    }
+    Ok(())
+}
+
+/// The gate as a member of dispatchers.
+pub(super) struct SharedGate {
+    program: ProgramFd,
+    id: u32,
+    version: Sharing,
+    pins: PathBuf,
+}
+
+impl SharedGate {
+    pub fn new(program: BorrowedFd, version: Sharing) -> io::Result<Self> {
+        let pins = pin_folder().ok_or(io::ErrorKind::NotFound)?;
+        DirBuilder::new().mode(0o700).recursive(true).create(&pins)?;
+        // aya takes a program only from a pin.
+        let path =
+            pins.join(format!("minimalt-{:016x}", u64::from_ne_bytes(minimalt_sodium::random())));
+        syscalls::pin(program, &path)?;
+        let info = ProgramInfo::from_pin(&path).map_err(flatten);
+        fs::remove_file(&path)?;
+        let info = info?;
+        Ok(Self { program: info.fd().map_err(flatten)?, id: info.id(), version, pins })
+    }
+
+    /// Does nothing if the gate is a member already.
+    pub fn join(&self, device: u32, mode: AttachMode) -> io::Result<()> {
+        self.change(device, Some(mode), |members| {
+            if members.iter().all(|member| member.id != self.id) {
+                let gate = Member {
+                    program: self.program.try_clone()?,
+                    id: self.id,
+                    is_gate: true,
+                    continue_on: CONTINUE_ON,
+                    priority: PRIORITY,
+                    flags: HAS_FRAGS,
+                };
+                members.insert(members.partition_point(|member| member.priority <= PRIORITY), gate);
+            }
+            Ok(())
+        })
+    }
+
+    /// Call only once this daemon has the device's queues, which proves any other gate dead.
+    pub fn remove_dead_gates(&self, device: u32) -> io::Result<()> {
+        self.remove(device, |member| member.is_gate && member.id != self.id)
+    }
+
+    pub fn leave(&self, device: u32) -> io::Result<()> {
+        self.remove(device, |member| member.id == self.id)?;
+        // A device that was removed, or cleared with `ip link`, leaves its pins behind.
+        for folder in fs::read_dir(&self.pins)?.flatten() {
+            let holds_gate = |place| {
+                let pinned = ProgramInfo::from_pin(pin_path(&folder.path(), place, "prog"));
+                pinned.is_ok_and(|info| info.id() == self.id)
+            };
+            if folder.file_name().to_string_lossy().starts_with(&format!("dispatch-{device}-"))
+                && (0..MAX_MEMBERS).any(holds_gate)
+            {
+                fs::remove_dir_all(folder.path())?;
+            }
+        }
+        Ok(())
+    }
+
+    fn remove(&self, device: u32, is_unwanted: impl Fn(&Member) -> bool) -> io::Result<()> {
+        self.change(device, None, |members| {
+            members.retain(|member| !is_unwanted(member));
+            Ok(())
+        })
+    }
+
+    /// `edit` either adds members or removes them. With no `mode`, the dispatcher keeps its own.
+    fn change(
+        &self,
+        device: u32,
+        mode: Option<AttachMode>,
+        edit: impl Fn(&mut Vec<Member>) -> io::Result<()>,
+    ) -> io::Result<()> {
+        let lock = File::open(&self.pins)?;
+        lock.lock()?;
+        let was_overtaken = |result: &io::Result<()>| {
+            result.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::AlreadyExists)
+        };
+        let mut results = (0..ATTEMPTS).map(|_| self.try_change(device, mode, &edit));
+        results
+            .find(|result| !was_overtaken(result))
+            .unwrap_or(Err(io::Error::from_raw_os_error(libc::EBUSY)))
+    }
+
+    fn try_change(
+        &self,
+        device: u32,
+        mode: Option<AttachMode>,
+        edit: impl Fn(&mut Vec<Member>) -> io::Result<()>,
+    ) -> io::Result<()> {
+        let mut old = Dispatcher::on(&self.pins, device)?;
+        let mut members =
+            old.as_mut().map(|old| std::mem::take(&mut old.members)).unwrap_or_default();
+        let count = members.len();
+        edit(&mut members)?;
+        let old_mode = old.as_ref().map(|old| old.mode);
+        let Some(mode) = mode.or(old_mode).filter(|_| members.len() != count) else {
+            return Ok(());
+        };
+        if members.len() > MAX_MEMBERS || old_mode.is_some_and(|old_mode| old_mode != mode) {
+            return Err(io::Error::from_raw_os_error(libc::EBUSY));
+        }
+        let swap = |new| {
+            Link::replace_program(device, mode, old.as_ref().map(|old| old.program.as_fd()), new)
+        };
+        if members.is_empty() {
+            swap(None)?;
+        } else {
+            let version = old.as_ref().map_or(self.version as u8, |old| old.version);
+            let (program, id) = load(version, &members)?;
+            let folder = self.pins.join(format!("dispatch-{device}-{id}"));
+            (pin_members(&folder, &program, &members).and_then(|()| swap(Some(program.as_fd()))))
+                .inspect_err(|_| drop(fs::remove_dir_all(&folder)))?;
+        }
+        old.map_or(Ok(()), |old| fs::remove_dir_all(old.folder))
+    }
+}

@@ -1,0 +1,199 @@
+//! The helper process, and the daemon's end of the socket to it.
+//!
+//! The helper holds no key and reads no packet. It attaches only the programs that it is given at its
+//! start, and only to the devices of the interfaces that it is named then.
+
+use super::dispatcher::{SharedGate, Sharing};
+use super::{AttachMode, syscalls};
+use crate::descriptors;
+use crate::nic::{Device, Link};
+use crate::xsk::Socket;
+use std::collections::BTreeSet;
+use std::io;
+use std::num::NonZeroU32;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::process::CommandExt;
+use std::process::{Child, Command, Stdio};
+
+/// The program must answer this argument with [`serve_helper`], on the arguments after it.
+pub const HELPER_COMMAND: &str = "xdp-helper";
+const MAX_REPLY: usize = 1024;
+
+/// The first byte of a request. A device's index follows it.
+#[derive(Clone, Copy)]
+enum Request {
+    AttachNative,
+    AttachGeneric,
+    Leave,
+    RemoveDeadGates,
+    OpenSocket,
+}
+
+/// What keeps the gate on a device.
+pub(crate) enum Hold {
+    /// Never pinned, so the gate goes when this process does.
+    Link { _link: OwnedFd },
+    /// The helper takes the gate out when this process goes.
+    Dispatcher,
+    /// The device runs the program of the link above it.
+    Inherited,
+}
+
+pub(crate) struct Helper {
+    socket: socket2::Socket,
+    process: Child,
+}
+
+impl Helper {
+    pub fn start(
+        interfaces: &[String],
+        gate: BorrowedFd,
+        shared_gate: Option<BorrowedFd>,
+        sharing: Sharing,
+    ) -> io::Result<Self> {
+        let (socket, theirs) =
+            socket2::Socket::pair(socket2::Domain::UNIX, socket2::Type::SEQPACKET, None)?;
+        let programs = Vec::from_iter([gate].into_iter().chain(shared_gate));
+        descriptors::send(socket.as_fd(), &[sharing as u8], &programs)?;
+        let process = Command::new("/proc/self/exe")
+            .arg0("minimalt")
+            .args([HELPER_COMMAND, "--"])
+            .args(interfaces)
+            .stdin(OwnedFd::from(theirs))
+            .stdout(Stdio::null())
+            .spawn()?;
+        Ok(Self { socket, process })
+    }
+
+    fn ask(&self, request: Request, device: u32) -> io::Result<Option<OwnedFd>> {
+        let gone = || io::Error::new(io::ErrorKind::BrokenPipe, "the helper process has gone");
+        let message = [&[request as u8][..], &device.to_ne_bytes()].concat();
+        let mut reply = [0; MAX_REPLY];
+        let (len, mut received) = descriptors::send(self.socket.as_fd(), &message, &[])
+            .and_then(|()| descriptors::receive(self.socket.as_fd(), &mut reply))
+            .map_err(|_| gone())?;
+        let (code, text) = reply[..len].split_first_chunk().ok_or_else(gone)?;
+        match i32::from_ne_bytes(*code) {
+            0 => Ok(received.pop()),
+            code @ 1.. => Err(io::Error::from_raw_os_error(code)),
+            _ => Err(io::Error::other(String::from_utf8_lossy(text))),
+        }
+    }
+
+    /// Does nothing if the gate is in the device's dispatcher already.
+    pub fn attach(&self, device: u32, mode: AttachMode) -> io::Result<Hold> {
+        let request = match mode {
+            AttachMode::Native => Request::AttachNative,
+            AttachMode::Generic => Request::AttachGeneric,
+        };
+        Ok(self.ask(request, device)?.map_or(Hold::Dispatcher, |_link| Hold::Link { _link }))
+    }
+
+    pub fn leave(&self, device: u32) -> io::Result<()> {
+        self.ask(Request::Leave, device).map(drop)
+    }
+
+    pub fn remove_dead_gates(&self, device: u32) -> io::Result<()> {
+        self.ask(Request::RemoveDeadGates, device).map(drop)
+    }
+
+    pub fn open_socket(&self, device: u32) -> io::Result<OwnedFd> {
+        self.ask(Request::OpenSocket, device)?.ok_or_else(|| io::Error::other("no descriptor came"))
+    }
+}
+
+impl Drop for Helper {
+    fn drop(&mut self) {
+        let _ = self.socket.shutdown(std::net::Shutdown::Both);
+        let _ = self.process.wait();
+    }
+}
+
+struct Server<'a> {
+    interfaces: &'a [String],
+    gate: OwnedFd,
+    shared_gate: Option<SharedGate>,
+    joined: BTreeSet<u32>,
+}
+
+impl Server<'_> {
+    fn check_allowed(&self, device: u32) -> io::Result<()> {
+        let links = Link::all()?;
+        let under = |name: &String| {
+            [None, Some(AttachMode::Generic)].map(|mode| Device::under(&links, name, mode))
+        };
+        let mut allowed = self.interfaces.iter().flat_map(under).flatten().flatten();
+        match allowed.any(|allowed| allowed.link.index == device) {
+            true => Ok(()),
+            false => Err(io::Error::from_raw_os_error(libc::ENODEV)),
+        }
+    }
+
+    fn attach(&mut self, device: u32, mode: AttachMode) -> io::Result<Option<OwnedFd>> {
+        self.check_allowed(device)?;
+        let alone = || syscalls::link(self.gate.as_fd(), device, mode).map(Some);
+        match self.shared_gate.as_ref().map(|gate| gate.join(device, mode)) {
+            Some(Ok(())) => {
+                self.joined.insert(device);
+                Ok(None)
+            }
+            Some(Err(error)) => alone().map_err(|_| error),
+            None => alone(),
+        }
+    }
+
+    fn open_socket(&self, device: u32) -> io::Result<OwnedFd> {
+        self.check_allowed(device)?;
+        let socket = Socket::unbound()?;
+        // Only CAP_NET_RAW can undo this, so the daemon can bind it to no other device.
+        socket2::SockRef::from(&socket).bind_device_by_index_v4(NonZeroU32::new(device))?;
+        Ok(socket)
+    }
+
+    fn answer(&mut self, request: u8, device: u32) -> io::Result<Option<OwnedFd>> {
+        use Request::{AttachGeneric, AttachNative, Leave, OpenSocket, RemoveDeadGates};
+        let requests = [AttachNative, AttachGeneric, Leave, RemoveDeadGates, OpenSocket];
+        let member = self.shared_gate.as_ref().filter(|_| self.joined.contains(&device));
+        match (requests.get(usize::from(request)), member) {
+            (Some(AttachNative), _) => self.attach(device, AttachMode::Native),
+            (Some(AttachGeneric), _) => self.attach(device, AttachMode::Generic),
+            (Some(OpenSocket), _) => self.open_socket(device).map(Some),
+            (Some(RemoveDeadGates), Some(gate)) => gate.remove_dead_gates(device).map(|()| None),
+            (Some(Leave), Some(gate)) => {
+                self.joined.remove(&device);
+                gate.leave(device).map(|()| None)
+            }
+            _ => Err(io::Error::from_raw_os_error(libc::EINVAL)),
+        }
+    }
+}
+
+/// Answers the daemon on standard input until it goes, and then leaves every dispatcher.
+/// `drop_privileges` is told whether the gate will be shared.
+pub fn serve_helper(
+    interfaces: &[String],
+    drop_privileges: impl FnOnce(bool) -> io::Result<()>,
+) -> io::Result<()> {
+    let (stdin, mut message) = (io::stdin(), [0; 5]);
+    let mut programs = descriptors::receive(stdin.as_fd(), &mut message)?.1.into_iter();
+    let gate = programs.next().ok_or_else(|| io::Error::other("only the daemon can start this"))?;
+    let version =
+        if message[0] == Sharing::Version3 as u8 { Sharing::Version3 } else { Sharing::Version2 };
+    let shared_gate = programs.next().and_then(|gate| SharedGate::new(gate.as_fd(), version).ok());
+    drop_privileges(shared_gate.is_some())?;
+
+    let mut server = Server { interfaces, gate, shared_gate, joined: BTreeSet::new() };
+    while let Ok((5, _)) = descriptors::receive(stdin.as_fd(), &mut message) {
+        let [request, device @ ..] = message;
+        let (code, text, descriptor) = match server.answer(request, u32::from_ne_bytes(device)) {
+            Ok(descriptor) => (0, String::new(), descriptor),
+            Err(error) => (error.raw_os_error().unwrap_or(-1), error.to_string(), None),
+        };
+        let reply = [&code.to_ne_bytes(), text.as_bytes()].concat();
+        let attached = Vec::from_iter(descriptor.as_ref().map(AsFd::as_fd));
+        // If the daemon has gone, the next read tells.
+        let _ = descriptors::send(stdin.as_fd(), &reply, &attached);
+    }
+    let leave = |device: &u32| server.shared_gate.iter().try_for_each(|gate| gate.leave(*device));
+    server.joined.iter().map(leave).fold(Ok(()), Result::and)
+}

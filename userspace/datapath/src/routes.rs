@@ -1,0 +1,120 @@
+//! Asks the kernel how it would route a packet of the daemon's socket.
+
+use crate::ethernet::headers_len;
+use crate::request::request;
+use minimalt_proto::Path;
+use nix::sys::socket::{getsockopt, sockopt};
+use rtnetlink::RouteMessageBuilder;
+use rtnetlink::packet_core::NLM_F_ACK;
+use rtnetlink::packet_route::RouteNetlinkMessage as Message;
+use rtnetlink::packet_route::route::{
+    RouteAddress, RouteAttribute, RouteMetric, RouteType, RouteVia,
+};
+use socket2::{Domain, Socket, Type};
+use std::net::{IpAddr, SocketAddr};
+
+const ETHERNET_HEADER: usize = 14;
+
+/// None of its questions waits for the lock that the kernel holds while a link is reconfigured.
+#[derive(Debug, Clone, Copy)]
+pub struct Routes {
+    /// The uid that rules see on the daemon's sockets.
+    socket_owner: u32,
+}
+
+pub(crate) struct Route {
+    pub interface: u32,
+    pub neighbour: IpAddr,
+    pub mtu: u32,
+    /// The packet goes to the neighbour as it is, and not to this host or into a tunnel.
+    pub is_direct: bool,
+    source: Option<IpAddr>,
+}
+
+fn ip(address: RouteAddress) -> Option<IpAddr> {
+    match address {
+        RouteAddress::Inet(v4) => Some(v4.into()),
+        RouteAddress::Inet6(v6) => Some(v6.into()),
+        _ => None,
+    }
+}
+
+impl Routes {
+    /// Call as the user that opens the sockets.
+    pub fn for_this_user() -> Self {
+        Self { socket_owner: nix::unistd::geteuid().as_raw() }
+    }
+
+    /// The source of packets to `remote` from a socket that is bound to `bound`.
+    pub fn source_for(self, bound: SocketAddr, remote: SocketAddr) -> Option<IpAddr> {
+        let fixed = Some(bound.ip()).filter(|ip| !ip.is_unspecified());
+        if bound.is_ipv4() && remote.is_ipv6() {
+            return None;
+        }
+        let route = self.find(fixed, bound.port(), remote)?;
+        fixed.or(route.source)
+    }
+
+    /// The longest UDP payload that the path's first link carries.
+    pub fn max_packet(path: Path) -> Option<usize> {
+        // Connecting a UDP socket sends nothing.
+        let socket = Socket::new(Domain::for_address(path.remote), Type::DGRAM, None).ok()?;
+        let mut local = path.remote;
+        local.set_ip(path.local);
+        local.set_port(0);
+        socket.bind(&local.into()).and_then(|()| socket.connect(&path.remote.into())).ok()?;
+        let mtu = usize::try_from(getsockopt(&socket, sockopt::IpMtu).ok()?).ok()?;
+        (mtu + ETHERNET_HEADER).checked_sub(headers_len(path.remote.is_ipv6()))
+    }
+
+    /// Asks with all that a rule can match, but for the firewall's mark.
+    pub(crate) fn find(
+        self,
+        source: Option<IpAddr>,
+        port: u16,
+        remote: SocketAddr,
+    ) -> Option<Route> {
+        let whole = if remote.is_ipv4() { 32 } else { 128 };
+        let mut query =
+            RouteMessageBuilder::<IpAddr>::new().destination_prefix(remote.ip(), whole).ok()?;
+        if let Some(source) = source {
+            query = query.source_prefix(source, whole).ok()?;
+        }
+        let mut query = query.build();
+        query.attributes.extend([
+            RouteAttribute::IpProto(libc::IPPROTO_UDP as u8),
+            RouteAttribute::Sport(port),
+            RouteAttribute::Dport(remote.port()),
+            RouteAttribute::Uid(self.socket_owner),
+        ]);
+        if let SocketAddr::V6(remote) = remote
+            && remote.scope_id() != 0
+        {
+            query.attributes.push(RouteAttribute::Oif(remote.scope_id()));
+        }
+        let Message::NewRoute(answer) = request(Message::GetRoute(query), NLM_F_ACK).ok()?.pop()?
+        else {
+            return None;
+        };
+        let is_direct = answer.header.kind == RouteType::Unicast;
+        let mut route =
+            Route { interface: 0, neighbour: remote.ip(), mtu: u32::MAX, is_direct, source };
+        for attribute in answer.attributes {
+            match attribute {
+                RouteAttribute::Gateway(gateway) => route.neighbour = ip(gateway)?,
+                RouteAttribute::Via(RouteVia::Inet(v4)) => route.neighbour = v4.into(),
+                RouteAttribute::Via(RouteVia::Inet6(v6)) => route.neighbour = v6.into(),
+                RouteAttribute::PrefSource(source) => route.source = ip(source),
+                RouteAttribute::Oif(interface) => route.interface = interface,
+                RouteAttribute::Metrics(metrics) => {
+                    let mtu =
+                        |metric| if let RouteMetric::Mtu(mtu) = metric { Some(mtu) } else { None };
+                    route.mtu = metrics.into_iter().find_map(mtu).unwrap_or(route.mtu);
+                }
+                RouteAttribute::Encap(_) => route.is_direct = false,
+                _ => {}
+            }
+        }
+        matches!(answer.header.kind, RouteType::Unicast | RouteType::Local).then_some(route)
+    }
+}

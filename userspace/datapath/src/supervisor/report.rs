@@ -1,0 +1,75 @@
+//! How each interface is served, for the status and the log.
+
+use crate::nic::Device;
+use crate::{AttachMode, SendMode, SetupError};
+use std::fmt;
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct XdpInfo {
+    pub mode: AttachMode,
+    /// The gate is in a dispatcher, which other programs can join.
+    pub is_shared: bool,
+    pub queues: u32,
+    pub zero_copy_queues: u32,
+    /// Why the others copy.
+    pub copy_reason: Option<String>,
+    /// Why the daemon sends the gate's puzzles.
+    pub puzzles_reason: Option<&'static str>,
+    pub send: SendMode,
+    pub max_packet: usize,
+}
+
+/// One device of a configured interface, or an interface that has none.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Served {
+    pub interface: String,
+    pub device: Option<DeviceName>,
+    pub xdp: Option<XdpInfo>,
+    /// Why this is less than was asked for.
+    pub fallback: Option<SetupError>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct DeviceName {
+    pub index: u32,
+    pub name: String,
+    pub driver: String,
+}
+
+impl From<&Device> for DeviceName {
+    fn from(Device { link, driver, .. }: &Device) -> Self {
+        Self { index: link.index, name: link.name.clone(), driver: driver.name.clone() }
+    }
+}
+
+impl Served {
+    pub(crate) fn by_udp(interface: &str, reason: SetupError) -> Self {
+        Self { interface: interface.into(), device: None, xdp: None, fallback: Some(reason) }
+    }
+}
+
+impl fmt::Display for Served {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let name = self.device.as_ref().map_or(&self.interface, |device| &device.name);
+        match &self.xdp {
+            Some(xdp) => write!(f, "{} XDP on {name}", xdp.mode.name()),
+            None => write!(f, "UDP on {name}"),
+        }
+    }
+}
+
+/// Packets that the gate let in and that no worker read.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Losses {
+    /// A socket's ring was full.
+    pub overflow: u64,
+    /// They reached no socket.
+    pub undelivered: u64,
+}
+
+#[derive(Debug, Default)]
+pub struct Report {
+    /// In the order of the configuration.
+    pub served: Vec<Served>,
+    pub losses: Losses,
+}

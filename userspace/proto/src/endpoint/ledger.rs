@@ -1,0 +1,149 @@
+//! What a server remembers of tunnels, so that nothing is delivered twice. Its workers share
+//! this, since any of them may open a tunnel, and a tunnel may move between them.
+
+use crate::context::TunnelKey;
+use crate::limits::{MAX_TOMBSTONES, TOMBSTONE_LIFETIME};
+use crate::wire::header::TunnelId;
+use crate::wire::schedule::Handle;
+use crate::{Config, Time};
+use foldhash::{HashMap, HashSet};
+use std::collections::{BTreeMap, VecDeque};
+use std::hash::BuildHasher;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+/// A shard is locked through a key agreement, so there are enough that workers seldom meet.
+const SHARDS_PER_WORKER: usize = 16;
+
+pub struct Ledger {
+    shards: Box<[Mutex<Shard>]>,
+    hasher: foldhash::quality::RandomState,
+}
+
+/// The tunnels whose first IDs hash alike.
+pub(super) struct Shard {
+    /// The latest time that any worker has acted on, so that no key that one has found expired is
+    /// live for another.
+    pub now: Time,
+    pub replays: ReplaySets,
+    pub max_replays: usize,
+    pub homes: HashMap<Handle, Home>,
+    pub tombstones: Tombstones,
+}
+
+/// Where a live tunnel is.
+#[derive(Clone, Copy)]
+pub(super) enum Home {
+    At { worker: u8, tunnel: TunnelKey },
+    InTransit,
+}
+
+impl Ledger {
+    /// The limits are for each worker. `now` must be no earlier than when this daemon took its port.
+    pub fn new(config: &Config, workers: usize, now: Time) -> Self {
+        let per_worker = if workers > 1 { SHARDS_PER_WORKER } else { 1 };
+        let shard = |_| {
+            Mutex::new(Shard {
+                now,
+                replays: ReplaySets::default(),
+                max_replays: config.max_replay_entries.div_ceil(per_worker),
+                homes: HashMap::default(),
+                tombstones: Tombstones::new(now, MAX_TOMBSTONES / per_worker),
+            })
+        };
+        Self { shards: (0..workers * per_worker).map(shard).collect(), hasher: Default::default() }
+    }
+
+    pub(super) fn lock(&self, first_id: TunnelId, now: Time) -> MutexGuard<'_, Shard> {
+        lock(&self.shards[self.hasher.hash_one(first_id) as usize % self.shards.len()], now)
+    }
+
+    /// Each worker tidies its share of the shards.
+    pub(super) fn tidy(&self, worker: u8, now: Time, oldest_key_serial: u64) {
+        let own = self.shards.chunks(SHARDS_PER_WORKER).nth(worker.into()).unwrap_or_default();
+        for mut shard in own.iter().map(|shard| lock(shard, now)) {
+            shard.replays.forget_before(oldest_key_serial);
+            shard.tombstones.forget_expired(now);
+        }
+    }
+}
+
+fn lock(shard: &Mutex<Shard>, now: Time) -> MutexGuard<'_, Shard> {
+    let mut shard = shard.lock().unwrap_or_else(PoisonError::into_inner);
+    shard.now = shard.now.max(now);
+    shard
+}
+
+/// The client keys accepted under each ephemeral key, by their hashes. Nothing is ever evicted.
+#[derive(Default)]
+pub(super) struct ReplaySets(BTreeMap<u64, HashSet<TunnelId>>);
+
+impl ReplaySets {
+    pub fn of(&mut self, key_serial: u64) -> &mut HashSet<TunnelId> {
+        self.0.entry(key_serial).or_default()
+    }
+
+    /// Only for keys that have been erased.
+    fn forget_before(&mut self, key_serial: u64) {
+        self.0.retain(|serial, _| *serial >= key_serial);
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Life {
+    Ended,
+    /// Its ID entered the replay set before any packet of it did.
+    NeverOpened,
+}
+
+/// The quiet of a tunnel that never opened: longer than any client waits.
+const ALWAYS: Duration = Duration::from_secs(u32::MAX as u64);
+
+/// When recent tunnels ended.
+pub(super) struct Tombstones {
+    ended: HashMap<Handle, (Time, Life)>,
+    oldest_first: VecDeque<(Time, Handle)>,
+    /// Any tunnel that is not listed ended before this.
+    horizon: Time,
+    capacity: usize,
+}
+
+impl Tombstones {
+    fn new(now: Time, capacity: usize) -> Self {
+        Self { ended: HashMap::default(), oldest_first: VecDeque::new(), horizon: now, capacity }
+    }
+
+    pub fn add(&mut self, handle: Handle, now: Time, life: Life) {
+        if self.oldest_first.len() >= self.capacity {
+            self.forget_oldest();
+        }
+        self.ended.insert(handle, (now, life));
+        self.oldest_first.push_back((now, handle));
+    }
+
+    fn forget_oldest(&mut self) {
+        if let Some((ended, handle)) = self.oldest_first.pop_front() {
+            self.ended.remove(&handle);
+            self.horizon = ended;
+        }
+    }
+
+    fn forget_expired(&mut self, now: Time) {
+        while self.oldest_first.front().is_some_and(|(ended, _)| now - *ended > TOMBSTONE_LIFETIME)
+        {
+            self.forget_oldest();
+        }
+        if self.oldest_first.is_empty() {
+            *self = Self::new(self.horizon, self.capacity);
+        }
+    }
+
+    /// For how long nothing from a tunnel that is not open can have been delivered.
+    pub fn quiet(&self, handle: &Handle, now: Time) -> Duration {
+        match self.ended.get(handle) {
+            Some((_, Life::NeverOpened)) => ALWAYS,
+            Some((ended, Life::Ended)) => now - *ended,
+            None => now - self.horizon,
+        }
+    }
+}
