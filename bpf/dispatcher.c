@@ -25,10 +25,11 @@ volatile const struct {
 
 #define EACH_PLACE(X) X(0) X(1) X(2) X(3) X(4) X(5) X(6) X(7) X(8) X(9)
 
-/* The compiler must assume nothing about the result, and must pass the argument. */
+/* The compiler must assume nothing about the result. A member may resize a frame only if the
+ * function that it replaces does. */
 #define DEFINE(place)                                                                              \
     __noinline int prog##place(struct xdp_md *ctx) {                                               \
-        volatile int action = ctx ? NO_ACTION : XDP_ABORTED;                                       \
+        volatile int action = bpf_xdp_adjust_tail(ctx, 0) ? XDP_ABORTED : NO_ACTION;               \
         return action;                                                                             \
     }
 

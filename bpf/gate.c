@@ -15,6 +15,16 @@
 /* Of the packets that are turned away, one in this many leaves its source as a sample. */
 #define SAMPLE_EVERY 64
 
+/* How a program of this file is attached. Each is compiled for one. */
+enum place {
+    ALONE,
+    /* In a dispatcher. It is pinned there, and stays if the daemon and its helper are both killed,
+     * so it filters only while a socket shows that the daemon runs. */
+    OUR_DISPATCHER,
+    /* As that, but Linux lets no member of libxdp's own dispatcher shorten a frame to a puzzle. */
+    ANY_DISPATCHER,
+};
+
 static __always_inline int count(__u64 *counter, int action) {
     ++*counter;
     return action;
@@ -142,8 +152,9 @@ static __always_inline int demand_puzzle(struct xdp_md *ctx, const struct mlt_co
                                          const struct mlt_secrets *secrets, struct mlt_stats *stats,
                                          const struct datagram *in,
                                          const struct first_header *header,
-                                         const struct receiver *to, __u64 now) {
-    int hand_up = to->device->hands_up_puzzles;
+                                         const struct receiver *to, __u64 now,
+                                         const enum place place) {
+    int hand_up = place == ANY_DISPATCHER || to->device->hands_up_puzzles;
 
     if (hand_up && !take(&config->hand_up_budget, &to->delivery->hand_up_repaid_ns, now))
         return drop(&stats->dropped_puzzle_budget, in);
@@ -157,7 +168,7 @@ static __always_inline int demand_puzzle(struct xdp_md *ctx, const struct mlt_co
 static __always_inline int new_tunnel(struct xdp_md *ctx, const struct mlt_config *config,
                                       const struct mlt_secrets *secrets, struct mlt_stats *stats,
                                       const struct datagram *in, const struct first_header *header,
-                                      int solved, __u64 now) {
+                                      int solved, __u64 now, const enum place place) {
     struct mlt_load *load = entry(&mlt_load, 0);
     struct receiver to;
     __u64 *counter = why_pass(ctx, stats, in, &to);
@@ -189,14 +200,14 @@ static __always_inline int new_tunnel(struct xdp_md *ctx, const struct mlt_confi
         if (!within_budget && load->puzzles_until_ns + PUZZLE_HOLD_STEP_NS < now + PUZZLE_HOLD_NS)
             load->puzzles_until_ns = now + PUZZLE_HOLD_NS;
         if (mode == PUZZLE_ALWAYS || (mode == PUZZLE_AUTO && now < load->puzzles_until_ns))
-            return demand_puzzle(ctx, config, secrets, stats, in, header, &to, now);
+            return demand_puzzle(ctx, config, secrets, stats, in, header, &to, now, place);
         counter = &stats->admitted_first;
     }
     __u64 id = bpf_be64_to_cpu(header->id) & ID_MASK;
     return count(counter, deliver(ctx, &to, first_owner(secrets, id, config->workers), mark));
 }
 
-static __always_inline int gate(struct xdp_md *ctx, const int may_outlive_daemon) {
+static __always_inline int gate(struct xdp_md *ctx, const enum place place) {
     void *data = (void *)(long)ctx->data, *end = (void *)(long)ctx->data_end;
     const struct mlt_config *config = entry(&mlt_config, 0);
     const struct mlt_secrets *secrets = entry(&mlt_secrets, 0);
@@ -208,7 +219,7 @@ static __always_inline int gate(struct xdp_md *ctx, const int may_outlive_daemon
         return XDP_PASS;
     if (!parse_udp(data, end, &in) || !is_ours(config, &in) || !is_on_our_vlan(ctx))
         return count(&stats->passed, XDP_PASS);
-    if (may_outlive_daemon && !find_receiver(ctx, &to))
+    if (place != ALONE && !find_receiver(ctx, &to))
         return count(&stats->passed_no_socket, XDP_PASS);
 
     const struct first_header *header = (void *)(in.udp + 1);
@@ -247,19 +258,22 @@ static __always_inline int gate(struct xdp_md *ctx, const int may_outlive_daemon
         return drop(&stats->dropped_blocked, &in);
     if (tunnel)
         return known_tunnel(ctx, config, stats, &in, tunnel);
-    return new_tunnel(ctx, config, secrets, stats, &in, header, solved, now);
+    return new_tunnel(ctx, config, secrets, stats, &in, header, solved, now, place);
 }
 
 SEC("xdp.frags")
 int mlt_gate(struct xdp_md *ctx) {
-    return gate(ctx, 0);
+    return gate(ctx, ALONE);
 }
 
-/* The gate as a member of a dispatcher. It is pinned there, and stays if the daemon and its helper
- * are both killed, so it filters only while a socket shows that the daemon runs. */
+SEC("xdp")
+int mlt_gate_linked(struct xdp_md *ctx) {
+    return gate(ctx, OUR_DISPATCHER);
+}
+
 SEC("xdp")
 int mlt_gate_shared(struct xdp_md *ctx) {
-    return gate(ctx, 1);
+    return gate(ctx, ANY_DISPATCHER);
 }
 
 char LICENSE[] SEC("license") = "Dual MIT/GPL";

@@ -186,7 +186,7 @@ fn garbage_from_the_peers_address_is_throttled_and_left_behind(datapath: Datapat
     assert_eq!(pair.server.count("handshakes"), 2, "garbage caused a key agreement");
 }
 
-pub fn bpftool_commands() -> String {
+fn bpftool_commands() -> String {
     let (_, section) = include_str!("../../docs/defence.md").split_once("## bpftool").unwrap();
     let block = section.split("```").nth(1).unwrap();
     block.strip_prefix("sh\n").unwrap().replace("eth0", INTERFACE)

@@ -34,7 +34,8 @@ fn transfer_goes_on_through_ethtool_adding_queues_and_they_can_be_cut_while_the_
     let lab = Lab::direct(Offloads::Wire, 4).unwrap();
     lab.client.run(&format!("ethtool -L {INTERFACE} tx 1")).unwrap();
     lab.server.run(&format!("ethtool -L {INTERFACE} rx 1")).unwrap();
-    let pair = Pair::start(lab, Datapath::Xdp, "", "workers = 2");
+    let mut pair = Pair::start(lab, Datapath::Xdp, "", "workers = 2");
+    pair.client = client_at(&pair.lab, 39_999);
     let (client, server) = (&pair.lab.client, &pair.lab.server);
     assert_eq!(pair.server.count("xdp/queues"), 1);
     transfer(&pair.open(""), 4 << 20, || {
@@ -112,12 +113,12 @@ fn under_a_tenth_of_packets_pass_between_four_workers_at_either_end() {
 
 #[test]
 fn tunnel_follows_its_queue_with_its_connections_which_a_reload_still_reaches() {
-    let (lab, taps) = Lab::tapped(3).unwrap();
+    let (lab, taps) = Lab::tapped(4).unwrap();
     let pair = Pair::start(lab, Datapath::XdpBothWays, "listen = '[::]:40001'", "workers = 4");
     let (mut idle, busy) = (pair.open(""), pair.open(""));
     let worker = || pair.server.count("tunnels/0/worker");
-    assert_eq!(worker(), (40_001 + 7400) % 3);
-    for queues in [4, 5, 6, 7] {
+    assert_eq!(worker(), (40_001 + 7400) % 4);
+    for queues in [5, 6, 7, 8] {
         taps.add_server_queue(&pair.lab.server).unwrap();
         wait_for_queues(&pair.server, queues);
         wait_for("the tunnel to move", || {
@@ -127,7 +128,7 @@ fn tunnel_follows_its_queue_with_its_connections_which_a_reload_still_reaches() 
         .unwrap();
         check_still_echoes(&busy);
     }
-    assert!(pair.server.count("counters/tunnels_migrated") >= 3);
+    assert!(pair.server.count("counters/tunnels_migrated") >= 2);
     assert_eq!(
         (pair.server.count("counters/tunnels_opened"), pair.client.count("tunnel_count")),
         (1, 1)

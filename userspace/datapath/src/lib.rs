@@ -32,7 +32,7 @@ mod udp;
 mod xsk;
 
 pub use allocations::CountingAllocator;
-pub use attach::{AttachMode, HELPER_COMMAND, Sharing, is_dispatcher, pin_folder, serve_helper};
+pub use attach::{AttachMode, HELPER_COMMAND, Sharing, is_dispatcher, serve_helper};
 pub use busy_poll::set_busy_poll;
 pub use descriptors::receive_descriptor;
 pub use error::SetupError;

@@ -9,6 +9,7 @@ use crate::maps::{
 use crate::steering::MAX_BLOCKED_PREFIXES;
 use crate::table::KernelMaps;
 use crate::xsk::{Shape, Socket};
+use crate::{SetupError, Sharing};
 use aya::maps::lpm_trie::LpmTrie;
 use aya::maps::{Array, HashMap, Map, MapData, MapError, PerCpuArray, XskMap};
 use aya::programs::{Extension, ProgramFd, TestRun as _, TestRunOptions, Xdp};
@@ -24,6 +25,7 @@ use std::time::Duration;
 static OBJECT: &[u8] = include_bytes_aligned!(concat!(env!("OUT_DIR"), "/gate.o"));
 const NAME: &str = "mlt_gate";
 pub(crate) const SHARED_NAME: &str = "mlt_gate_shared";
+const LINKED_NAME: &str = "mlt_gate_linked";
 /// Test runs arrive on the first queue of this interface.
 const LOOPBACK: u32 = 1;
 
@@ -80,6 +82,7 @@ impl Program {
             .map_max_entries("mlt_windows", max_slots.max(1))
             .map_max_entries("mlt_blocked", MAX_BLOCKED_PREFIXES as u32)
             .extension(SHARED_NAME)
+            .extension(LINKED_NAME)
             .load(OBJECT)
             .map_err(flatten)?;
         let program = object.program_mut(NAME).expect("gate.c defines it");
@@ -121,13 +124,31 @@ impl Program {
         self.solutions.fd().as_fd()
     }
 
-    /// Loads the gate again, with the same maps, as a member for dispatchers. It needs
-    /// CAP_SYS_ADMIN.
-    pub fn load_shared(&mut self) -> io::Result<ProgramFd> {
-        let program = self.object.program_mut(SHARED_NAME).expect("gate.c defines it");
-        let member: &mut Extension = program.try_into().map_err(flatten)?;
-        member.load(dispatcher::load_empty()?, dispatcher::NAME).map_err(flatten)?;
-        member.fd().map_err(flatten)?.try_clone()
+    /// Loads the gate again, with the same maps, as a member for any dispatcher and for ours.
+    pub fn load_shared(&mut self, sharing: Sharing) -> Result<[ProgramFd; 2], SetupError> {
+        if sharing == Sharing::Off {
+            return Err(SetupError::new("xdp.share is false", "remove that key"));
+        }
+        if dispatcher::pin_folder().is_none() {
+            let fix = "`mount -t bpf bpf /sys/fs/bpf`, or name one in LIBXDP_BPFFS";
+            return Err(SetupError::new("no BPF file system is mounted", fix));
+        }
+        let mut load = |name| {
+            let program = self.object.program_mut(name).expect("gate.c defines it");
+            let member: &mut Extension = program.try_into().map_err(flatten)?;
+            member.load(dispatcher::load_empty()?, dispatcher::NAME).map_err(flatten)?;
+            member.fd().map_err(flatten)?.try_clone()
+        };
+        load(SHARED_NAME).and_then(|shared| Ok([shared, load(LINKED_NAME)?])).map_err(|error| {
+            tracing::debug!("{error}");
+            SetupError::new(
+                format!(
+                    "the kernel does not load the gate as an extension program: {}",
+                    error.kind()
+                ),
+                "grant CAP_SYS_ADMIN, on a kernel that has BTF and allows such programs",
+            )
+        })
     }
 
     pub fn descriptor(&self) -> io::Result<ProgramFd> {

@@ -1,12 +1,12 @@
 //! Opens the datapath: the kernel's sockets always, and the XDP gate where it can be had.
 
-use crate::attach::{Helper, pin_folder};
+use crate::attach::Helper;
 use crate::maps::{Secrets, Settings};
 use crate::nic::{self, Device, Link, LinkWatch};
 use crate::port::{Outlet, Port};
 use crate::supervisor::{self, Report, Served, Supervisor};
 use crate::udp::{Udp, bind_socket};
-use crate::{Options, Preference, Program, SetupError, Sharing, Steering};
+use crate::{Options, Preference, Program, SetupError, Steering};
 use arc_swap::ArcSwap;
 use minimalt_proto::Time;
 use minimalt_proto::wire::header::KnockKey;
@@ -44,11 +44,9 @@ fn default_workers(options: &Options) -> io::Result<u8> {
 fn load_gate(options: &Options) -> Result<(Program, Helper), SetupError> {
     let mut program = Program::load(options.max_ids, options.max_slots)
         .map_err(|error| SetupError::refused("load the gate", &error))?;
-    // Where this fails, the gate attaches alone. `check` tells why.
-    let may_share = options.sharing != Sharing::Off && pin_folder().is_some();
-    let shared = may_share.then(|| program.load_shared().ok()).flatten();
-    let (gate, shared) = (program.descriptor()?, shared.as_ref().map(AsFd::as_fd));
-    let helper = Helper::start(options.gated(), gate.as_fd(), shared, options.sharing)
+    let shared = program.load_shared(options.sharing);
+    let gate = program.descriptor()?;
+    let helper = Helper::start(options.gated(), gate.as_fd(), shared.as_ref(), options.sharing)
         .map_err(|error| SetupError::refused("start the helper process", &error))?;
     Ok((program, helper))
 }

@@ -31,6 +31,8 @@ pub struct Cell {
     pub copy: bool,
     /// Sets `xdp.send = "xdp"`.
     pub send_by_xdp: bool,
+    /// The gate is in a dispatcher, and xdp-filter comes and goes. Otherwise it attaches alone.
+    pub shared: bool,
     pub mtu: u32,
     pub ipv6: bool,
     pub link: Link,
@@ -70,6 +72,7 @@ impl Nic {
             grow_to: None,
             copy: false,
             send_by_xdp: false,
+            shared: false,
             mtu: 1500,
             ipv6: false,
             link: Link::Plain,
@@ -82,10 +85,11 @@ impl Nic {
         let ipv6 = Cell { name: "ipv6", ipv6: true, ..usual };
         let vlan = Cell { name: "vlan", link: Link::Vlan, ..usual };
         let bond = Cell { name: "bond", link: Link::Bond, ..usual };
+        let shared = Cell { name: "xdp-filter", shared: true, ..usual };
         match self {
-            Self::Igb => vec![one, usual, four, copy, growing, jumbo, ipv6, vlan, bond],
-            Self::Virtio => vec![one, usual, four, copy, jumbo, ipv6, vlan, bond],
-            Self::VirtioIommu => vec![one, usual, four, jumbo],
+            Self::Igb => vec![one, usual, four, copy, growing, jumbo, ipv6, vlan, bond, shared],
+            Self::Virtio => vec![one, usual, four, copy, jumbo, ipv6, vlan, bond, shared],
+            Self::VirtioIommu => vec![one, usual, four, jumbo, shared],
             Self::Vmxnet3 => vec![usual, jumbo, ipv6, vlan, bond],
         }
     }

@@ -2,7 +2,7 @@
 //! `eth1` on a [`Trunk`].
 
 use super::cells::Nic;
-use super::image::Image;
+use super::image::{Image, LIBRARIES, LOADER};
 use super::trunk::Trunk;
 use anyhow::{Result, bail, ensure};
 use minimalt_lab::{CLIENT, CLIENT_V6, INTERFACE, Lab, Namespace, Process, wait_for};
@@ -46,8 +46,8 @@ impl Guest {
         let trunk = Trunk::start(&lab.client, "trunk1", &trunk_end, guest_end.clone())?;
 
         // QEMU is newer than this host's libraries, so it runs with its own.
-        let libraries = tools.join("usr/lib/x86_64-linux-gnu");
-        let mut qemu = lab.client.command(libraries.join("ld-linux-x86-64.so.2"));
+        let libraries = tools.join(LIBRARIES);
+        let mut qemu = lab.client.command(libraries.join(LOADER));
         qemu.env("QEMU_MODULE_DIR", libraries.join("qemu")).arg("--library-path").arg(&libraries);
         qemu.arg(tools.join("usr/bin/qemu-system-x86_64"));
         for firmware in ["usr/share/qemu", "usr/share/seabios"] {

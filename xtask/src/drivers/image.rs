@@ -1,4 +1,4 @@
-//! The guest's initramfs: busybox, the daemon, a few of this host's programs, and the drivers.
+//! The guest's initramfs: busybox, the daemon, stock tools, and the drivers.
 
 use crate::dist::copy;
 use crate::repository;
@@ -6,11 +6,16 @@ use crate::vm::add_libraries;
 use anyhow::{Context, Result};
 use minimalt_lab::{Namespace, output};
 use std::fs;
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
 const MODULES: [&str; 6] = ["virtio_pci", "virtio_net", "igb", "vmxnet3", "8021q", "bonding"];
 const PROGRAMS: [&str; 2] = ["ip", "ethtool"];
+/// These come with the fetched tools, and need their libraries, which are newer than this host's.
+const FETCHED: [&str; 3] = ["xdp-filter", "xdp-loader", "bpftool"];
+pub const LIBRARIES: &str = "usr/lib/x86_64-linux-gnu";
+pub const LOADER: &str = "ld-linux-x86-64.so.2";
 /// What the guest's web server has at `/file`.
 pub const WEB_FILE_BYTES: usize = 1 << 20;
 
@@ -44,6 +49,22 @@ fn add_module(tree: &Path, name: &str, order: &mut Vec<(String, Vec<u8>)>) -> Re
     Ok(())
 }
 
+fn add_fetched(root: &Path, tools: &Path, name: &str) -> Result<()> {
+    let (program, libraries) = (tools.join("usr/sbin").join(name), tools.join(LIBRARIES));
+    let mut loader = Command::new(libraries.join(LOADER));
+    let listed = output(loader.arg("--library-path").arg(&libraries).arg("--list").arg(&program))?;
+    let needed = listed.split_whitespace().map(Path::new).filter(|path| path.starts_with(tools));
+    for file in needed.chain([program.as_path()]) {
+        copy(file, root.join("opt").join(file.file_name().unwrap_or_default()))?;
+    }
+    let script = root.join("tools").join(name);
+    fs::write(
+        &script,
+        format!("#!/bin/sh\nexec /opt/{LOADER} --library-path /opt /opt/{name} \"$@\"\n"),
+    )?;
+    Ok(fs::set_permissions(script, fs::Permissions::from_mode(0o755))?)
+}
+
 impl Image {
     pub fn build(binary: &Path, tools: &Path, kernel_tree: &Path) -> Result<Self> {
         let folder = tempfile::tempdir()?;
@@ -58,6 +79,21 @@ impl Image {
             copy(found.trim(), root.join("tools").join(name))?;
             add_libraries(&root, found.trim().as_ref())?;
         }
+        FETCHED.iter().try_for_each(|name| add_fetched(&root, tools, name))?;
+        for object in fs::read_dir(tools.join(LIBRARIES).join("bpf"))? {
+            let object = object?;
+            copy(object.path(), root.join(LIBRARIES).join("bpf").join(object.file_name()))?;
+        }
+        let manual = fs::read_to_string(repository().join("docs/defence.md"))?;
+        let commands = manual
+            .split_once("## bpftool")
+            .and_then(|(_, rest)| rest.split("```").nth(1)?.strip_prefix("sh"));
+        fs::write(
+            root.join("inspect"),
+            commands
+                .context("the manual has no bpftool commands")?
+                .replace("ip link", "/tools/ip link"),
+        )?;
         let mut modules = Vec::new();
         MODULES.iter().try_for_each(|name| add_module(kernel_tree, name, &mut modules))?;
         fs::create_dir(root.join("modules"))?;

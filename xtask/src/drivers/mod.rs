@@ -4,6 +4,7 @@ mod cells;
 mod guest;
 mod image;
 mod packages;
+mod sharing;
 mod trial;
 mod trunk;
 

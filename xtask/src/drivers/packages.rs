@@ -11,7 +11,7 @@ use std::process::Command;
 const KEYRING: &str = "/usr/share/keyrings/debian-archive-keyring.gpg";
 /// Older versions of QEMU have no igb.
 const TOOLS_SUITE: &str = "trixie-backports";
-const TOOLS: [&str; 2] = ["qemu-system-x86", "busybox-static"];
+const TOOLS: [&str; 4] = ["qemu-system-x86", "busybox-static", "xdp-tools", "bpftool"];
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 pub enum Kernel {
@@ -92,11 +92,11 @@ impl Packages {
         output(self.apt("apt-get").arg("update")).map(drop)
     }
 
-    /// The root of a tree that holds QEMU, busybox and their libraries.
+    /// The root of a tree that holds the tools and their libraries.
     pub fn tools(&self) -> Result<PathBuf> {
         let root = self.folder.join("tools");
         if !root.exists() {
-            eprintln!("Fetching QEMU");
+            eprintln!("Fetching QEMU and the guests' tools");
             self.update()?;
             let options = ["--download-only", "--no-install-recommends", "-t", TOOLS_SUITE];
             output(self.apt("apt-get").args(options).arg("install").args(TOOLS))?;

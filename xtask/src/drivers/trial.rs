@@ -34,7 +34,7 @@ pub struct Outcome {
     pub reasons: Vec<String>,
 }
 
-fn count(status: &Value, path: &str) -> u64 {
+pub fn count(status: &Value, path: &str) -> u64 {
     status.pointer(path).and_then(Value::as_u64).unwrap_or(0)
 }
 
@@ -42,7 +42,13 @@ impl Trial<'_> {
     pub fn run(&mut self) -> Result<Outcome> {
         let interface = self.set_up_network()?;
         self.start_daemon(interface)?;
-        let outcome = self.exercise().and_then(|outcome| self.bounce_link().map(|()| outcome));
+        let outcome = self.exercise().and_then(|outcome| {
+            self.bounce_link()?;
+            if self.cell.shared {
+                self.share_with_filter()?;
+            }
+            Ok(outcome)
+        });
         let state =
             self.guest.run("minimalt status --json | tr -d ' \\n' | sed 's/.[a-z_]*.:0,//g'; echo; grep -v admitted /log; dmesg | tail -n 5")?;
         // A driver that is left in a bad state shows it when it next starts.
@@ -96,25 +102,26 @@ impl Trial<'_> {
         Ok(interface)
     }
 
-    fn start_daemon(&mut self, interface: &str) -> Result<()> {
+    pub fn start_daemon(&mut self, interface: &str) -> Result<()> {
         let copy = if self.cell.copy { "xdp.zero_copy=false" } else { "" };
+        let share = self.cell.shared;
         let send = if self.cell.send_by_xdp { r#"'xdp.send="xdp"'"# } else { "" };
         self.guest.run(&format!(
-            r#"printf '%s\n' 'key="/host.key"' 'interface="{interface}"' {copy} {send} > /config
+            r#"printf '%s\n' 'key="/host.key"' 'interface="{interface}"' {copy} {send} xdp.share={share} > /config
                echo 'service.echo={{to="tcp:127.0.0.1:9000",allow=["anyone"]}}' >> /config
                echo 'service.web={{to="tcp:127.0.0.1:80",allow=["anyone"]}}' >> /config
-               minimalt daemon --config /config > /log 2>&1 & daemon=$!
+               MINIMALT_LOG=debug minimalt daemon --config /config > /log 2>&1 & daemon=$!
                until grep -q ready, /log || ! kill -0 $daemon; do sleep 0.2; done; cat /log; kill -0 $daemon"#
         ))?;
         self.wait_for_link()
     }
 
     /// Attaching a program resets some NICs.
-    fn wait_for_link(&mut self) -> Result<()> {
+    pub fn wait_for_link(&mut self) -> Result<()> {
         wait_for("the link", || self.guest.run(&format!("ping -c 1 -W 1 {CLIENT}")).is_ok())
     }
 
-    fn status(&mut self) -> Result<Value> {
+    pub fn status(&mut self) -> Result<Value> {
         let text = self.guest.run("minimalt status --json | tr -d '\\n'")?;
         serde_json::from_str(&text).context(text)
     }
@@ -125,11 +132,11 @@ impl Trial<'_> {
     }
 
     /// A new daemon, so a new port, and perhaps another queue.
-    fn client(&self) -> Result<Daemon> {
+    pub fn client(&self) -> Result<Daemon> {
         Daemon::client(&self.guest.lab, self.binary, "connect_timeout = '20s'")
     }
 
-    fn echo(&self, client: &Daemon, len: usize) -> Result<()> {
+    pub fn echo(&self, client: &Daemon, len: usize) -> Result<()> {
         let mut sent = vec![0; len];
         fastrand::fill(&mut sent);
         let back = call(client, &self.host(), "echo", &sent)?;

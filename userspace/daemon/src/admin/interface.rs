@@ -2,12 +2,9 @@
 
 use super::check::Finding;
 use minimalt_datapath::{
-    AttachMode, Device, Feature, Link, Options, Preference, SetupError, Sharing, is_dispatcher,
-    pin_folder,
+    AttachMode, Device, Feature, Link, Options, Preference, Program, SetupError, is_dispatcher,
 };
 use serde_json::Value;
-
-const MOUNT: &str = "mount -t bpf bpf /sys/fs/bpf";
 
 /// `running` is the daemon's status, or null.
 pub fn findings(links: &[Link], name: &str, options: &Options, running: &Value) -> Vec<Finding> {
@@ -57,22 +54,21 @@ pub fn findings(links: &[Link], name: &str, options: &Options, running: &Value) 
 fn occupant(device: &Device, options: &Options) -> Option<Finding> {
     let (name, (id, mode)) =
         (&device.link.name, device.link.program.filter(|_| !device.inherits_program)?);
-    let fix = match is_dispatcher(id) {
-        Some(false) => format!(
-            "attach it with libxdp (xdp-loader), so that the two can share; or stop it, or run `ip link set {name} xdp{} off`",
-            if mode == AttachMode::Generic { "generic" } else { "" }
-        ),
-        None => "run as root or grant CAP_SYS_ADMIN, which sharing an interface needs".into(),
-        Some(true) if options.sharing == Sharing::Off => "remove xdp.share = false".into(),
-        Some(true) if pin_folder().is_none() => {
-            format!(
-                "give the daemon the BPF file system that holds its pins: set LIBXDP_BPFFS, or `{MOUNT}`"
-            )
+    let generic = if mode == AttachMode::Generic { "generic" } else { "" };
+    let remove = format!("stop what attached it, or run `ip link set {name} xdp{generic} off`");
+    let cannot_share = Program::load(1, 0).map(|mut gate| gate.load_shared(options.sharing).err());
+    let fix = match cannot_share {
+        Err(_) => format!("{remove}; as root, this tells whether the two can share"),
+        Ok(Some(reason)) => {
+            format!("{remove}. The two cannot share, since {}", reason.on_one_line())
         }
-        Some(true) if mode != options.attach.unwrap_or(AttachMode::Native) => {
+        Ok(None) if !is_dispatcher(id) => {
+            format!("attach it with xdp-loader, so that the two can share; or {remove}")
+        }
+        Ok(None) if mode != options.attach.unwrap_or(AttachMode::Native) => {
             format!("set xdp.mode = {:?}, as the other program has", mode.name())
         }
-        Some(true) => return None,
+        Ok(None) => return None,
     };
     Some(Finding::obstacle(format!("{name} already has XDP program {id}"), fix))
 }

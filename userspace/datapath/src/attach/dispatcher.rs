@@ -6,12 +6,14 @@ use crate::nic::Link;
 use crate::program::{SHARED_NAME, flatten};
 use aya::maps::{Array, Map, MapData};
 use aya::programs::links::FdLink;
-use aya::programs::{Extension, ProgramFd, ProgramInfo, Xdp, loaded_programs};
+use aya::programs::{Extension, ProgramError, ProgramFd, ProgramInfo, Xdp, loaded_programs};
 use aya::{EbpfLoader, include_bytes_aligned};
 use nix::sys::statfs::{BPF_FS_MAGIC, statfs};
+use std::cell::RefCell;
+use std::collections::BTreeMap;
 use std::fs::{self, DirBuilder, File};
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
@@ -48,6 +50,7 @@ struct Member {
 }
 
 struct Dispatcher {
+    id: u32,
     program: ProgramFd,
     folder: PathBuf,
     version: u8,
@@ -56,7 +59,7 @@ struct Dispatcher {
 }
 
 /// Where libxdp pins, if a BPF file system is mounted there.
-pub fn pin_folder() -> Option<PathBuf> {
+pub(crate) fn pin_folder() -> Option<PathBuf> {
     let mount = std::env::var_os("LIBXDP_BPFFS").map_or("/sys/fs/bpf".into(), PathBuf::from);
     let is_mounted = statfs(&mount).is_ok_and(|found| found.filesystem_type() == BPF_FS_MAGIC);
     is_mounted.then(|| mount.join("xdp"))
@@ -67,9 +70,9 @@ fn find_program(id: u32) -> io::Result<ProgramInfo> {
     found.find(|info| info.id() == id).ok_or_else(|| io::ErrorKind::AlreadyExists.into())
 }
 
-/// `None` without CAP_SYS_ADMIN.
-pub fn is_dispatcher(program: u32) -> Option<bool> {
-    find_program(program).ok().map(|info| info.name() == NAME.as_bytes())
+/// It needs CAP_SYS_ADMIN.
+pub fn is_dispatcher(program: u32) -> bool {
+    find_program(program).is_ok_and(|info| info.name() == NAME.as_bytes())
 }
 
 /// Returns the program and its ID.
@@ -149,48 +152,67 @@ impl Dispatcher {
             })
         };
         let members = (0..count.into()).map(member).collect::<Option<_>>().ok_or_else(busy)?;
-        Ok(Some(Self { program: info.fd().map_err(flatten)?, folder, version, mode, members }))
+        Ok(Some(Self { program: info.fd().map_err(flatten)?, id, folder, version, mode, members }))
     }
 }
 
-fn pin_members(folder: &Path, dispatcher: &ProgramFd, members: &[Member]) -> io::Result<()> {
-    DirBuilder::new().mode(0o700).create(folder)?;
-    for (place, member) in members.iter().enumerate() {
-        let path = pin_path(folder, place, "prog");
-        syscalls::pin(member.program.as_fd(), &path)?;
-        // A lone member takes the place of the whole dispatcher, which saves a call for each packet.
-        let function = if members.len() == 1 { NAME.into() } else { format!("prog{place}") };
-        let mut program = Extension::from_pin(&path).map_err(flatten)?;
-        let link = program.attach_to_program(dispatcher, &function).map_err(flatten)?;
-        let link = FdLink::from(program.take_link(link).map_err(flatten)?);
-        link.pin(pin_path(folder, place, "link")).map_err(flatten)?;
-    }
-    Ok(())
+/// aya takes a program only from a pin.
+fn reopen<T>(
+    program: BorrowedFd,
+    pins: &Path,
+    open: impl FnOnce(&Path) -> Result<T, ProgramError>,
+) -> io::Result<T> {
+    let path =
+        pins.join(format!("minimalt-{:016x}", u64::from_ne_bytes(minimalt_sodium::random())));
+    syscalls::pin(program, &path)?;
+    let opened = open(&path).map_err(flatten);
+    fs::remove_file(&path).and(opened)
 }
 
 /// The gate as a member of dispatchers.
 pub(super) struct SharedGate {
+    /// What other programs find pinned, and put in the dispatchers that they build.
     program: ProgramFd,
     id: u32,
+    /// What runs in its place in ours, and can send puzzles.
+    linked: OwnedFd,
     version: Sharing,
     pins: PathBuf,
+    /// The ID of the last dispatcher that was built for each device.
+    built: RefCell<BTreeMap<u32, u32>>,
 }
 
 impl SharedGate {
-    pub fn new(program: BorrowedFd, version: Sharing) -> io::Result<Self> {
+    pub fn new(program: BorrowedFd, linked: OwnedFd, version: Sharing) -> io::Result<Self> {
         let pins = pin_folder().ok_or(io::ErrorKind::NotFound)?;
         DirBuilder::new().mode(0o700).recursive(true).create(&pins)?;
-        // aya takes a program only from a pin.
-        let path =
-            pins.join(format!("minimalt-{:016x}", u64::from_ne_bytes(minimalt_sodium::random())));
-        syscalls::pin(program, &path)?;
-        let info = ProgramInfo::from_pin(&path).map_err(flatten);
-        fs::remove_file(&path)?;
-        let info = info?;
-        Ok(Self { program: info.fd().map_err(flatten)?, id: info.id(), version, pins })
+        let info = reopen(program, &pins, |path| ProgramInfo::from_pin(path))?;
+        let (program, built) = (info.fd().map_err(flatten)?, RefCell::default());
+        Ok(Self { program, id: info.id(), linked, version, pins, built })
     }
 
-    /// Does nothing if the gate is a member already.
+    fn pin_members(
+        &self,
+        folder: &Path,
+        dispatcher: &ProgramFd,
+        members: &[Member],
+    ) -> io::Result<()> {
+        DirBuilder::new().mode(0o700).create(folder)?;
+        for (place, member) in members.iter().enumerate() {
+            syscalls::pin(member.program.as_fd(), &pin_path(folder, place, "prog"))?;
+            let running =
+                if member.id == self.id { self.linked.as_fd() } else { member.program.as_fd() };
+            let mut program = reopen(running, &self.pins, |path| Extension::from_pin(path))?;
+            // A lone member takes the place of the whole dispatcher, which saves a call for each packet.
+            let function = if members.len() == 1 { NAME.into() } else { format!("prog{place}") };
+            let link = program.attach_to_program(dispatcher, &function).map_err(flatten)?;
+            let link = FdLink::from(program.take_link(link).map_err(flatten)?);
+            link.pin(pin_path(folder, place, "link")).map_err(flatten)?;
+        }
+        Ok(())
+    }
+
+    /// Also builds anew a dispatcher that another program has built with the gate in it.
     pub fn join(&self, device: u32, mode: AttachMode) -> io::Result<()> {
         self.change(device, Some(mode), |members| {
             if members.iter().all(|member| member.id != self.id) {
@@ -267,9 +289,9 @@ impl SharedGate {
         let count = members.len();
         edit(&mut members)?;
         let old_mode = old.as_ref().map(|old| old.mode);
-        let Some(mode) = mode.or(old_mode).filter(|_| members.len() != count) else {
-            return Ok(());
-        };
+        let is_ours = old.as_ref().map(|old| old.id) == self.built.borrow().get(&device).copied();
+        let is_due = members.len() != count || (mode.is_some() && !is_ours);
+        let Some(mode) = mode.or(old_mode).filter(|_| is_due) else { return Ok(()) };
         if members.len() > MAX_MEMBERS || old_mode.is_some_and(|old_mode| old_mode != mode) {
             return Err(io::Error::from_raw_os_error(libc::EBUSY));
         }
@@ -282,8 +304,11 @@ impl SharedGate {
             let version = old.as_ref().map_or(self.version as u8, |old| old.version);
             let (program, id) = load(version, &members)?;
             let folder = self.pins.join(format!("dispatch-{device}-{id}"));
-            (pin_members(&folder, &program, &members).and_then(|()| swap(Some(program.as_fd()))))
-                .inspect_err(|_| drop(fs::remove_dir_all(&folder)))?;
+            (self
+                .pin_members(&folder, &program, &members)
+                .and_then(|()| swap(Some(program.as_fd()))))
+            .inspect_err(|_| drop(fs::remove_dir_all(&folder)))?;
+            self.built.borrow_mut().insert(device, id);
         }
         old.map_or(Ok(()), |old| fs::remove_dir_all(old.folder))
     }

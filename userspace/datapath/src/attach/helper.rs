@@ -5,9 +5,10 @@
 
 use super::dispatcher::{SharedGate, Sharing};
 use super::{AttachMode, syscalls};
-use crate::descriptors;
 use crate::nic::{Device, Link};
 use crate::xsk::Socket;
+use crate::{SetupError, descriptors};
+use aya::programs::ProgramFd;
 use std::collections::BTreeSet;
 use std::io;
 use std::num::NonZeroU32;
@@ -42,18 +43,22 @@ pub(crate) enum Hold {
 pub(crate) struct Helper {
     socket: socket2::Socket,
     process: Child,
+    /// Why the gate cannot be in a dispatcher.
+    pub cannot_share: Option<SetupError>,
 }
 
 impl Helper {
     pub fn start(
         interfaces: &[String],
         gate: BorrowedFd,
-        shared_gate: Option<BorrowedFd>,
+        shared_gate: Result<&[ProgramFd; 2], &SetupError>,
         sharing: Sharing,
     ) -> io::Result<Self> {
         let (socket, theirs) =
             socket2::Socket::pair(socket2::Domain::UNIX, socket2::Type::SEQPACKET, None)?;
-        let programs = Vec::from_iter([gate].into_iter().chain(shared_gate));
+        let programs = Vec::from_iter(
+            [gate].into_iter().chain(shared_gate.into_iter().flatten().map(AsFd::as_fd)),
+        );
         descriptors::send(socket.as_fd(), &[sharing as u8], &programs)?;
         let process = Command::new("/proc/self/exe")
             .arg0("minimalt")
@@ -62,7 +67,7 @@ impl Helper {
             .stdin(OwnedFd::from(theirs))
             .stdout(Stdio::null())
             .spawn()?;
-        Ok(Self { socket, process })
+        Ok(Self { socket, process, cannot_share: shared_gate.err().cloned() })
     }
 
     fn ask(&self, request: Request, device: u32) -> io::Result<Option<OwnedFd>> {
@@ -80,7 +85,7 @@ impl Helper {
         }
     }
 
-    /// Does nothing if the gate is in the device's dispatcher already.
+    /// Does nothing if the device has a dispatcher that the helper built.
     pub fn attach(&self, device: u32, mode: AttachMode) -> io::Result<Hold> {
         let request = match mode {
             AttachMode::Native => Request::AttachNative,
@@ -179,7 +184,10 @@ pub fn serve_helper(
     let gate = programs.next().ok_or_else(|| io::Error::other("only the daemon can start this"))?;
     let version =
         if message[0] == Sharing::Version3 as u8 { Sharing::Version3 } else { Sharing::Version2 };
-    let shared_gate = programs.next().and_then(|gate| SharedGate::new(gate.as_fd(), version).ok());
+    let shared_gate = programs
+        .next()
+        .zip(programs.next())
+        .and_then(|(pinned, linked)| SharedGate::new(pinned.as_fd(), linked, version).ok());
     drop_privileges(shared_gate.is_some())?;
 
     let mut server = Server { interfaces, gate, shared_gate, joined: BTreeSet::new() };

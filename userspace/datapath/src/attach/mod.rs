@@ -5,7 +5,7 @@ pub(crate) mod dispatcher;
 mod helper;
 mod syscalls;
 
-pub use dispatcher::{Sharing, is_dispatcher, pin_folder};
+pub use dispatcher::{Sharing, is_dispatcher};
 pub use helper::{HELPER_COMMAND, serve_helper};
 pub(crate) use helper::{Helper, Hold};
 

@@ -340,7 +340,13 @@ impl Attachment {
     pub fn info(&self, cx: &Context) -> XdpInfo {
         XdpInfo {
             mode: self.mode,
-            is_shared: matches!(self.hold, Hold::Dispatcher),
+            alone_reason: match (&self.hold, &cx.helper.cannot_share) {
+                (_, Some(reason)) => Some(reason.on_one_line()),
+                (Hold::Link { .. }, None) => {
+                    Some("no dispatcher could be pinned and attached".into())
+                }
+                (Hold::Dispatcher | Hold::Inherited, None) => None,
+            },
             queues: self.queues(),
             zero_copy_queues: self.sockets.as_ref().map_or(0, Sockets::zero_copy_queues),
             copy_reason: self.copy_reason.clone(),

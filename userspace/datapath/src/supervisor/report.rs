@@ -7,8 +7,8 @@ use std::fmt;
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct XdpInfo {
     pub mode: AttachMode,
-    /// The gate is in a dispatcher, which other programs can join.
-    pub is_shared: bool,
+    /// Why the gate is not in a dispatcher, which other programs could join.
+    pub alone_reason: Option<String>,
     pub queues: u32,
     pub zero_copy_queues: u32,
     /// Why the others copy.
