@@ -2,8 +2,8 @@
 //! doubled or reordered one shows at once.
 
 use minimalt_proto::{
-    ConnectionKey, Delivery, Endpoint, Event, Failure, Framing, Identity, Incoming, Request,
-    ResetCode, SendState, SessionId, Time,
+    ConnectionKey, Delivery, Endpoint, Event, Failure, Framing, Identity, Incoming, Misplaced,
+    Request, ResetCode, SendState, SessionId, Time,
 };
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Index;
@@ -195,8 +195,28 @@ impl Flows {
                 endpoint.release(incoming.connection);
             }
             Event::Changed(key) => self.pump(endpoint, is_server, key, now),
+            Event::Misplaced(tunnel) => self.migrate(endpoint, is_server, tunnel, now),
             Event::Impostor { .. } => {}
             other => panic!("unexpected {other:?}"),
+        }
+    }
+
+    /// The tunnel comes back to the same endpoint, under new keys.
+    fn migrate(&mut self, endpoint: &mut Endpoint, is_server: bool, tunnel: Misplaced, now: Time) {
+        let side = usize::from(is_server);
+        let Some(migrant) = endpoint.depart(tunnel, |key| self.ends[side].contains_key(&key))
+        else {
+            return;
+        };
+        let held: Vec<_> = migrant.held_connections().collect();
+        let renamed = endpoint.arrive(migrant);
+        for (_, key) in self.alarms.iter_mut().filter(|_| !is_server) {
+            *key = *renamed.get(key).unwrap_or(key);
+        }
+        for old in held {
+            let end = self.ends[side].remove(&old).expect("it could move");
+            self.ends[side].insert(renamed[&old], end);
+            self.pump(endpoint, is_server, renamed[&old], now);
         }
     }
 

@@ -2,6 +2,7 @@
 
 use crate::Packet;
 use crate::tokens::TokenGate;
+use minimalt_proto::limits::MAX_PACKET;
 use minimalt_proto::wire::boxing::Version;
 use minimalt_proto::wire::header::{FirstFields, GateKey, Header, Kind};
 use minimalt_proto::wire::puzzle::Solution;
@@ -46,6 +47,7 @@ struct Surroundings {
     /// With the peer of each.
     ids: HashMap<GateKey, SocketAddr>,
     unpublished: bool,
+    max_packet: usize,
     tokens: Option<TokenGate>,
     /// Every secret key that it has drawn.
     secrets: Vec<[u8; 32]>,
@@ -86,6 +88,10 @@ impl Platform for Shared {
         assert!(self.0.borrow_mut().ids.remove(&key).is_some(), "an unclaimed ID was released");
     }
 
+    fn max_packet(&mut self, _: Path) -> usize {
+        self.0.borrow().max_packet
+    }
+
     fn token_keys(&self) -> Option<TokenKeys> {
         self.0.borrow().tokens.as_ref().map(|gate| gate.keys)
     }
@@ -120,6 +126,8 @@ pub struct Host {
     pub wall: Duration,
     /// Makes its gate demand puzzles.
     pub puzzle_bits: Option<u8>,
+    /// Its packets seem to be read by another worker, so its tunnels keep leaving and arriving.
+    pub migrates: bool,
     pub identity: Option<(SigningKey, Vec<Version>)>,
     shared: Shared,
     restarting: bool,
@@ -139,6 +147,7 @@ impl Host {
             addresses: vec![address.ip()],
             ids: HashMap::new(),
             unpublished: false,
+            max_packet: MAX_PACKET,
             tokens: None,
             secrets: Vec::new(),
         };
@@ -152,6 +161,7 @@ impl Host {
             drift_ppm: 0,
             wall: Duration::from_secs(1_800_000_000),
             puzzle_bits: None,
+            migrates: false,
             identity,
             shared,
             restarting: true,
@@ -227,6 +237,12 @@ impl Host {
         self.shared.0.borrow_mut().addresses.push(address);
     }
 
+    /// Changes the MTU of its link.
+    pub fn set_max_packet(&mut self, len: usize, now: Time) {
+        self.shared.0.borrow_mut().max_packet = len;
+        self.endpoint_at(now).network_changed(false);
+    }
+
     pub fn move_to(&mut self, address: SocketAddr, now: Time) {
         self.address = address;
         self.shared.0.borrow_mut().addresses = vec![address.ip()];
@@ -288,7 +304,7 @@ impl Host {
             }
         }
         let path = Path { local: packet.to.ip(), remote: packet.from };
-        self.endpoint.receive(path, &mut packet.bytes.clone());
+        self.endpoint.receive_read_by(self.migrates.then_some(1), path, &mut packet.bytes.clone());
         None
     }
 }

@@ -2,7 +2,7 @@
 
 use crate::{Outcome, Packet, Plan, SERVER, Sim, VICTIM, Weather};
 use minimalt_proto::wire::boxing::Version;
-use minimalt_proto::{Config, Failure, ResetCode};
+use minimalt_proto::{Config, Failure, ResetCode, Time};
 use std::time::Duration;
 
 /// Runs one seed. The error says how to repeat it.
@@ -30,7 +30,7 @@ fn weather(rng: &mut fastrand::Rng) -> Weather {
         corruption: sometimes(rng, 4, 0.1),
         straggling: sometimes(rng, 4, 0.1),
         racing: sometimes(rng, 5, 0.3),
-        max_packet: [1200, 1252, 1400, 1472, 1472][rng.usize(..5)],
+        max_packet: [1200, 1252, 1400, 1472, 8973][rng.usize(..5)],
         ..Weather::default()
     }
 }
@@ -81,6 +81,11 @@ pub fn run(seed: u64) -> Sim {
     });
     let mut sim = Sim::new(seed, client, server, &Version::ALL);
     (sim.client.drift_ppm, sim.server.drift_ppm) = (rng.u64(..500), rng.u64(..500));
+    (sim.client.migrates, sim.server.migrates) = (seed % 4 == 1, seed % 4 > 0 && seed % 8 < 4);
+    if seed % 5 < 2 {
+        sim.client.set_max_packet(8973, Time::ZERO);
+        sim.server.set_max_packet(8973, Time::ZERO);
+    }
     sim.network.weather = weather(&mut rng);
     let may_crash = rng.bool();
     for _ in 0..rng.u8(4..40) {

@@ -222,3 +222,14 @@ fn stalled_neighbours_leave_room_for_a_datagram() {
     }
     assert!(client(&mut sim).send_datagram(keys[0], 0, b"x"));
 }
+
+#[test]
+fn datagrams_of_a_first_flight_outlive_its_puzzle() {
+    let mut sim = Sim::pair();
+    sim.learn_record();
+    sim.server.puzzle_bits = Some(4);
+    let flow = sim.start(burst(4, 1300));
+    expect_clean(&mut sim, flow);
+    assert_eq!(received(&sim, flow), [4, 4]);
+    sim.check_nothing_is_left();
+}

@@ -130,3 +130,41 @@ fn own_tunnel_ends_at_the_server_though_the_last_acknowledgment_is_lost() {
     sim.run_for(seconds(2));
     assert_eq!(sim.server.endpoint.connection_count(), 0);
 }
+
+#[test]
+fn packets_grow_past_the_standard_size_only_as_far_as_both_ends_and_the_path_allow() {
+    for (client, server, path, expected) in [
+        (8973, 8973, 9000, 8973..=8973),
+        (8973, 3000, 9000, 3000..=3000),
+        (8973, 8973, 4000, 3900..=4000),
+        // Such an end sends no `maxPacket`, as the first release does not.
+        (8973, 1472, 9000, 1472..=1472),
+        (1472, 8973, 9000, 1472..=1472),
+    ] {
+        let mut sim = Sim::pair();
+        sim.client.set_max_packet(client, sim.now());
+        sim.server.set_max_packet(server, sim.now());
+        sim.network.weather.max_packet = path;
+        for _ in 0..10 {
+            let flow = sim.start(Plan::sized(1 << 20, 1 << 20));
+            expect_clean(&mut sim, flow);
+        }
+        let sizes = [tunnel(&sim.client).mtu, tunnel(&sim.server).mtu];
+        assert!(sizes.iter().all(|size| expected.contains(size)), "{sizes:?}, not {expected:?}");
+        assert!(sim.network.capture.iter().all(|packet| packet.bytes.len() <= client.min(server)));
+    }
+}
+
+#[test]
+fn tunnel_that_changes_worker_loses_nothing_and_moves_at_most_once_a_second() {
+    let mut sim = Sim::pair();
+    (sim.client.migrates, sim.server.migrates) = (true, true);
+    sim.network.weather = Weather { loss: 0.02, rate: Some(10_000_000), ..Weather::default() };
+    let flows = [(); 3].map(|()| sim.start(Plan::sized(2 << 20, 2 << 20)));
+    flows.into_iter().for_each(|flow| expect_clean(&mut sim, flow));
+    let seconds = (sim.now() - minimalt_proto::Time::ZERO).as_secs();
+    for host in [&sim.client, &sim.server] {
+        assert!((3..=seconds + 1).contains(&host.endpoint.counters().tunnels_migrated));
+    }
+    sim.check_nothing_is_left();
+}
