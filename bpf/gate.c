@@ -50,7 +50,7 @@ static __always_inline __u64 *why_pass(struct xdp_md *ctx, struct mlt_stats *sta
         return &stats->passed_no_socket;
     /* Generic XDP sees several datagrams merged into one, which only the kernel can split. */
     if (in->ip_payload_length - (int)sizeof(*in->udp) > to->device->max_packet ||
-        (!to->device->takes_multi_buffer && is_multi_buffer(ctx, in)))
+        (!to->device->takes_multi_buffer && bpf_xdp_get_buff_len(ctx) > ctx->data_end - ctx->data))
         return &stats->passed_merged;
     /* Only the kernel knows which VLAN is the scope of such an address. */
     if (to->device->has_vlans && has_link_local_source(in))

@@ -25,5 +25,5 @@ fn apply_fixes(lab: &Lab) -> usize {
     let report = check_server(lab);
     let commands =
         report.lines().filter_map(|line| line.strip_prefix("  fix: run `")?.split('`').next());
-    commands.map(|command| lab.server.run(command).unwrap()).count()
+    commands.inspect(|command| drop(lab.server.run(command).unwrap())).count()
 }

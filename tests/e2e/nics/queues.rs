@@ -162,3 +162,22 @@ fn packets_that_reach_no_socket_are_counted_and_the_daemon_falls_back() {
     assert!(pair.server.count("counters/dropped_undelivered") > 0);
     pair.check_echo();
 }
+
+#[test]
+fn sockets_outlast_a_want_of_descriptors_and_a_change_during_it_is_made_after_it() {
+    let (lab, taps) = Lab::tapped(4).unwrap();
+    let pair = Pair::start(lab, Datapath::Xdp, "", "");
+    let stream = pair.open("");
+    let limit = |soft| {
+        pair.lab.server.run(&format!("prlimit --pid {} --nofile={soft}:", pair.server.process.id()))
+    };
+    limit(3).unwrap();
+    std::thread::sleep(std::time::Duration::from_millis(1500));
+    check_still_echoes(&stream);
+    assert!(!pair.server.process.log().contains("falling back"));
+    taps.add_server_queue(&pair.lab.server).unwrap();
+    std::thread::sleep(std::time::Duration::from_millis(1500));
+    limit(1000).unwrap();
+    wait_for_queues(&pair.server, 5);
+    check_still_echoes(&stream);
+}

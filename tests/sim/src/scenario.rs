@@ -81,7 +81,7 @@ pub fn run(seed: u64) -> Sim {
     });
     let mut sim = Sim::new(seed, client, server, &Version::ALL);
     (sim.client.drift_ppm, sim.server.drift_ppm) = (rng.u64(..500), rng.u64(..500));
-    (sim.client.migrates, sim.server.migrates) = (seed % 4 == 1, seed % 4 > 0 && seed % 8 < 4);
+    (sim.client.migrates, sim.server.migrates) = (seed % 4 == 1, (1..4).contains(&(seed % 8)));
     if seed % 5 < 2 {
         sim.client.set_max_packet(8973, Time::ZERO);
         sim.server.set_max_packet(8973, Time::ZERO);

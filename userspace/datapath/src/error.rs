@@ -7,11 +7,17 @@ use std::io;
 pub struct SetupError {
     pub problem: String,
     pub fix: String,
+    /// The want of descriptors or memory, which may end with no change to the device.
+    pub is_passing: bool,
+}
+
+fn is_passing(error: &io::Error) -> bool {
+    matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE | libc::ENOMEM | libc::EAGAIN))
 }
 
 impl SetupError {
     pub(crate) fn new(problem: impl Into<String>, fix: impl Into<String>) -> Self {
-        Self { problem: problem.into(), fix: fix.into() }
+        Self { problem: problem.into(), fix: fix.into(), is_passing: false }
     }
 
     /// For a step of XDP or AF_XDP that the kernel refused.
@@ -27,13 +33,18 @@ impl SetupError {
             (_, Some(libc::ENOBUFS | libc::ENOMEM)) => {
                 "raise the memlock limit, or grant CAP_IPC_LOCK"
             }
+            (_, Some(libc::EMFILE | libc::ENFILE)) => "raise the limit on open files",
             (_, Some(libc::EOPNOTSUPP)) => "the driver lacks this mode; choose another",
             (_, Some(libc::EINVAL | libc::ERANGE | libc::ENOSPC)) => {
                 "see what the driver says in `dmesg`; it may want an MTU of 1500, LRO off, or other queue counts (ethtool -L)"
             }
             _ => "use a newer kernel",
         };
-        Self::new(format!("cannot {action}: {error}"), format!("{fix}, or set datapath = \"udp\""))
+        let refused = Self::new(
+            format!("cannot {action}: {error}"),
+            format!("{fix}, or set datapath = \"udp\""),
+        );
+        Self { is_passing: is_passing(error), ..refused }
     }
 
     pub fn cannot_listen(address: std::net::SocketAddr, error: &io::Error) -> Self {
@@ -55,9 +66,10 @@ impl SetupError {
 
 impl From<io::Error> for SetupError {
     fn from(error: io::Error) -> Self {
-        Self::new(
+        let (problem, fix) = (
             format!("cannot set up the datapath: {error}"),
             "check the limits on memory and open files",
-        )
+        );
+        Self { is_passing: is_passing(&error), ..Self::new(problem, fix) }
     }
 }

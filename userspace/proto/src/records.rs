@@ -74,7 +74,19 @@ impl Records {
     }
 
     pub fn import(&mut self, server: Identity, entry: Entry) {
-        *self.entry(server, Time::ZERO) = entry;
+        let held = self.entry(server, Time::ZERO);
+        entry.stale.into_iter().for_each(|key| held.mark_stale(key));
+        let best = |records: [Option<(Record, Time)>; 2]| {
+            let usable = records
+                .into_iter()
+                .flatten()
+                .filter(|(record, _)| !held.stale.contains(&record.ephemeral));
+            usable.max_by_key(|(_, until)| *until)
+        };
+        (held.given, held.offered) =
+            (best([held.given.take(), entry.given]), best([held.offered.take(), entry.offered]));
+        held.answered = entry.answered.or(held.answered);
+        held.kept_until = held.kept_until.max(entry.kept_until);
     }
 
     /// A record from the server itself.

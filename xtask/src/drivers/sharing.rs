@@ -43,6 +43,14 @@ impl Trial<'_> {
         self.guest.run("xdp-filter unload eth0").map(drop)
     }
 
+    fn echo_takes_gate(&mut self) -> Result<bool> {
+        let before = self.status()?;
+        self.echo(&self.client()?, 100_000)?;
+        let after = self.status()?;
+        let grew = |path| count(&after, path) > count(&before, path);
+        Ok(grew("/gate/puzzles_solved") && !grew("/counters/received_udp"))
+    }
+
     fn expect(&mut self, gate: bool, filter: bool) -> Result<()> {
         let mut listed = String::new();
         let waited = wait_for("the programs", || {
@@ -66,14 +74,13 @@ impl Trial<'_> {
         ensure!(is_dropped == filter, "the filtered port is dropped: {is_dropped}");
         if gate {
             self.guest.run("minimalt puzzle always")?;
-            let before = self.status()?;
-            self.echo(&self.client()?, 100_000)?;
-            let after = self.status()?;
-            let grew = |path| count(&after, path) > count(&before, path);
-            ensure!(
-                grew("/gate/puzzles_solved") && !grew("/counters/received_udp"),
-                "the gate was passed by"
-            );
+            // The sockets come a moment after the program. Until then the kernel's socket serves.
+            let mut echoed = Ok(false);
+            wait_for("packets to come through the gate", || {
+                echoed = self.echo_takes_gate();
+                !matches!(echoed, Ok(false))
+            })?;
+            echoed?;
         }
         Ok(())
     }

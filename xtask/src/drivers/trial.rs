@@ -110,7 +110,7 @@ impl Trial<'_> {
             r#"printf '%s\n' 'key="/host.key"' 'interface="{interface}"' {copy} {send} xdp.share={share} > /config
                echo 'service.echo={{to="tcp:127.0.0.1:9000",allow=["anyone"]}}' >> /config
                echo 'service.web={{to="tcp:127.0.0.1:80",allow=["anyone"]}}' >> /config
-               MINIMALT_LOG=debug minimalt daemon --config /config > /log 2>&1 & daemon=$!
+               minimalt daemon --config /config > /log 2>&1 & daemon=$!
                until grep -q ready, /log || ! kill -0 $daemon; do sleep 0.2; done; cat /log; kill -0 $daemon"#
         ))?;
         self.wait_for_link()

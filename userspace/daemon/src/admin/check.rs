@@ -78,7 +78,7 @@ fn certificate(config: &Config) -> Vec<Finding> {
 
 fn port(options: &Options) -> Option<Finding> {
     let error = UdpSocket::bind(options.listen).err()?;
-    let SetupError { problem, fix } = SetupError::cannot_listen(options.listen, &error);
+    let SetupError { problem, fix, .. } = SetupError::cannot_listen(options.listen, &error);
     Some(Finding::obstacle(problem, fix))
 }
 

@@ -10,7 +10,7 @@ use serde_json::Value;
 pub fn findings(links: &[Link], name: &str, options: &Options, running: &Value) -> Vec<Finding> {
     let devices = match Device::under(links, name, options.attach) {
         Ok(devices) => devices,
-        Err(SetupError { problem, fix }) => return vec![Finding::obstacle(problem, fix)],
+        Err(SetupError { problem, fix, .. }) => return vec![Finding::obstacle(problem, fix)],
     };
     let mut found = Vec::new();
     for device in &devices {
@@ -81,7 +81,7 @@ fn obstacles(device: &Device, options: &Options) -> Vec<Finding> {
         return found;
     }
     let outcome = if options.preference == Preference::Xdp { "generic XDP" } else { "UDP" };
-    let finding = |SetupError { problem, fix }| match options.attach {
+    let finding = |SetupError { problem, fix, .. }| match options.attach {
         Some(_) => Finding::obstacle(problem, fix),
         None => Finding::warning(format!("{problem}; the daemon will use {outcome}"), fix),
     };

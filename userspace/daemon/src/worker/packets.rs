@@ -104,8 +104,7 @@ impl Worker {
                 if let Some(worker) = self.stragglers.new_home(&self.endpoint, packet).or(owner) {
                     return self.stragglers.forward(&self.shared, worker, arrival, packet);
                 }
-                // The packets before it opened no tunnel, and their solution has bought all it can.
-                if arrival.is_follower {
+                if !arrival.may_open {
                     return self.port.demand_puzzle(arrival.path, packet);
                 }
             }

@@ -16,6 +16,7 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 pub(crate) const NAME: &str = "xdp_dispatcher";
 const MAGIC: u8 = 236;
@@ -28,6 +29,8 @@ const HAS_FRAGS: u32 = 1 << 5;
 const DEVICE_BOUND: u32 = 1 << 6;
 /// libxdp locks only while it pins, so it may swap a dispatcher in between our look and our swap.
 const ATTEMPTS: usize = 10;
+const LOCK_TRIES: usize = 500;
+const LOCK_PAUSE: Duration = Duration::from_millis(10);
 
 /// The version for a dispatcher that the gate starts. libxdp joins only one of its own version.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -267,7 +270,10 @@ impl SharedGate {
         edit: impl Fn(&mut Vec<Member>) -> io::Result<()>,
     ) -> io::Result<()> {
         let lock = File::open(&self.pins)?;
-        lock.lock()?;
+        // A tool that has stopped with the lock must not hang the daemon.
+        let mut tries = (0..LOCK_TRIES)
+            .map(|_| lock.try_lock().inspect_err(|_| std::thread::sleep(LOCK_PAUSE)));
+        tries.find_map(Result::ok).ok_or(io::Error::from_raw_os_error(libc::EAGAIN))?;
         let was_overtaken = |result: &io::Result<()>| {
             result.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::AlreadyExists)
         };

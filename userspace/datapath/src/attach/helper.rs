@@ -76,7 +76,11 @@ impl Helper {
         let mut reply = [0; MAX_REPLY];
         let (len, mut received) = descriptors::send(self.socket.as_fd(), &message, &[])
             .and_then(|()| descriptors::receive(self.socket.as_fd(), &mut reply))
-            .map_err(|_| gone())?;
+            // With no room for a descriptor, the kernel delivers the reply without it.
+            .map_err(|error| match error.raw_os_error() {
+                Some(libc::ENOBUFS) => io::Error::from_raw_os_error(libc::EMFILE),
+                _ => gone(),
+            })?;
         let (code, text) = reply[..len].split_first_chunk().ok_or_else(gone)?;
         match i32::from_ne_bytes(*code) {
             0 => Ok(received.pop()),

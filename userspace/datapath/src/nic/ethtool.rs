@@ -4,6 +4,7 @@ use nix::errno::Errno;
 use rtnetlink::packet_core::{NLM_F_REQUEST, NlasIterator};
 use rtnetlink::sys::{Socket, SocketAddr, protocols::NETLINK_GENERIC};
 use std::ffi::CStr;
+use std::io;
 use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixDatagram;
 
@@ -45,7 +46,7 @@ pub struct Driver {
 }
 
 /// The words after the command, or zeroes if the driver does not answer.
-fn ask<const WORDS: usize>(link: &str, command: u32) -> [u32; WORDS] {
+fn ask<const WORDS: usize>(socket: &UnixDatagram, link: &str, command: u32) -> [u32; WORDS] {
     let mut answer = [0u32; ANSWER_WORDS];
     answer[0] = command;
     let mut request = libc::ifreq {
@@ -54,17 +55,15 @@ fn ask<const WORDS: usize>(link: &str, command: u32) -> [u32; WORDS] {
     };
     let name = request.ifr_name[..libc::IFNAMSIZ - 1].iter_mut();
     name.zip(link.bytes()).for_each(|(to, from)| *to = from as libc::c_char);
-    let answered = UnixDatagram::unbound().is_ok_and(|socket| {
-        // SAFETY: each of our commands writes at most ANSWER_WORDS words.
-        let result =
-            unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCETHTOOL, &raw mut request) };
-        Errno::result(result).is_ok()
-    });
+    // SAFETY: each of our commands writes at most ANSWER_WORDS words.
+    let result = unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCETHTOOL, &raw mut request) };
+    let answered = Errno::result(result).is_ok();
     std::array::from_fn(|word| if answered { answer[1 + word] } else { 0 })
 }
 
 /// Sends a generic netlink command with one attribute, and returns one attribute of the answer.
 fn ask_family<const LEN: usize>(
+    socket: &Socket,
     (family, command): (u16, u8),
     (attribute, value): (u16, &[u8]),
     wanted: u16,
@@ -84,7 +83,6 @@ fn ask_family<const LEN: usize>(
     ]
     .concat();
     message.resize(len, 0);
-    let socket = Socket::new(NETLINK_GENERIC).ok()?;
     socket.send_to(&message, &SocketAddr::new(0, 0), 0).ok()?;
     let (answer, _) = socket.recv_from_full().ok()?;
     // An error has another type than the request.
@@ -94,25 +92,27 @@ fn ask_family<const LEN: usize>(
     found.value().try_into().ok()
 }
 
-fn xdp_features(index: u32) -> Option<u64> {
+fn xdp_features(socket: &Socket, index: u32) -> Option<u64> {
     let family = ask_family(
+        socket,
         (libc::GENL_ID_CTRL as u16, libc::CTRL_CMD_GETFAMILY as u8),
         (libc::CTRL_ATTR_FAMILY_NAME as u16, b"netdev\0"),
         libc::CTRL_ATTR_FAMILY_ID as u16,
     )?;
     let command = (u16::from_ne_bytes(family), NETDEV_GET);
-    ask_family(command, (NETDEV_INDEX, &index.to_ne_bytes()), NETDEV_XDP_FEATURES)
+    ask_family(socket, command, (NETDEV_INDEX, &index.to_ne_bytes()), NETDEV_XDP_FEATURES)
         .map(u64::from_ne_bytes)
 }
 
 impl Driver {
-    pub fn of(link: &super::Link) -> Self {
-        let name = ask::<8>(&link.name, GET_DRIVER_INFO).map(u32::to_ne_bytes);
+    pub fn of(link: &super::Link) -> io::Result<Self> {
+        let (socket, netlink) = (UnixDatagram::unbound()?, Socket::new(NETLINK_GENERIC)?);
+        let name = ask::<8>(&socket, &link.name, GET_DRIVER_INFO).map(u32::to_ne_bytes);
         let name = CStr::from_bytes_until_nul(name.as_flattened()).unwrap_or_default();
         let [max_receive, _, _, max_combined, receive, send, _, combined] =
-            ask(&link.name, GET_CHANNELS);
-        let [flags] = ask(&link.name, GET_FLAGS);
-        Self {
+            ask(&socket, &link.name, GET_CHANNELS);
+        let [flags] = ask(&socket, &link.name, GET_FLAGS);
+        Ok(Self {
             name: name.to_string_lossy().into(),
             receive_queues: receive + combined,
             send_queues: send + combined,
@@ -120,8 +120,8 @@ impl Driver {
             has_combined_channels: combined > 0,
             strips_vlan_tags: flags & FLAG_RX_VLAN != 0,
             has_lro: flags & FLAG_LRO != 0,
-            features: xdp_features(link.index),
-        }
+            features: xdp_features(&netlink, link.index),
+        })
     }
 
     pub fn has(&self, feature: Feature) -> Option<bool> {

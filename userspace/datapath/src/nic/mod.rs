@@ -46,7 +46,7 @@ impl Device {
         links: &[Link],
         name: &str,
         mode: Option<AttachMode>,
-        driver: impl Fn(&Link) -> Driver,
+        driver: impl Fn(&Link) -> io::Result<Driver>,
     ) -> Result<Vec<Self>, SetupError> {
         let Some(named) = links.iter().find(|link| link.name == name) else {
             let problem = format!("there is no interface {name:?}");
@@ -62,27 +62,29 @@ impl Device {
                 vlan.lower
                     .is_some_and(|lower| lower == link.index || Some(lower) == link.controller)
             };
-            Self {
+            io::Result::Ok(Self {
                 link: link.clone(),
-                driver: driver(link),
+                driver: driver(link)?,
                 interface: named.index,
                 controller: find(link.controller).cloned(),
                 inherits_program,
                 vlans: links.iter().filter(is_on_it).filter_map(|link| link.vlan).collect(),
-            }
+            })
         };
         if mode == Some(AttachMode::Generic) {
-            return Ok(vec![device(named, false)]);
+            return Ok(vec![device(named, false)?]);
         }
         let base = find(named.vlan.and(named.lower)).unwrap_or(named);
         let ports = links.iter().filter(|link| link.controller == Some(base.index));
         let mut devices = Vec::new();
         if base.kind == Some(InfoKind::Bond) {
-            devices.extend(ports.map(|port| device(port, false)));
+            devices = ports.map(|port| device(port, false)).collect::<Result<_, _>>()?;
         } else {
-            devices.push(device(base, false));
+            devices.push(device(base, false)?);
             if devices[0].driver.name == NETVSC {
-                devices.extend(ports.map(|function| device(function, true)));
+                for function in ports {
+                    devices.push(device(function, true)?);
+                }
             }
         }
         if devices.is_empty() {
@@ -133,7 +135,7 @@ mod tests {
             Link { controller: Some(5), ..link(6, "function") },
         ];
         let resolve = |name, mode| {
-            let driver = |link: &Link| Driver { name: link.name.clone(), ..Driver::default() };
+            let driver = |link: &Link| Ok(Driver { name: link.name.clone(), ..Driver::default() });
             let devices = Device::resolve(&links, name, mode, driver).unwrap().into_iter();
             devices.map(|d| (d.link.index, d.inherits_program, d.vlans)).collect::<Vec<_>>()
         };

@@ -14,8 +14,9 @@ const HANDOFF_BATCH: usize = 128;
 #[derive(Debug, Clone, Copy)]
 pub struct Arrival {
     pub path: Path,
-    /// A first packet that may not cost a key agreement.
-    pub is_follower: bool,
+    /// The gate has charged a budget for a key agreement. No other packet may cost one, not even
+    /// one that was steered to a tunnel that has ended since.
+    pub may_open: bool,
     /// The worker that read it, if that is where its tunnel would best live.
     pub reader: Option<u8>,
 }
@@ -56,7 +57,7 @@ impl<F: FnMut(Arrival, &mut [u8])> Router<'_, F> {
             Mark::Known => self.steering.gate().owner_of(packet).unwrap_or(owner),
             _ => self.steering.crowding.place(reader, owner, self.outboxes.len() as u8),
         };
-        let arrival = Arrival { path, is_follower: mark == Mark::Follower, reader };
+        let arrival = Arrival { path, may_open: mark == Mark::First, reader };
         match self.outboxes.get_mut(usize::from(owner)) {
             Some(Some(outbox)) => outbox.send(arrival, source, packet, self.counters),
             _ => self.keep(arrival, source, packet),

@@ -68,11 +68,14 @@ impl Attachment {
             }
             result => (result?, None),
         };
-        let before = std::mem::replace(&mut device.driver, Driver::of(&device.link));
+        let before = device.driver.receive_queues;
+        // If this fails, the next look at the device finds its new queues.
+        let is_counted = Driver::of(&device.link).map(|now| device.driver = now).is_ok();
         let mut attachment = Self {
-            has_only_usual_queues: device.link.program.is_none()
-                && device.driver.receive_queues == before.receive_queues,
-            has_own_queues: device.driver.receive_queues > before.receive_queues,
+            has_only_usual_queues: is_counted
+                && device.link.program.is_none()
+                && device.driver.receive_queues == before,
+            has_own_queues: device.driver.receive_queues > before,
             device,
             slot,
             hold,
@@ -115,7 +118,7 @@ impl Attachment {
             self.has_only_usual_queues = false;
             self.has_own_queues &= self.device.link.program.is_some();
             self.hold = attach(cx, &self.device, self.mode)?;
-            self.device.driver = Driver::of(&self.device.link);
+            self.device.driver = Driver::of(&self.device.link)?;
             self.note_program();
         }
         if old.interface != self.device.interface {
@@ -299,8 +302,9 @@ impl Attachment {
         cx.closed.overflow += all.iter().map(|socket| socket.overflows()).sum::<u64>();
         let redirected = cx.program(|program| program.delivery(self.slot)).redirected;
         let reached: u64 = all.iter().map(|socket| socket.reached()).sum();
+        let unread: u64 = all.iter().map(|socket| socket.unread()).sum();
         let undelivered = std::mem::take(&mut self.audit).undelivered;
-        cx.closed.undelivered += undelivered.max(redirected.saturating_sub(reached));
+        cx.closed.undelivered += unread + undelivered.max(redirected.saturating_sub(reached));
     }
 
     pub fn close(mut self, cx: &mut Context) {

@@ -2,6 +2,7 @@
 
 mod attachment;
 mod audit;
+mod failure;
 mod report;
 mod sockets;
 
@@ -14,6 +15,7 @@ use crate::port::Orders;
 use crate::{Options, Program, SetupError, Steering};
 use arc_swap::ArcSwap;
 use attachment::Attachment;
+use failure::{Failure, Retry};
 use minimalt_proto::limits::MAX_JUMBO_PACKET;
 use std::collections::BTreeMap;
 use std::io;
@@ -26,8 +28,6 @@ const AUDIT_EVERY: Duration = Duration::from_millis(400);
 /// The kernel frees closed sockets, and a dead process's links, a little later.
 const BUSY_PATIENCE: Duration = Duration::from_secs(2);
 const BUSY_PAUSE: Duration = Duration::from_millis(10);
-const FIRST_RETRY: Duration = Duration::from_millis(250);
-const LONGEST_RETRY: Duration = Duration::from_secs(30);
 
 fn retry_while_busy<T>(mut attempt: impl FnMut() -> io::Result<T>) -> io::Result<T> {
     let deadline = Instant::now() + BUSY_PATIENCE;
@@ -59,15 +59,6 @@ impl Context {
     fn program<T>(&self, act: impl FnOnce(&mut Program) -> T) -> T {
         self.steering.with_program(act).expect("there is a supervisor only with a program")
     }
-}
-
-/// Attaching resets some NICs, so a device is tried again only once something about it has changed.
-struct Failure {
-    error: SetupError,
-    /// As it was after the attempt, once that has been seen.
-    device: Option<Device>,
-    pause: Duration,
-    at: Instant,
 }
 
 pub(crate) struct Supervisor {
@@ -147,6 +138,10 @@ impl Supervisor {
         let Options { interfaces, attach, .. } = &self.cx.options;
         let under = |name: &String| (name.clone(), Device::under(&self.links, name, *attach));
         let interfaces: Vec<_> = interfaces.iter().map(under).collect();
+        let mut errors = interfaces.iter().filter_map(|(_, devices)| devices.as_ref().err());
+        if let Some(unknown) = errors.find(|error| error.is_passing) {
+            return Err(io::Error::other(unknown.problem.clone()));
+        }
         // A link that is down is left alone, so that its queues can be cut and its MTU changed.
         let mut wanted = BTreeMap::new();
         for device in interfaces.iter().flat_map(|(_, devices)| devices).flatten() {
@@ -176,30 +171,24 @@ impl Supervisor {
     /// True if it may have changed the link's program.
     fn tend(&mut self, device: &Device, is_audit_due: bool) -> bool {
         let (index, cx) = (device.link.index, &mut self.cx);
-        let outcome = if let Some(attachment) = self.attached.get_mut(&index) {
+        let (outcome, retry) = if let Some(attachment) = self.attached.get_mut(&index) {
             match attachment.device == *device {
                 true if is_audit_due => match attachment.audit(cx) {
                     Ok(()) => return false,
-                    failed => failed,
+                    failed => (failed, Retry::AfterNextChange),
                 },
                 true => return false,
-                false => attachment.update(cx, device.clone()),
+                false => (attachment.update(cx, device.clone()), Retry::Soon),
             }
+        } else if self.failed.get_mut(&index).is_none_or(|failure| failure.is_due(device)) {
+            (self.attach(device), Retry::unless_still(device))
         } else {
-            if let Some(failure) = self.failed.get_mut(&index)
-                && (failure.device.get_or_insert_with(|| device.clone()) == device
-                    || failure.at.elapsed() < failure.pause)
-            {
-                return false;
-            }
-            self.attach(device)
+            return false;
         };
         let earlier = self.failed.remove(&index);
         if let Err(error) = outcome {
             self.attached.remove(&index).into_iter().for_each(|broken| broken.close(&mut self.cx));
-            let pause =
-                earlier.map_or(FIRST_RETRY, |earlier| (2 * earlier.pause).min(LONGEST_RETRY));
-            self.failed.insert(index, Failure { error, device: None, pause, at: Instant::now() });
+            self.failed.insert(index, Failure::new(error, retry, earlier));
         }
         true
     }

@@ -63,7 +63,7 @@ impl fmt::Display for Served {
 pub struct Losses {
     /// A socket's ring was full.
     pub overflow: u64,
-    /// They reached no socket.
+    /// They reached no socket, or one that was closed before they were read.
     pub undelivered: u64,
 }
 

@@ -165,10 +165,14 @@ impl Socket {
         statistics.map_or(0, |[dropped, _, _, ring_full, ..]| dropped + ring_full)
     }
 
+    pub(crate) fn unread(&self) -> u64 {
+        self.receive.waiting().into()
+    }
+
     /// At least the number of packets that have reached this socket, read or not.
     pub(crate) fn reached(&self) -> u64 {
         // In this order, since a packet is counted as read before it leaves the ring.
-        u64::from(self.receive.waiting()) + self.received.load(Relaxed) + self.overflows()
+        self.unread() + self.received.load(Relaxed) + self.overflows()
     }
 }
 
