@@ -18,6 +18,11 @@ fn of_each_thread(daemon: &Daemon, field: &str) -> Vec<String> {
     values
 }
 
+fn helper_of(daemon: &Daemon) -> u32 {
+    let children = format!("/proc/{0}/task/{0}/children", daemon.process.id());
+    fs::read_to_string(children).unwrap().trim().parse().unwrap()
+}
+
 #[test]
 fn privileges_go_once_the_gate_is_attached_and_all_still_works() {
     let lab = direct();
@@ -30,10 +35,7 @@ fn privileges_go_once_the_gate_is_attached_and_all_still_works() {
         assert_eq!(u64::from_str_radix(held, 16).unwrap() & !allowed, 0);
         assert_eq!(of_each_thread(daemon, "NoNewPrivs:"), ["1"]);
     }
-    let helper =
-        fs::read_to_string(format!("/proc/{0}/task/{0}/children", pair.server.process.id()))
-            .unwrap();
-    let status = fs::read_to_string(format!("/proc/{}/status", helper.trim())).unwrap();
+    let status = fs::read_to_string(format!("/proc/{}/status", helper_of(&pair.server))).unwrap();
     let net_admin_net_raw_and_bpf = 1u64 << 12 | 1 << 13 | 1 << 39;
     assert!(status.contains(&format!("CapPrm:\t{net_admin_net_raw_and_bpf:016x}")), "{status}");
     assert_eq!(of_each_thread(&pair.server, "Uid:"), ["65534\t65534\t65534\t65534"]);
@@ -158,6 +160,8 @@ fn check_names_each_obstacle_and_leaves_a_running_daemon_alone() {
             "{config}: {said}"
         );
     }
+    let (_, said) = check(lab, BINARY.as_ref(), "interface = 'bridge'");
+    assert!(!said.contains("ok: XDP"), "{said}");
     let powerless =
         wrapped_binary(lab, "prlimit --memlock=65536 setpriv --bounding-set -all --inh-caps -all");
     let (passed, said) = check(lab, &powerless, "interface = 'big'");
@@ -223,4 +227,15 @@ fn systemd_hears_of_readiness_reloads_and_the_stop() {
         assert!(message.starts_with(expected.as_bytes()), "{expected}");
     }
     wait_for("the exit", || daemon.process.has_exited()).unwrap();
+}
+
+#[test]
+fn death_of_the_helper_is_told_at_once_and_traffic_goes_on() {
+    let pair = Pair::direct(Datapath::Xdp);
+    pair.lab.server.run(&format!("kill -9 {}", helper_of(&pair.server))).unwrap();
+    wait_for("a warning", || pair.server.process.log().contains("helper process has gone"))
+        .unwrap();
+    assert!(output(&mut pair.server.cli(&["status"])).unwrap().contains("helper process has gone"));
+    pair.check_echo();
+    assert_eq!(pair.server.count("counters/received_udp"), 0);
 }

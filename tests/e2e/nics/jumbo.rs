@@ -39,3 +39,17 @@ fn path_between_jumbo_links_is_probed(datapath: Datapath) {
     transfer_until(&pair, |size| (1400..=1472).contains(&size));
     pair.transfer(4 << 20);
 }
+
+#[test]
+fn probe_that_a_router_drops_takes_no_data_with_it() {
+    let lab = Lab::routed(1).unwrap();
+    set_mtu(&lab, 9000);
+    // As from a container or a guest, the router gets each GSO batch whole, and drops it whole.
+    lab.router().run("ip link set near0 mtu 9000").unwrap();
+    lab.client.run(&format!("ethtool -K {INTERFACE} tx on gso on tx-udp-segmentation on")).unwrap();
+    let pair = Pair::start(lab, Datapath::Udp, "", "");
+    (0..100).for_each(|_| pair.transfer(20_000));
+    assert_eq!(pair.client.count("tunnels/0/mtu"), 1472);
+    // A busy host may time a few out. Each probe that took one along would restart the search.
+    assert!(pair.client.count("counters/data_frames_lost") < 200);
+}

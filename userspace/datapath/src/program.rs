@@ -141,13 +141,14 @@ impl Program {
         };
         load(SHARED_NAME).and_then(|shared| Ok([shared, load(LINKED_NAME)?])).map_err(|error| {
             tracing::debug!("{error}");
-            SetupError::new(
-                format!(
-                    "the kernel does not load the gate as an extension program: {}",
-                    error.kind()
+            // Listing programs takes the same capability.
+            match aya::programs::loaded_programs().next() {
+                Some(Ok(_)) => SetupError::new(
+                    format!("the kernel does not load extension programs: {}", error.kind()),
+                    "use one that has BTF and allows them",
                 ),
-                "grant CAP_SYS_ADMIN, on a kernel that has BTF and allows such programs",
-            )
+                _ => SetupError::new("the daemon lacks CAP_SYS_ADMIN", "grant it"),
+            }
         })
     }
 

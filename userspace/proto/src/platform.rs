@@ -59,4 +59,7 @@ pub trait PacketSink {
 
     /// Sends the first `len` bytes of the last reservation.
     fn commit(&mut self, len: usize);
+
+    /// The last packet may be too long for the path, and a router would drop a batch with it.
+    fn end_batch(&mut self) {}
 }

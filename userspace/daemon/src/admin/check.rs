@@ -7,7 +7,7 @@ use crate::control::expires_soon;
 use anyhow::{Result, ensure};
 use caps::{CapSet, Capability};
 use minimalt_client::Client;
-use minimalt_datapath::{Link, Options, Program, SetupError, Socket};
+use minimalt_datapath::{AttachMode, Link, Options, Program, SetupError, Socket};
 use minimalt_directory::{Date, Distrust};
 use nix::sys::resource::{Resource, getrlimit};
 use serde_json::Value;
@@ -134,18 +134,24 @@ async fn examine(config: &Config) -> Result<Vec<Finding>> {
         print("ok: plain UDP; set `interface` for XDP")?;
         return Ok(found);
     }
-    let links = Link::all()?;
-    found
-        .extend(names.iter().flat_map(|name| interface::findings(&links, name, options, &running)));
     // A gate that is attached has passed these, under a user that may not be this one.
-    if running["datapath"] != "xdp" {
-        found.extend(kernel());
+    let unfit = if running["datapath"] == "xdp" { Vec::new() } else { kernel() };
+    let links = Link::all()?;
+    for name in names {
+        let own = interface::findings(&links, name, options, &running);
+        if own.is_empty() && unfit.is_empty() {
+            print(format!(
+                "ok: XDP on {name}. Packets for our port skip nftables and tcpdump; see `minimalt block` and `minimalt capture`"
+            ))?;
+        }
+        found.extend(own);
     }
-    if !found.iter().any(|finding| finding.is_obstacle) {
-        print(format!(
-            "ok: XDP on {}. Packets for our port skip nftables and tcpdump; see `minimalt block` and `minimalt capture`",
-            names.join(", ")
-        ))?;
+    found.extend(unfit);
+    if options.attach == Some(AttachMode::Generic) {
+        found.push(Finding::warning(
+            "generic XDP runs after the kernel has built and merged packets. It saves much less in a flood, and merged packets meet the firewall",
+            "remove xdp.mode, unless the driver has no native XDP",
+        ));
     }
     Ok(found)
 }

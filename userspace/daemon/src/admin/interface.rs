@@ -29,7 +29,7 @@ pub fn findings(links: &[Link], name: &str, options: &Options, running: &Value) 
         if let Some(reason) = report["fallback_reason"].as_str().filter(|_| found.len() == before) {
             let (problem, fix) = reason.split_once(" (fix: ").unwrap_or((reason, "see its log)"));
             let fix = fix.strip_suffix(')').unwrap_or(fix);
-            found.push(Finding::warning(format!("the running daemon fell back: {problem}"), fix));
+            found.push(Finding::warning(format!("the running daemon says: {problem}"), fix));
         }
         if let Some(above) = device.controller.as_ref().filter(|_| device.is_the_interface()) {
             found.push(Finding::warning(
@@ -40,12 +40,6 @@ pub fn findings(links: &[Link], name: &str, options: &Options, running: &Value) 
                 format!("set interface = {:?}", above.name),
             ));
         }
-    }
-    if options.attach == Some(AttachMode::Generic) {
-        found.push(Finding::warning(
-            "generic XDP runs after the kernel has built and merged packets. It saves much less in a flood, and merged packets meet the firewall",
-            "remove xdp.mode, unless the driver has no native XDP",
-        ));
     }
     found
 }
@@ -60,7 +54,7 @@ fn occupant(device: &Device, options: &Options) -> Option<Finding> {
     let fix = match cannot_share {
         Err(_) => format!("{remove}; as root, this tells whether the two can share"),
         Ok(Some(reason)) => {
-            format!("{remove}. The two cannot share, since {}", reason.on_one_line())
+            format!("{remove}. The two cannot share, since {}", reason.problem)
         }
         Ok(None) if !is_dispatcher(id) => {
             format!("attach it with xdp-loader, so that the two can share; or {remove}")

@@ -50,10 +50,11 @@ fn datapath(served: &Value) -> String {
     let mut lines = match served["mode"].as_str() {
         None => format!("udp{name}"),
         Some(mode) => format!(
-            "xdp{name}, {mode} mode, {}, queues: {}, sending by {}",
+            "xdp{name}, {mode} mode, {}, queues: {}, sending by {}, {}",
             if served["zero_copy"] == true { "zero-copy" } else { "copying" },
             served["queues"],
             text(&served["send"]),
+            if served["shared"] == true { "shared" } else { "not shared" },
         ),
     };
     for (label, field) in [

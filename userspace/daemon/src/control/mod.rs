@@ -267,7 +267,7 @@ impl Control {
     fn announce(&self, socket: &SocketFile) {
         let served = &self.datapath.report().served;
         for (one, reason) in served.iter().filter_map(|one| Some((one, one.fallback.as_ref()?))) {
-            tracing::warn!("falling back to {one}: {}", reason.on_one_line());
+            tracing::warn!("{}", one.warning(reason));
         }
         let each: Vec<_> = served.iter().map(ToString::to_string).collect();
         let datapath = if each.is_empty() { "UDP".into() } else { each.join(", ") };

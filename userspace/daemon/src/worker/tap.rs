@@ -60,4 +60,8 @@ impl PacketSink for Tee<'_> {
         self.sink.reserve(path, len).copy_from_slice(packet);
         self.sink.commit(len);
     }
+
+    fn end_batch(&mut self) {
+        self.sink.end_batch();
+    }
 }

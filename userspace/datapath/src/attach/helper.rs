@@ -98,6 +98,10 @@ impl Helper {
         Ok(self.ask(request, device)?.map_or(Hold::Dispatcher, |_link| Hold::Link { _link }))
     }
 
+    pub fn has_gone(&mut self) -> bool {
+        self.process.try_wait().is_ok_and(|status| status.is_some())
+    }
+
     pub fn leave(&self, device: u32) -> io::Result<()> {
         self.ask(Request::Leave, device).map(drop)
     }

@@ -117,4 +117,8 @@ impl PacketSink for Port {
         let path = self.reserved.take().expect("a packet was reserved");
         self.add_to_batch(path, len);
     }
+
+    fn end_batch(&mut self) {
+        self.send_batch();
+    }
 }

@@ -329,7 +329,9 @@ impl Attachment {
 
     /// Why this is less than what was asked for.
     pub fn shortfall(&self, cx: &Context) -> Option<SetupError> {
-        self.generic_reason.clone().or_else(|| self.refused_zero_copy(cx))
+        let problem = "the helper process has gone, so the gate cannot follow a change of the link";
+        let orphaned = cx.helper_has_gone.then(|| SetupError::new(problem, "restart the daemon"));
+        orphaned.or_else(|| self.generic_reason.clone()).or_else(|| self.refused_zero_copy(cx))
     }
 
     pub fn refused_zero_copy(&self, cx: &Context) -> Option<SetupError> {

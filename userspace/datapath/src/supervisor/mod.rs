@@ -49,6 +49,7 @@ struct Context {
     steering: Arc<Steering>,
     helper: Helper,
     workers: Vec<Orders>,
+    helper_has_gone: bool,
     workers_run: bool,
     possible_cpus: u32,
     /// At sockets that have been closed.
@@ -90,6 +91,7 @@ impl Supervisor {
             steering,
             helper,
             workers,
+            helper_has_gone: false,
             workers_run: false,
             possible_cpus,
             closed,
@@ -153,6 +155,7 @@ impl Supervisor {
         for (_, gone) in self.attached.extract_if(.., |index, _| !wanted.contains_key(index)) {
             gone.close(&mut self.cx);
         }
+        self.cx.helper_has_gone = self.cx.helper.has_gone();
         let is_audit_due = self.audited_at.elapsed() >= AUDIT_EVERY;
         let mut acted = false;
         for device in wanted.into_values() {
@@ -248,7 +251,7 @@ impl Supervisor {
 fn log_changes(before: &Report, after: &Report) {
     for served in after.served.iter().filter(|served| !before.served.contains(served)) {
         match &served.fallback {
-            Some(reason) => tracing::warn!("falling back to {served}: {}", reason.on_one_line()),
+            Some(reason) => tracing::warn!("{}", served.warning(reason)),
             None => {
                 tracing::info!(queues = served.xdp.as_ref().map(|xdp| xdp.queues), "using {served}")
             }

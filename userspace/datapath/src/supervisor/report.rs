@@ -43,6 +43,16 @@ impl From<&Device> for DeviceName {
 }
 
 impl Served {
+    /// For the log.
+    pub fn warning(&self, reason: &SetupError) -> String {
+        let is_native = self.xdp.as_ref().is_some_and(|xdp| xdp.mode == AttachMode::Native);
+        format!(
+            "{} {self}: {}",
+            if is_native { "using" } else { "falling back to" },
+            reason.on_one_line()
+        )
+    }
+
     pub(crate) fn by_udp(interface: &str, reason: SetupError) -> Self {
         Self { interface: interface.into(), device: None, xdp: None, fallback: Some(reason) }
     }

@@ -62,7 +62,12 @@ impl Mtu {
             (self.too_big, self.search_again_at) = (None, Time::NEVER);
         }
         let size = match self.too_big {
-            None if self.current < self.standard => self.standard,
+            limit
+                if self.current < self.standard
+                    && limit.is_none_or(|size| size > self.standard) =>
+            {
+                self.standard
+            }
             None => self.ceiling,
             Some(too_big) if too_big > self.current + PRECISION => self.current.midpoint(too_big),
             Some(_) => self.current,
@@ -91,14 +96,14 @@ impl Mtu {
     }
 
     /// Called once for each burst of losses that held a packet above the base size. A fall back
-    /// that was only congestion is undone by the next probe, a round trip later.
+    /// that was only congestion is undone by the next probes. What was too big stays so.
     pub fn on_large_lost(&mut self, newest_number: u64) {
         if newest_number < self.newest_large_acknowledged || self.current() == BASE_PACKET {
             return;
         }
         self.suspicion += 1;
         if self.suspicion == SUSPICIOUS_LOSSES {
-            (self.current, self.too_big, self.suspicion) = (BASE_PACKET as u16, None, 0);
+            (self.current, self.suspicion) = (BASE_PACKET as u16, 0);
         }
     }
 }

@@ -191,6 +191,7 @@ impl Tunnel {
         let Some(max_len) = link.recovery.next_mtu_probe(cx.now) else { return false };
         let envelope = Envelope { max_len, padded: true, ..envelope };
         let (number, len) = link.emit(cx, sink, envelope, |_, _, out| Frame::Ping.write(out));
+        sink.end_batch();
         link.recovery.on_sent(cx.now, PacketInfo { number, size: len as u16, is_mtu_probe: true });
         true
     }
