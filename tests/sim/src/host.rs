@@ -2,7 +2,7 @@
 
 use crate::Packet;
 use crate::tokens::TokenGate;
-use minimalt_proto::limits::MAX_PACKET;
+use minimalt_proto::limits::{MAX_IDS_PER_TUNNEL, MAX_PACKET};
 use minimalt_proto::wire::boxing::Version;
 use minimalt_proto::wire::header::{FirstFields, GateKey, Header, Kind};
 use minimalt_proto::wire::puzzle::Solution;
@@ -220,6 +220,17 @@ impl Host {
 
     pub fn claimed_ids(&self) -> usize {
         self.shared.0.borrow().ids.len()
+    }
+
+    /// Whatever its peer has sent, it holds no more than the daemon makes room for.
+    pub(crate) fn check_charges(&self) {
+        let per_tunnel = MAX_IDS_PER_TUNNEL + usize::from(self.config.uses_one_time_ids());
+        let lookups = usize::from(self.identity.is_none());
+        assert!(
+            self.claimed_ids() <= self.endpoint.tunnel_count() * per_tunnel + lookups,
+            "too many IDs"
+        );
+        assert!(self.endpoint.memory().1 <= self.config.max_memory, "too much memory is promised");
     }
 
     pub fn wake_at(&self) -> Time {

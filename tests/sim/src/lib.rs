@@ -169,6 +169,7 @@ impl Sim {
             host.endpoint.poll(&mut sent);
             host.endpoint.prepare();
             self.promises.check_erasure(host, now);
+            host.check_charges();
             for (path, bytes) in sent.packets {
                 let from = host.source(path.local);
                 let packet = Packet { from, to: path.remote, bytes, sent: now };

@@ -23,6 +23,8 @@ pub struct Config {
     pub require_one_time_ids: bool,
     /// Every packet to a validated address has the base size.
     pub pad_packets: bool,
+    /// A client sends a request again if, by its own clock, the server restarted before it left.
+    pub resend_after_restart: bool,
     pub max_tunnels: usize,
     /// Client keys remembered under one ephemeral key.
     pub max_replay_entries: usize,
@@ -62,6 +64,7 @@ impl Default for Config {
             one_time_ids: false,
             require_one_time_ids: false,
             pad_packets: false,
+            resend_after_restart: true,
             max_tunnels: 131_072,
             max_replay_entries: 7_000_000,
             max_memory: 2 << 30,

@@ -35,6 +35,8 @@ pub const MAX_WINDOW: u64 = 16 << 20;
 /// What a tunnel's windows and send buffers may grow by, all together.
 pub const MAX_TUNNEL_GROWTH: u64 = 64 << 20;
 pub const MAX_STREAM_GAPS: usize = 4096;
+/// A stream may have one gap for this much of its window, which is what is charged for it.
+pub const WINDOW_PER_GAP: u64 = 512;
 /// Bytes of datagrams that wait in each direction of a connection, with 4 more for each.
 pub const MAX_DATAGRAM_QUEUE: u64 = 1 << 20;
 /// Datagrams of one connection that are being put together, and how long each may take.
@@ -44,6 +46,10 @@ pub const REASSEMBLY_TIMEOUT: Duration = Duration::from_secs(2);
 pub const MAX_DATAGRAM_GAPS: usize = 64;
 pub const MAX_PACKETS_IN_FLIGHT: usize = 32_768;
 pub const MAX_ANNOUNCED_IDS: usize = 4;
+/// A server's current ID and those announced. A client has two in use, two announced, and a probe's.
+pub const MAX_IDS_PER_TUNNEL: usize = 1 + MAX_ANNOUNCED_IDS;
+/// Key agreements for users, after which a tunnel's new connections wait until it proves its address.
+pub const UNPROVED_NEW_USERS: u8 = 2;
 /// Tokens that one tunnel holds, and that it owes.
 pub const MAX_TOKENS: usize = 65_536;
 pub const MAX_CACHED_RECORDS: usize = 65_536;

@@ -102,7 +102,7 @@ impl Records {
         if record.identity != server {
             return Err(Malformed);
         }
-        let usable_until = now + fresh.remaining;
+        let usable_until = now + record.usable_for(fresh.remaining);
         let entry = self.entry(server, usable_until);
         (entry.given, entry.answered) =
             (Some((record.clone(), usable_until)), Some((address, rtt)));

@@ -205,6 +205,12 @@ impl KeyChain {
         self.hold(cx, announcement, owner, peer)
     }
 
+    /// Whether another key is held for its generation.
+    pub fn contradicts(&mut self, announcement: &Announcement) -> bool {
+        self.find_announced(announcement.generation)
+            .is_some_and(|held| held.announcement != *announcement)
+    }
+
     /// Whether an announcement is neither held already nor for a generation that has passed.
     pub fn is_news(&mut self, announcement: &Announcement) -> bool {
         announcement.generation >= self.floor

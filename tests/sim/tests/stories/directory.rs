@@ -135,3 +135,15 @@ fn server_that_was_refused_is_asked_again() {
     sim.run_for(ms(10));
     assert_eq!(sim.complete(Plan::exchange()).outcome, Some(Outcome::Clean));
 }
+
+#[test]
+fn record_is_used_no_longer_than_its_signed_dates_allow() {
+    let mut sim = Sim::pair();
+    sim.run_for(RTT);
+    let (record, target) = (sim.server.record(), sim.target.clone());
+    sim.client.endpoint.learn_record(&target, &record, seconds(1_000_000));
+    sim.run_for(record.lifetime() + seconds(2));
+    sim.complete(Plan::exchange());
+    let first = minimalt_proto::wire::header::FirstFields::read(&sim.network.capture[0].bytes);
+    assert_eq!(first.slot, minimalt_proto::wire::header::LONG_TERM_SLOT, "it sent no probe first");
+}

@@ -93,12 +93,38 @@ fn unknown_frames_and_rpcs_are_skipped() {
 }
 
 #[test]
-fn gaps_are_capped() {
+fn gaps_are_capped_by_the_window_that_pays_for_them() {
     let (mut sim, mut spy) = hijacked(Config::default());
-    for index in 0..MAX_STREAM_GAPS as u64 + 10 {
+    for index in 0..INITIAL_WINDOW / WINDOW_PER_GAP + 10 {
         sim.deliver(spy.say(true, &[data(1, 1000 + 2 * index, b"x")]));
     }
     assert_eq!(counters(&sim).dropped_over_cap, 10);
+}
+
+#[test]
+fn second_key_for_a_generation_ends_the_tunnel() {
+    let (mut sim, mut spy) = hijacked(Config::default());
+    let announce =
+        |byte| Frame::NextTid(Announcement { generation: 9, key: ClientKey([byte; 32]) });
+    sim.deliver(spy.say(true, &[announce(1), announce(1)]));
+    assert_eq!(counters(&sim).protocol_violations, 0);
+    sim.deliver(spy.say(true, &[announce(2)]));
+    assert_eq!(counters(&sim).protocol_violations, 1);
+}
+
+#[test]
+fn new_users_wait_for_the_proof_of_an_address() {
+    let mut sim = Sim::pair();
+    sim.learn_record();
+    sim.network.weather = Weather { to_client_blocked: true, ..Weather::default() };
+    sim.start(Plan::exchange());
+    sim.run_for(RTT);
+    let (mut spy, impostor) = (Spy::new(&sim), create(Some((Identity::of(&sim.user), [0; 32]))));
+    for id in 2..50 {
+        sim.deliver(spy.say(true, &[data(id, 0, &impostor)]));
+    }
+    // Each that has been checked has been refused.
+    assert_eq!(tunnel(&sim.server).connections, 49 - UNPROVED_NEW_USERS as usize);
 }
 
 #[test]

@@ -69,3 +69,23 @@ fn dead_server_gives_a_timeout_only_if_nothing_was_sent() {
     ));
     sim.check_nothing_is_left();
 }
+
+#[test]
+fn without_resend_after_restart_no_clock_decides_that_a_request_was_not_delivered() {
+    for resend_after_restart in [true, false] {
+        let mut sim =
+            Sim::with(minimalt_proto::Config { resend_after_restart, ..Default::default() });
+        sim.complete(Plan::exchange());
+        sim.run_for(seconds(1));
+        sim.crash_server(ms(10));
+        sim.run_for(seconds(1));
+        let outcome = sim.complete(Plan::exchange()).outcome;
+        let is_unknown =
+            matches!(outcome, Some(Outcome::Failed(minimalt_proto::Failure::UnknownOutcome(_))));
+        assert!(
+            if resend_after_restart { outcome == Some(Outcome::Clean) } else { is_unknown },
+            "{outcome:?}"
+        );
+        assert_eq!(sim.complete(Plan::exchange()).outcome, Some(Outcome::Clean));
+    }
+}

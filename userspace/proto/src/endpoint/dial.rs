@@ -1,6 +1,7 @@
 //! Finding a tunnel for a client's connection: an open one, a new one, or first the record.
 
 use super::Endpoint;
+use super::ledger::ALWAYS;
 use crate::context::{LookupKey, Owner, TunnelKey};
 use crate::limits::{MAX_LOOKUP_WAITERS, MAX_LOOKUPS};
 use crate::probe::Probe;
@@ -46,7 +47,7 @@ impl Endpoint {
     /// from the server itself goes first, and one that has proved stale is not taken again.
     pub fn learn_record(&mut self, target: &Target, record: &Record, remaining: Duration) {
         if record.identity == target.identity {
-            self.cx.records.offer(record, self.cx.now + remaining);
+            self.cx.records.offer(record, self.cx.now + record.usable_for(remaining));
         }
     }
 
@@ -140,6 +141,9 @@ impl Endpoint {
             (None, _) => true,
             (Some(_), Fate::Closed(_) | Fate::Revoked) => false,
             (Some(_), Fate::Goodbye { highest_seen }) => connection.id > Some(highest_seen),
+            (Some(_), Fate::Gone { quiet, .. }) if !self.cx.config.resend_after_restart => {
+                quiet >= ALWAYS
+            }
             // The margin allows for the two clocks running at different rates.
             (Some(sent), Fate::Gone { quiet, .. }) => (self.cx.now - sent) * 1001 / 1000 < quiet,
         };

@@ -97,7 +97,7 @@ pub(super) enum Life {
 }
 
 /// The quiet of a tunnel that never opened: longer than any client waits.
-const ALWAYS: Duration = Duration::from_secs(u32::MAX as u64);
+pub(super) const ALWAYS: Duration = Duration::from_secs(u32::MAX as u64);
 
 /// When recent tunnels ended.
 pub(super) struct Tombstones {

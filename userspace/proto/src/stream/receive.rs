@@ -2,7 +2,7 @@ use super::Memory;
 use super::buffer::Buffer;
 use crate::Time;
 use crate::context::Reject;
-use crate::limits::{INITIAL_WINDOW, MAX_STREAM_GAPS, MAX_WINDOW};
+use crate::limits::{INITIAL_WINDOW, MAX_STREAM_GAPS, MAX_WINDOW, WINDOW_PER_GAP};
 use crate::ranges::RangeSet;
 use std::time::Duration;
 
@@ -82,7 +82,8 @@ impl RecvStream {
         if stop > self.end.unwrap_or(self.limit) || moves_end {
             return Err(Reject::Violation);
         }
-        if offset > self.received && self.ahead.len() >= MAX_STREAM_GAPS {
+        let max_gaps = MAX_STREAM_GAPS.min((self.window / WINDOW_PER_GAP) as usize);
+        if offset > self.received && self.ahead.len() >= max_gaps {
             return Err(Reject::NotNow);
         }
         let before = (self.received, self.is_complete());

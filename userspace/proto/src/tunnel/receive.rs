@@ -181,6 +181,9 @@ impl Tunnel {
                 server.on_solution(link, cx, from, &secret)?
             }
             (Frame::NextTid(announcement), Side::Server(server)) => {
+                if link.keys.contradicts(&announcement) {
+                    return Err(Reject::Violation);
+                }
                 if link.keys.is_news(&announcement) && !server.hold(link, cx, announcement) {
                     return Err(Reject::NotNow);
                 }

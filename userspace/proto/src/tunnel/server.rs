@@ -7,7 +7,7 @@ use super::receive::Arrival;
 use super::{Link, Side, Tunnel};
 use crate::connection::Stage;
 use crate::context::{Context, Reject, TunnelKey};
-use crate::limits::{ANNOUNCEMENT_BUDGET, MAX_CONTROL_RPC, NEW_USER_BUDGET};
+use crate::limits::{ANNOUNCEMENT_BUDGET, MAX_CONTROL_RPC, NEW_USER_BUDGET, UNPROVED_NEW_USERS};
 use crate::rekey::{KeyChain, OpenedBy};
 use crate::transport::{INITIAL_RTT, Item, Outcome};
 use crate::users::Claim;
@@ -46,6 +46,8 @@ pub(crate) struct Server {
     announcements_repaid_at: Time,
     connections_repaid_at: Time,
     users_repaid_at: Time,
+    /// Key agreements for users so far.
+    new_users: u8,
 }
 
 impl Server {
@@ -66,6 +68,7 @@ impl Server {
             announcements_repaid_at: Time::ZERO,
             connections_repaid_at: Time::ZERO,
             users_repaid_at: Time::ZERO,
+            new_users: 0,
         };
         let paths = Paths::unproved(cx, from);
         Tunnel::new(Link::new(cx, key, keys, first, paths, INITIAL_RTT), Side::Server(server))
@@ -129,6 +132,7 @@ impl Server {
             if let Some(before) = before {
                 self.follow_unaware_move(link, cx, before, from);
             }
+            self.read_openings(link, cx)?;
         } else if self
             .toll
             .take_if(|toll| minimalt_sodium::equal(&toll.solution.secret, secret))
@@ -153,13 +157,18 @@ impl Server {
         self.request_rekey();
     }
 
+    fn makes_openings_wait(&self, link: &Link) -> bool {
+        self.toll.as_ref().is_some_and(|toll| toll.blocking)
+            || (link.connections.unproved && self.new_users >= UNPROVED_NEW_USERS)
+    }
+
     /// Turns whole create RPCs into events, for as long as the peer's budgets last.
     pub(super) fn read_openings(
         &mut self,
         link: &mut Link,
         cx: &mut Context,
     ) -> Result<(), Reject> {
-        while !self.toll.as_ref().is_some_and(|toll| toll.blocking)
+        while !self.makes_openings_wait(link)
             && let Some(id) = link.connections.unread.pop_first()
         {
             let key = link.connections.live[&id];
@@ -190,8 +199,10 @@ impl Server {
                     session: &session,
                     service: &create.service,
                 };
-                within_budget &= cx.users.knows(user, claim.server)
-                    || NEW_USER_BUDGET.take(&mut self.users_repaid_at, cx.now);
+                if !cx.users.knows(user, claim.server) {
+                    self.new_users = self.new_users.saturating_add(1);
+                    within_budget &= NEW_USER_BUDGET.take(&mut self.users_repaid_at, cx.now);
+                }
                 cx.users.verify(&claim, &keys.long_term, &proof)
             });
             if !verified {
@@ -245,7 +256,9 @@ impl Server {
         link.keys.erase_expired(cx);
         link.keys.skip_to(cx, question.generation);
         let held = question.announcement.filter(|announcement| {
-            link.keys.find_announced(announcement.generation).is_some()
+            link.keys
+                .find_announced(announcement.generation)
+                .is_some_and(|held| held.announcement == *announcement)
                 || (link.keys.is_news(announcement) && self.hold(link, cx, *announcement))
         });
         Verdict::Alive {

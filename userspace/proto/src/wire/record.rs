@@ -35,6 +35,11 @@ impl Record {
         Duration::from_secs(self.not_after.saturating_sub(self.not_before))
     }
 
+    /// How long to use it, given what its bearer says, which is not signed. Dates are whole seconds.
+    pub fn usable_for(&self, claimed: Duration) -> Duration {
+        claimed.min(self.lifetime().saturating_add(Duration::from_secs(1)))
+    }
+
     pub fn sign(&self, key: &SigningKey) -> Vec<u8> {
         let mut bytes = vec![FORMAT];
         bytes.extend(self.identity.0.iter().chain(&self.ephemeral));
