@@ -151,3 +151,60 @@ fn configuration_and_key_lists_read_the_same_however_they_were_saved() {
     }
     assert!(daemon.process.log().contains("label=\"Ann Smith\""));
 }
+
+#[test]
+fn what_people_type_works_or_the_error_shows_the_form() {
+    let lab = Lab::loopback().unwrap();
+    keygen(&lab, "a.key");
+    output(&mut minimalt(&lab, &["ca", "init", "ca"])).unwrap();
+    let root = fs::read_to_string(lab.path("ca/ca.pem")).unwrap();
+    fs::write(lab.path("joined.pem"), format!("{}\u{feff}{root}", root.trim_end())).unwrap();
+    fs::write(lab.path("ca.der"), [0x30, 0x82, 1, 0]).unwrap();
+    fs::copy(lab.path("a.key"), lab.path("ca/credential")).unwrap();
+    fs::set_permissions(lab.path("ca/credential"), Permissions::from_mode(0o440)).unwrap();
+    for (config, form) in [
+        ("listen = ':0'\nmetrics = 'localhost:9740'", None),
+        ("admin_uids = 'root'\nversions = 0\ndns.resolvers = '127.0.0.1'", None),
+        ("trust = 'joined.pem'", None),
+        ("trust = '~/ca.pem'", None),
+        ("user.a = { key = 'ca/credential', uids = [0, 'root'] }", None),
+        (
+            "key = 'a.key'\nlisten = ':0'\nservice.a = { to = 'tcp://127.0.0.1:22/', allow = 'anyone' }",
+            None,
+        ),
+        ("trust = 'ca.der'", Some("openssl x509 -inform der")),
+        ("admin_uids = 'no such'", Some("such as 1000")),
+        ("listen = 7400", Some("such as \":7400\"")),
+        ("advertise = 'vm.test:7400'", Some("such as \"192.0.2.7:7400\"")),
+        ("peer_timeout = 30", Some("such as \"30s\"")),
+        ("peer_timeout = '30S'", Some("lower case")),
+        ("[service.web.example]\nallow = 'anyone'", Some("[service.\"web.example\"]")),
+    ] {
+        fs::write(lab.path("typed.toml"), format!("socket = 'none.sock'\n{config}")).unwrap();
+        let mut check = minimalt(&lab, &["check", "--config", "typed.toml"]);
+        check.env("HOME", lab.path("ca")).env("CREDENTIALS_DIRECTORY", lab.path("ca"));
+        match form {
+            Some(form) => drop(expect_error(&mut check, &[form])),
+            None => drop(output(&mut check).unwrap()),
+        }
+    }
+}
+
+#[test]
+fn openssls_default_self_signed_certificate_is_refused_with_the_option_that_mends_it() {
+    let lab = Lab::loopback().unwrap();
+    let (key, mend) = (keygen(&lab, "a.key"), "-addext basicConstraints=critical,CA:FALSE");
+    for option in ["", mend] {
+        let line = format!(
+            "req -x509 -newkey ed25519 -nodes -keyout k.pem -out c.pem -subj /CN=a -addext subjectAltName=DNS:web.test {option}"
+        );
+        output(Command::new("openssl").current_dir(lab.path("")).args(line.split_whitespace()))
+            .unwrap();
+        let mut cert = minimalt(&lab, &["cert", &key, "--chain", "c.pem", "--leaf-key", "k.pem"]);
+        drop(if option.is_empty() {
+            expect_error(&mut cert, &[mend])
+        } else {
+            output(&mut cert).unwrap()
+        });
+    }
+}

@@ -1,10 +1,11 @@
 //! How users write hosts, targets and listeners.
 
+use crate::config::locate;
 use minimalt_directory::Name;
 use minimalt_proto::{Identity, Target};
 use std::fmt;
 use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::str::FromStr;
 use std::sync::Arc;
 
@@ -44,6 +45,15 @@ pub struct NamedHost {
     pub port: u16,
 }
 
+/// Turns `fe80::1%eth0`, as ssh and ping take it, into `[fe80::1%2]:7400`.
+fn with_numeric_zone(place: &str) -> String {
+    let Some((address, rest)) = place.split_once('%') else { return place.into() };
+    let (zone, port) = rest.split_once("]:").unwrap_or((rest.trim_end_matches(']'), ""));
+    let zone = nix::net::if_::if_nametoindex(zone).map_or(zone.into(), |index| index.to_string());
+    let port = if port.is_empty() { DEFAULT_PORT.to_string() } else { port.into() };
+    format!("[{}%{zone}]:{port}", address.trim_start_matches('['))
+}
+
 impl FromStr for HostAddress {
     type Err = String;
 
@@ -51,6 +61,7 @@ impl FromStr for HostAddress {
         let (key, place) = text.split_once('@').ok_or("a host's address is KEY@ADDRESS:PORT")?;
         let identity =
             key.parse().map_err(|error| format!("the key before the @ is wrong: {error}"))?;
+        let place = &with_numeric_zone(place);
         let bare = || place.trim_matches(['[', ']']).parse::<IpAddr>();
         if let Ok(mut address) =
             place.parse().or_else(|_| bare().map(|ip| SocketAddr::new(ip, DEFAULT_PORT)))
@@ -63,7 +74,7 @@ impl FromStr for HostAddress {
         }
         let (name, port) = match place.rsplit_once(':') {
             Some((name, port)) => (name, port.parse().ok().filter(|port| *port != 0)),
-            None => (place, Some(DEFAULT_PORT)),
+            None => (place.as_str(), Some(DEFAULT_PORT)),
         };
         let is_name = !name.is_empty()
             && name.bytes().all(|b| b.is_ascii_alphanumeric() || b".-_".contains(&b));
@@ -92,12 +103,12 @@ impl FromStr for StreamAddress {
     /// A name such as `localhost` is resolved here, once, to its IPv4 address if it has one.
     fn from_str(text: &str) -> Result<Self, String> {
         let resolve = |place: &str| {
-            let found = place
-                .to_socket_addrs()
-                .map_err(|error| format!("{place:?} is not ADDRESS:PORT: {error}"))?;
+            let found = place.trim_end_matches('/').to_socket_addrs().map_err(|error| {
+                format!("{place:?} is not ADDRESS:PORT, such as 127.0.0.1:8080: {error}")
+            })?;
             found.min_by_key(SocketAddr::is_ipv6).ok_or(format!("{place:?} has no address"))
         };
-        match text.split_once(':') {
+        match text.split_once("://").or_else(|| text.split_once(':')) {
             Some((scheme, place)) if scheme.eq_ignore_ascii_case("tcp") => {
                 resolve(place).map(Self::Tcp)
             }
@@ -105,7 +116,7 @@ impl FromStr for StreamAddress {
                 resolve(place).map(Self::Udp)
             }
             Some((scheme, path)) if scheme.eq_ignore_ascii_case("unix") && !path.is_empty() => {
-                Ok(Self::Unix(path.into()))
+                Ok(Self::Unix(locate(Path::new(""), path)))
             }
             _ => Err(format!("{text:?} is not tcp:ADDRESS:PORT, udp:ADDRESS:PORT or unix:PATH")),
         }
@@ -133,6 +144,10 @@ mod tests {
             ("10.0.0.1:9", "10.0.0.1:9"),
             ("10.0.0.1", "10.0.0.1:7400"),
             ("[fd00::1]:9", "[fd00::1]:9"),
+            ("fd00::1", "[fd00::1]:7400"),
+            ("fe80::1%lo", "[fe80::1%1]:7400"),
+            ("[fe80::1%lo]:9", "[fe80::1%1]:9"),
+            ("[fe80::1%7]:9", "[fe80::1%7]:9"),
             ("[::ffff:10.0.0.1]:9", "10.0.0.1:9"),
         ] {
             let Ok(HostAddress::Numeric(target)) = parse(place) else { panic!("{place}") };

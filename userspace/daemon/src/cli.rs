@@ -188,6 +188,7 @@ impl Cli {
         let result = runtime.block_on(command);
         // A read of standard input or a DNS lookup cannot be cancelled, and must not hold up the exit.
         runtime.shutdown_background();
+        crate::logging::flush();
         result
     }
 }

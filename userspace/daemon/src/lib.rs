@@ -8,6 +8,7 @@ mod commands;
 pub mod config;
 mod control;
 mod known;
+mod logging;
 pub mod request;
 mod roles;
 mod services;

@@ -5,11 +5,11 @@ use crate::config::Policy;
 use crate::shared::Caller;
 use foldhash::HashMap;
 use minimalt_client::{Code, Refusal};
-use minimalt_proto::{ConnectionKey, Incoming, ResetCode, ServiceName};
+use minimalt_proto::{ConnectionKey, Identity, Incoming, ResetCode, ServiceName};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use std::collections::VecDeque;
 use std::os::fd::AsFd;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 pub const MAX_BACKLOG: usize = 4096;
 pub const MAX_WAITING_ACCEPTS: usize = 1024;
@@ -24,6 +24,8 @@ pub struct Queued {
 
 struct Offer {
     uid: u32,
+    /// As the LISTEN gave them, to be read again at a reload.
+    entries: Arc<[String]>,
     allow: Allow,
     waiting: VecDeque<Caller>,
     backlog: VecDeque<Queued>,
@@ -63,7 +65,7 @@ impl Offers {
         policy: &Policy,
         service: ServiceName,
         uid: u32,
-        allow: Allow,
+        (entries, allow): (Arc<[String]>, Allow),
     ) -> Result<(), Refusal> {
         let configured = policy.services.get(&service);
         if !policy.may_offer(&service, uid) {
@@ -84,7 +86,7 @@ impl Offers {
         }
         offers.insert(
             service,
-            Offer { uid, allow, waiting: VecDeque::new(), backlog: VecDeque::new() },
+            Offer { uid, entries, allow, waiting: VecDeque::new(), backlog: VecDeque::new() },
         );
         Ok(())
     }
@@ -94,6 +96,23 @@ impl Offers {
         let Some(offer) = self.lock().remove(service) else { return VecDeque::new() };
         offer.waiting.iter().for_each(|caller| caller.refuse(&not_offered(service)));
         offer.backlog
+    }
+
+    pub fn allow_entries(&self) -> Vec<(ServiceName, Arc<[String]>)> {
+        self.lock().iter().map(|(service, offer)| (*service, offer.entries.clone())).collect()
+    }
+
+    /// Unless another LISTEN has taken the service meanwhile.
+    pub fn replace_allow(&self, service: &ServiceName, entries: &Arc<[String]>, allow: Allow) {
+        if let Some(offer) = self.lock().get_mut(service).filter(|offer| offer.entries == *entries)
+        {
+            offer.allow = allow;
+        }
+    }
+
+    /// False if nothing offers the service now.
+    pub fn excludes(&self, service: &ServiceName, user: Option<&Identity>) -> bool {
+        self.lock().get(service).is_some_and(|offer| !offer.allow.admits(user))
     }
 
     pub fn names(&self) -> Vec<ServiceName> {

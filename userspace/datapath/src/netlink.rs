@@ -29,7 +29,6 @@ pub enum Change {
 }
 
 /// Needs a tokio runtime.
-#[derive(Clone)]
 pub struct Netlink {
     handle: Handle,
     routes: Routes,
@@ -60,7 +59,7 @@ impl Netlink {
             // An overrun too: anything may have changed.
             _ => Change::Network,
         });
-        Ok((Self { handle, routes: Routes::for_this_user() }, changes.boxed()))
+        Ok((Self { handle, routes: Routes::for_this_user()? }, changes.boxed()))
     }
 
     /// `None` unless the path leads to a neighbour that the kernel has resolved. `port` is the local one.

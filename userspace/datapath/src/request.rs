@@ -2,18 +2,17 @@
 
 use rtnetlink::packet_core::{NLM_F_REQUEST, NetlinkHeader, NetlinkMessage, NetlinkPayload};
 use rtnetlink::packet_route::RouteNetlinkMessage as Message;
-use rtnetlink::sys::{Socket, SocketAddr, protocols::NETLINK_ROUTE};
+use rtnetlink::sys::{Socket, SocketAddr};
 use std::io;
 
 /// `flags` has `NLM_F_DUMP` or `NLM_F_ACK`, so that the kernel marks the end of its answer.
-pub(crate) fn request(message: Message, flags: u16) -> io::Result<Vec<Message>> {
+pub(crate) fn request(socket: &Socket, message: Message, flags: u16) -> io::Result<Vec<Message>> {
     let mut header = NetlinkHeader::default();
     header.flags = NLM_F_REQUEST | flags;
     let mut message = NetlinkMessage::new(header, NetlinkPayload::InnerMessage(message));
     message.finalize();
     let mut bytes = vec![0; message.buffer_len()];
     message.serialize(&mut bytes);
-    let socket = Socket::new(NETLINK_ROUTE)?;
     socket.send_to(&bytes, &SocketAddr::new(0, 0), 0)?;
 
     let mut answers = Vec::new();

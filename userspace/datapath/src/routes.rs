@@ -10,14 +10,17 @@ use rtnetlink::packet_route::RouteNetlinkMessage as Message;
 use rtnetlink::packet_route::route::{
     RouteAddress, RouteAttribute, RouteMetric, RouteType, RouteVia,
 };
+use rtnetlink::sys::protocols::NETLINK_ROUTE;
 use socket2::{Domain, Socket, Type};
+use std::io;
 use std::net::{IpAddr, SocketAddr};
 
 const ETHERNET_HEADER: usize = 14;
 
 /// None of its questions waits for the lock that the kernel holds while a link is reconfigured.
-#[derive(Debug, Clone, Copy)]
 pub struct Routes {
+    /// Kept open, so that a host can move while it has no descriptor free.
+    netlink: rtnetlink::sys::Socket,
     /// The uid that rules see on the daemon's sockets.
     socket_owner: u32,
 }
@@ -41,12 +44,13 @@ fn ip(address: RouteAddress) -> Option<IpAddr> {
 
 impl Routes {
     /// Call as the user that opens the sockets.
-    pub fn for_this_user() -> Self {
-        Self { socket_owner: nix::unistd::geteuid().as_raw() }
+    pub fn for_this_user() -> io::Result<Self> {
+        let netlink = rtnetlink::sys::Socket::new(NETLINK_ROUTE)?;
+        Ok(Self { netlink, socket_owner: nix::unistd::geteuid().as_raw() })
     }
 
     /// The source of packets to `remote` from a socket that is bound to `bound`.
-    pub fn source_for(self, bound: SocketAddr, remote: SocketAddr) -> Option<IpAddr> {
+    pub fn source_for(&self, bound: SocketAddr, remote: SocketAddr) -> Option<IpAddr> {
         let fixed = Some(bound.ip()).filter(|ip| !ip.is_unspecified());
         if bound.is_ipv4() && remote.is_ipv6() {
             return None;
@@ -69,7 +73,7 @@ impl Routes {
 
     /// Asks with all that a rule can match, but for the firewall's mark.
     pub(crate) fn find(
-        self,
+        &self,
         source: Option<IpAddr>,
         port: u16,
         remote: SocketAddr,
@@ -92,7 +96,8 @@ impl Routes {
         {
             query.attributes.push(RouteAttribute::Oif(remote.scope_id()));
         }
-        let Message::NewRoute(answer) = request(Message::GetRoute(query), NLM_F_ACK).ok()?.pop()?
+        let Message::NewRoute(answer) =
+            request(&self.netlink, Message::GetRoute(query), NLM_F_ACK).ok()?.pop()?
         else {
             return None;
         };

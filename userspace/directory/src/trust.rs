@@ -34,6 +34,10 @@ pub enum Distrust {
     NotYetValid { not_before: Date, now: Date },
     #[error("its key {0} is revoked")]
     Revoked(Identity),
+    #[error(
+        "its X.509 certificate is a CA's, as openssl's self-signed ones are; make it with `-addext basicConstraints=critical,CA:FALSE`"
+    )]
+    LeafIsCa,
     #[error("its X.509 chain is unusable: {0}")]
     BadChain(String),
 }
@@ -112,6 +116,7 @@ impl Trust {
             }
             // The second is what another CA with the same name gives.
             UnknownIssuer | InvalidSignatureForPublicKey => Distrust::UnknownCa,
+            CaUsedAsEndEntity => Distrust::LeafIsCa,
             other => Distrust::BadChain(other.to_string()),
         })?;
         if !covers(&leaf, &certificate.name) {

@@ -2,10 +2,10 @@
 
 use crate::access::public_key;
 use crate::commands::print;
-use crate::config::{MAX_PEM_FILE, keyfile, text};
-use anyhow::{Context, Result, ensure};
+use crate::config::{keyfile, read_pem};
+use anyhow::{Context, Result, bail, ensure};
 use minimalt_directory::authority::{self, DAY};
-use minimalt_directory::{Certificate, Date, Name, Trust};
+use minimalt_directory::{Certificate, Date, Distrust, Name, Trust};
 use minimalt_proto::Identity;
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -66,15 +66,19 @@ fn sign(dir: &Path, name: Name, identity: Identity, days: u64) -> Result<()> {
     keyfile::check_private(&path)?;
     let certificate = authority::sign(&key, name, identity, now, Date(now.0 + days * DAY))?;
     let (mut trust, root) = (Trust::default(), dir.join(ROOT_FILE));
-    (trust.add_authorities(&text::read(&root, MAX_PEM_FILE)?))
+    (trust.add_authorities(&read_pem(&root, "x509")?))
         .and_then(|()| Ok(trust.check(&certificate, now)?))
         .with_context(|| format!("{} does not go with {}", root.display(), path.display()))?;
     print(certificate.to_text())
 }
 
 pub fn cert(key: &str, name: Option<Name>, chain: &Path, leaf_key: &Path) -> Result<()> {
-    let (chain, leaf_key) = (text::read(chain, MAX_PEM_FILE)?, text::read(leaf_key, MAX_PEM_FILE)?);
+    let (chain, leaf_key) = (read_pem(chain, "x509")?, read_pem(leaf_key, "pkey")?);
     let certificate = Certificate::from_chain(host_key(key)?, name, &chain, &leaf_key)?;
+    // This is judged before the issuer is.
+    if let Err(refusal @ Distrust::LeafIsCa) = Trust::default().check(&certificate, Date::now()) {
+        bail!("nobody would accept the chain: {refusal}");
+    }
     if certificate.not_after < Date::now() {
         eprintln!("warning: the chain expired at {}", certificate.not_after);
     }

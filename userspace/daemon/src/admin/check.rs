@@ -118,6 +118,9 @@ async fn examine(config: &Config) -> Result<Vec<Finding>> {
     let running: Value =
         answer.map_or(Ok(Value::Null), |(_, status)| serde_json::from_str(&status))?;
     let (options, mut found) = (&config.datapath, certificate(config));
+    found.extend(
+        config.policy.warnings.iter().map(|slip| Finding::warning(&slip.problem, slip.fix)),
+    );
     if running.is_null() {
         found.extend(port(options));
     } else {

@@ -1,5 +1,6 @@
 //! The commands that talk to a daemon.
 
+mod allowed;
 mod bridge;
 mod forward;
 mod gateway;

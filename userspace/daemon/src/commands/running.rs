@@ -1,6 +1,8 @@
 //! What the commands that keep running share: their logs, tasks and way of stopping.
 
-use crate::control::{init_logging, raise_descriptor_limit};
+use crate::config::file::LogFormat;
+use crate::control::raise_descriptor_limit;
+use crate::logging;
 use anyhow::Result;
 use minimalt_proto::{Budget, Time};
 use std::cell::Cell;
@@ -27,7 +29,8 @@ pub(super) fn spawn(relay: impl Future<Output = Result<()>> + Send + 'static) ->
 
 /// Ends cleanly on SIGTERM or SIGINT, so that a socket file is removed.
 pub(super) async fn until_stopped(work: impl Future<Output = Result<()>>) -> Result<()> {
-    init_logging();
+    logging::init(LogFormat::Text);
+    logging::write_in_background()?;
     raise_descriptor_limit()?;
     let (mut terminate, mut interrupt) =
         (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);

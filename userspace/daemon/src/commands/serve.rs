@@ -1,13 +1,12 @@
 //! `serve`: offers a service for as long as it runs, through restarts of the daemon.
 
+use super::allowed::Allowed;
 use super::local::{Local, tcp_socket};
 use super::running::{RETRY_PAUSE, spawn, until_stopped, warn};
 use super::udp;
-use crate::access::{Allow, key_file, read_key_file};
 use crate::address::StreamAddress;
-use anyhow::{Context, Result};
-use minimalt_client::{Client, Connection, Error, Fields, Listener, MAX_LINE};
-use std::path::Path;
+use anyhow::{Context, Result, bail};
+use minimalt_client::{Client, Connection, Error, Fields, Listener};
 use std::time::Duration;
 use tokio::net::UnixStream;
 
@@ -21,22 +20,6 @@ pub struct Offer {
     pub datagrams: bool,
 }
 
-/// Reads key files here, with this user's rights, unless their keys would not fit in the line.
-fn expand(allow: &[String]) -> Result<Vec<String>> {
-    Allow::parse(allow, Path::new("."))?;
-    let (mut keys, mut by_path) = (Vec::new(), Vec::new());
-    for entry in allow {
-        let Some(path) = key_file(entry) else {
-            keys.push(entry.clone());
-            by_path.push(entry.clone());
-            continue;
-        };
-        keys.extend(read_key_file(Path::new(path))?.iter().map(|(key, _)| key.to_string()));
-        by_path.push(format!("file:{}", std::path::absolute(path)?.display()));
-    }
-    Ok(if !keys.is_empty() && keys.join(",").len() < MAX_LINE - 100 { keys } else { by_path })
-}
-
 impl Offer {
     /// Gives each connection to `answer`. Only the first attempt to offer it can fail.
     pub(super) async fn keep<F>(
@@ -48,28 +31,42 @@ impl Offer {
     where
         F: Future<Output = Result<()>> + Send + 'static,
     {
-        let allow = expand(&self.allow)?;
+        let allowed = Allowed::new(&self.allow)?;
         let listen = async || {
-            let listener = client.listen(&self.service, &allow).await?;
-            Ok::<_, Error>(listener.max_delay(self.max_delay).datagrams(self.datagrams))
+            let change = allowed.change();
+            let listener = client.listen(&self.service, &allowed.for_daemon()).await?;
+            Ok::<_, Error>((listener.max_delay(self.max_delay).datagrams(self.datagrams), change))
         };
         let accept_until_lost = async |listener: &Listener| loop {
-            match listener.accept_patiently().await {
-                Ok((connection, caller)) => spawn(answer(connection, caller)),
+            let (connection, caller) = match listener.accept_patiently().await {
+                Ok(accepted) => accepted,
                 Err(error) => return error,
             };
+            let exclusion = allowed.exclusion(caller.get("user").and_then(|key| key.parse().ok()));
+            let answering = answer(connection, caller);
+            spawn(async {
+                tokio::select! {
+                    biased;
+                    () = exclusion => bail!("reset a caller that is no longer allowed"),
+                    answered = answering => answered,
+                }
+            });
         };
-        let mut listener = listen().await?;
+        let (mut listener, mut change) = listen().await?;
         loop {
             tracing::info!("serving {} from {source}", self.service);
             let acceptors = (0..ACCEPTORS).map(|_| Box::pin(accept_until_lost(&listener)));
-            let (error, ..) = futures_util::future::select_all(acceptors).await;
-            tracing::warn!("lost the daemon, and waiting for it: {error}");
+            tokio::select! {
+                (error, ..) = futures_util::future::select_all(acceptors) => {
+                    tracing::warn!("lost the daemon, and waiting for it: {error}");
+                }
+                () = change => tracing::info!("the list of who is allowed has changed"),
+            }
             drop(listener);
-            listener = loop {
+            (listener, change) = loop {
                 tokio::time::sleep(RETRY_PAUSE).await;
                 match listen().await {
-                    Ok(listener) => break listener,
+                    Ok(listening) => break listening,
                     Err(Error::NoDaemon { .. }) => {}
                     Err(error) => warn(&error.into()),
                 }

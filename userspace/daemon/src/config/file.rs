@@ -1,5 +1,6 @@
 //! The configuration file, as written. `docs/configuration.md` explains each key.
 
+use super::forms::{Listener, Numeric, Uid};
 use super::lists::{list, optional_list};
 use crate::address::{HostAddress, StreamAddress};
 use minimalt_datapath::{AttachMode, Preference, PuzzleMode, PuzzleSender, SendMode, Sharing};
@@ -8,10 +9,12 @@ use serde::de::Error;
 use serde::{Deserialize, Deserializer};
 use std::collections::BTreeMap;
 use std::fmt::Display;
-use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::Duration;
+
+const DNS_PORT: u16 = 53;
+const METRICS_PORT: u16 = 9740;
 
 /// A string that is parsed as it is read, so that its error has a line number.
 #[derive(Debug)]
@@ -131,7 +134,7 @@ fn scalar_keyword<'de, D: Deserializer<'de>, T: Keyword>(from: D) -> Result<T, D
 pub struct File {
     pub format: u32,
     pub key: Option<PathBuf>,
-    pub listen: Option<Parsed<SocketAddr>>,
+    pub listen: Option<Parsed<Listener>>,
     #[serde(deserialize_with = "list")]
     pub interface: Vec<String>,
     #[serde(deserialize_with = "keyword")]
@@ -139,7 +142,7 @@ pub struct File {
     pub socket: Option<PathBuf>,
     pub socket_group: Option<String>,
     #[serde(deserialize_with = "optional_list")]
-    pub admin_uids: Option<Vec<u32>>,
+    pub admin_uids: Option<Vec<Uid>>,
     pub workers: Option<u8>,
     #[serde(deserialize_with = "list")]
     pub versions: Vec<u8>,
@@ -161,19 +164,20 @@ pub struct File {
     pub drain_timeout: Duration,
     #[serde(with = "humantime_serde")]
     pub max_key_lifetime: Option<Duration>,
+    pub resend_after_restart: bool,
     pub one_time_ids: bool,
     pub require_one_time_ids: bool,
     pub pad_packets: bool,
     #[serde(with = "humantime_serde")]
     pub spin: Duration,
     pub run_as: Option<String>,
-    pub metrics: Option<Parsed<SocketAddr>>,
+    pub metrics: Option<Parsed<Listener<METRICS_PORT>>>,
     #[serde(deserialize_with = "keyword")]
     pub log_format: LogFormat,
     pub name: Option<Parsed<Name>>,
     pub certificate: Option<PathBuf>,
     #[serde(deserialize_with = "list")]
-    pub advertise: Vec<Parsed<SocketAddr>>,
+    pub advertise: Vec<Parsed<Numeric>>,
     #[serde(deserialize_with = "list")]
     pub trust: Vec<PathBuf>,
     pub revoked: Option<PathBuf>,
@@ -215,6 +219,7 @@ impl Default for File {
             keepalive_interval: protocol.keepalive_interval,
             drain_timeout: Duration::from_secs(10),
             max_key_lifetime: None,
+            resend_after_restart: protocol.resend_after_restart,
             one_time_ids: false,
             require_one_time_ids: false,
             pad_packets: false,
@@ -260,14 +265,14 @@ pub struct Xdp {
 pub struct Dns {
     /// `None` is the system's, and an empty list is none at all.
     #[serde(deserialize_with = "optional_list")]
-    pub resolvers: Option<Vec<Parsed<SocketAddr>>>,
+    pub resolvers: Option<Vec<Parsed<Numeric<DNS_PORT>>>>,
     pub update: Option<DnsUpdate>,
 }
 
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct DnsUpdate {
-    pub server: Parsed<SocketAddr>,
+    pub server: Parsed<Numeric<DNS_PORT>>,
     pub zone: Parsed<Name>,
     pub key: PathBuf,
 }
@@ -294,7 +299,7 @@ impl Default for Puzzle {
 pub struct Service {
     pub to: Option<Parsed<StreamAddress>>,
     #[serde(default, deserialize_with = "list")]
-    pub uids: Vec<u32>,
+    pub uids: Vec<Uid>,
     #[serde(deserialize_with = "list")]
     pub allow: Vec<String>,
     #[serde(default)]
@@ -308,7 +313,7 @@ pub struct Service {
 pub struct User {
     pub key: PathBuf,
     #[serde(deserialize_with = "list")]
-    pub uids: Vec<u32>,
+    pub uids: Vec<Uid>,
 }
 
 #[derive(Debug, Deserialize)]

@@ -54,8 +54,15 @@ pub fn read(path: &Path) -> Result<SigningKey> {
 
 pub fn check_private(path: &Path) -> Result<()> {
     let (name, mode) = (path.display(), fs::metadata(path)?.permissions().mode() & 0o777);
+    // systemd opens a credential to the service's account by an ACL, which shows as the group's bits.
+    let own_credentials =
+        std::env::var_os("CREDENTIALS_DIRECTORY").filter(|folder| !folder.is_empty());
+    let is_credential = path.starts_with("/run/credentials")
+        || own_credentials.is_some_and(|folder| {
+            std::path::absolute(path).is_ok_and(|path| path.starts_with(folder))
+        });
     ensure!(
-        mode & 0o077 == 0,
+        mode & if is_credential { 0o037 } else { 0o077 } == 0,
         "others can read the secret key {name} (mode {mode:o})\n  fix: chmod 600 {name}"
     );
     Ok(())

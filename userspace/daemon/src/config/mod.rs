@@ -1,6 +1,7 @@
 //! The configuration, checked, with its files read.
 
 pub mod file;
+mod forms;
 pub mod keyfile;
 mod lists;
 mod naming;
@@ -8,19 +9,21 @@ mod policy;
 pub mod text;
 mod transport;
 
-pub(crate) use naming::{MAX_PEM_FILE, Naming};
+pub(crate) use forms::locate;
+pub(crate) use naming::{Naming, read_pem};
 pub(crate) use policy::Policy;
 
 use crate::address::DEFAULT_PORT;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use file::File;
+use forms::wildcard;
 use minimalt_datapath::{MAX_WORKERS, Options, Preference};
 use minimalt_proto::Identity;
 use minimalt_proto::wire::boxing::Version;
 use minimalt_proto::wire::puzzle::MAX_BITS;
 use minimalt_sodium::SigningKey;
 use std::env;
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
+use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -108,7 +111,10 @@ pub fn parse(contents: &str) -> Result<File> {
     ensure!(!keyfile::looks_secret(contents), "this is a secret key, not a configuration");
     toml::from_str(contents).map_err(|error| {
         let before = error.span().and_then(|span| contents.get(..span.start)).unwrap_or_default();
-        anyhow!("line {}: {}", 1 + before.matches('\n').count(), error.message().trim_end())
+        let index = before.matches('\n').count();
+        let fix = contents.lines().nth(index).and_then(forms::hint);
+        let fix = fix.map(|fix| format!("\n  fix: {fix}")).unwrap_or_default();
+        anyhow!("line {}: {}{fix}", 1 + index, error.message().trim_end())
     })
 }
 
@@ -140,7 +146,7 @@ impl Config {
 
     fn from_file(file: File, folder: &Path, socket: Option<PathBuf>) -> Result<Self> {
         check_ranges(&file)?;
-        let host_key = file.key.as_ref().map(|path| read_key(&folder.join(path))).transpose()?;
+        let host_key = file.key.as_ref().map(|path| read_key(&locate(folder, path))).transpose()?;
         ensure!(
             host_key.is_some() || (file.service.is_empty() && file.roles.is_empty()),
             "a daemon needs a key to serve\n  fix: run `minimalt keygen host.key`, and set key = \"host.key\""
@@ -159,7 +165,7 @@ impl Config {
         let versions =
             versions.filter(|known| !known.is_empty()).context("`versions` lists 0, 1 or both")?;
         let listen = match &file.listen {
-            Some(listen) => listen.0,
+            Some(listen) => listen.0.0,
             None => wildcard(if host_key.is_some() { DEFAULT_PORT } else { 0 }),
         };
         let (protocol, datapath) =
@@ -174,7 +180,7 @@ impl Config {
             socket: (file
                 .socket
                 .as_ref()
-                .map(|path| folder.join(path))
+                .map(|path| locate(folder, path))
                 .or(socket)
                 .or_else(default_socket))
             .unwrap_or_else(|| minimalt_client::SYSTEM_SOCKET.into()),
@@ -182,21 +188,13 @@ impl Config {
             drain_timeout: file.drain_timeout,
             spin: file.spin,
             run_as: file.run_as.as_deref().map(account).transpose()?,
-            metrics: file.metrics.as_ref().map(|address| address.0),
+            metrics: file.metrics.as_ref().map(|address| address.0.0),
             log_format: file.log_format,
             policy: Policy::new(file, folder, host_key.as_ref().map(Identity::of))?,
             host_key,
             path: None,
             fixed: toml::Table::new(),
         })
-    }
-}
-
-/// Both families, unless this host has no IPv6.
-fn wildcard(port: u16) -> SocketAddr {
-    match UdpSocket::bind((Ipv6Addr::UNSPECIFIED, 0)) {
-        Ok(_) => (Ipv6Addr::UNSPECIFIED, port).into(),
-        Err(_) => (Ipv4Addr::UNSPECIFIED, port).into(),
     }
 }
 

@@ -1,10 +1,10 @@
 //! The keys about certified names: this host's own, whom it trusts, and its part as a directory.
 
 use super::file::{File, Role};
-use super::{keyfile, text};
-use crate::access::read_key_file;
+use super::{keyfile, locate, text};
+use crate::access::{KeyFile, Warning};
 use crate::address::HostAddress;
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use minimalt_directory::dns::{Publisher, Resolver};
 use minimalt_directory::{Certificate, MAX_ADDRESSES, Trust};
 use minimalt_proto::Identity;
@@ -25,6 +25,21 @@ pub struct Naming {
     pub is_directory: bool,
     pub resolver: Option<Resolver>,
     pub publisher: Option<Publisher>,
+}
+
+/// `tool` is the openssl command for what the file should hold.
+pub fn read_pem(path: &Path, tool: &str) -> Result<String> {
+    let pem = text::read(path, MAX_PEM_FILE).map_err(|error| {
+        match error.downcast_ref::<text::Binary>() {
+            Some(_) => anyhow!(
+                "{error:#}\n  fix: if it is DER, convert it: openssl {tool} -inform der -in {}",
+                path.display()
+            ),
+            None => error,
+        }
+    })?;
+    // Files that were joined by `cat` may lack a newline between them, or have a byte-order mark there.
+    Ok(pem.replace("-----BEGIN", "\n-----BEGIN").replace('\u{feff}', ""))
 }
 
 fn read_certificate(file: &File, path: &Path, own: Option<Identity>) -> Result<Certificate> {
@@ -48,14 +63,16 @@ fn read_certificate(file: &File, path: &Path, own: Option<Identity>) -> Result<C
     Ok(certificate)
 }
 
-fn read_trust(file: &File, folder: &Path) -> Result<Trust> {
+fn read_trust(file: &File, folder: &Path, warnings: &mut Vec<Warning>) -> Result<Trust> {
     let mut trust = Trust::default();
-    for path in file.trust.iter().map(|path| folder.join(path)) {
-        (trust.add_authorities(&text::read(&path, MAX_PEM_FILE)?))
+    for path in file.trust.iter().map(|path| locate(folder, path)) {
+        (trust.add_authorities(&read_pem(&path, "x509")?))
             .with_context(|| format!("cannot trust {}", path.display()))?;
     }
     if let Some(path) = &file.revoked {
-        trust.revoked.extend(read_key_file(&folder.join(path))?.into_iter().map(|(key, _)| key));
+        let list = KeyFile::read(&locate(folder, path))?;
+        trust.revoked.extend(list.entries.into_iter().map(|(key, _)| key).chain(list.strays));
+        warnings.extend(list.warnings);
     }
     Ok(trust)
 }
@@ -66,30 +83,37 @@ fn read_publisher(file: &File, folder: &Path) -> Result<Option<Publisher>> {
         file.roles.iter().any(|role| role.0 == Role::Names),
         "[dns.update] needs \"names\" in `roles`"
     );
-    let path = folder.join(&update.key);
+    let path = locate(folder, &update.key);
     ensure!(
         path.exists(),
         "[dns.update]: `key` names no file; it takes the name of a TSIG key file"
     );
     keyfile::check_private(&path)?;
     let publisher =
-        Publisher::new(update.server.0, update.zone.0.clone(), &text::read(&path, MAX_PEM_FILE)?);
+        Publisher::new(update.server.0.0, update.zone.0.clone(), &text::read(&path, MAX_PEM_FILE)?);
     publisher.map(Some).with_context(|| format!("cannot use {}", path.display()))
 }
 
 impl Naming {
-    pub(super) fn new(file: &File, folder: &Path, own: Option<Identity>) -> Result<Self> {
-        let certificate =
-            file.certificate.as_ref().map(|path| read_certificate(file, &folder.join(path), own));
+    pub(super) fn new(
+        file: &File,
+        folder: &Path,
+        own: Option<Identity>,
+        warnings: &mut Vec<Warning>,
+    ) -> Result<Self> {
+        let certificate = file
+            .certificate
+            .as_ref()
+            .map(|path| read_certificate(file, &locate(folder, path), own));
         let resolvers: Option<Vec<_>> =
-            file.dns.resolvers.as_ref().map(|list| list.iter().map(|server| server.0).collect());
+            file.dns.resolvers.as_ref().map(|list| list.iter().map(|server| server.0.0).collect());
         let resolves = file.roles.iter().any(|role| role.0 == Role::Directory)
             && resolvers.as_ref().is_none_or(|list| !list.is_empty());
         let resolver = resolves.then(|| Resolver::new(&resolvers.unwrap_or_default())).transpose();
         let naming = Self {
             certificate: certificate.transpose()?,
-            advertise: file.advertise.iter().map(|address| address.0).collect(),
-            trust: read_trust(file, folder)?,
+            advertise: file.advertise.iter().map(|address| address.0.0).collect(),
+            trust: read_trust(file, folder, warnings)?,
             directories: file.directory.iter().map(|host| host.0.clone()).collect(),
             register_interval: file.register_interval,
             is_directory: !file.roles.is_empty(),

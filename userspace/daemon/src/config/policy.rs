@@ -1,8 +1,9 @@
 //! Who may do what: services, user keys, aliases and admins.
 
-use super::Naming;
 use super::file::File;
-use crate::access::Allow;
+use super::forms::Uid;
+use super::{Naming, locate};
+use crate::access::{Allow, Warning};
 use crate::address::{Host, StreamAddress};
 use crate::request::MAX_DELAY;
 use anyhow::{Context, Result, ensure};
@@ -38,6 +39,7 @@ pub struct Policy {
     pub services: HashMap<ServiceName, Service>,
     /// Where relative paths start.
     pub folder: PathBuf,
+    pub warnings: Vec<Warning>,
     admin_uids: Vec<u32>,
     users: HashMap<String, User>,
     aliases: HashMap<String, Alias>,
@@ -49,6 +51,10 @@ fn fold(name: &str) -> String {
         Ok(address) => address.to_canonical().to_string(),
         Err(_) => name.trim_end_matches('.').to_lowercase(),
     }
+}
+
+fn numbers(uids: Vec<Uid>) -> Vec<u32> {
+    uids.into_iter().map(|uid| uid.0).collect()
 }
 
 fn by_name<F, T>(
@@ -76,9 +82,13 @@ impl Policy {
             None => nix::unistd::geteuid(),
         }
         .as_raw();
-        let naming = Naming::new(&file, folder, own)?;
+        let mut warnings = Vec::new();
+        let naming = Naming::new(&file, folder, own, &mut warnings)?;
         let users = by_name("user", file.user, |user| {
-            Ok(User { key: Arc::new(super::read_key(&folder.join(user.key))?), uids: user.uids })
+            Ok(User {
+                key: Arc::new(super::read_key(&locate(folder, user.key))?),
+                uids: numbers(user.uids),
+            })
         })?;
         let aliases = by_name("host", file.host, |host| {
             if let Some(user) = &host.user {
@@ -88,7 +98,7 @@ impl Policy {
         })?;
         let services = by_name("service", file.service, |service| {
             let to = service.to.map(|to| match to.0 {
-                StreamAddress::Unix(path) => StreamAddress::Unix(folder.join(path)),
+                StreamAddress::Unix(path) => StreamAddress::Unix(locate(folder, path)),
                 tcp => tcp,
             });
             ensure!(
@@ -101,10 +111,11 @@ impl Policy {
                 "`proxy_protocol` needs a tcp: or unix: target in `to`"
             );
             ensure!(service.max_delay <= MAX_DELAY, "`max_delay` is at most {MAX_DELAY:?}");
-            let allow = Allow::parse(&service.allow, folder)?;
+            let mut allow = Allow::parse(&service.allow, folder)?;
+            warnings.append(&mut allow.warnings);
             Ok(Service {
                 to,
-                uids: service.uids,
+                uids: numbers(service.uids),
                 allow,
                 proxy_protocol: service.proxy_protocol,
                 max_delay: service.max_delay,
@@ -117,7 +128,8 @@ impl Policy {
             naming,
             services: services.into_iter().map(named).collect::<Result<_>>()?,
             folder: folder.to_owned(),
-            admin_uids: file.admin_uids.unwrap_or_else(|| vec![0, own_uid]),
+            warnings,
+            admin_uids: file.admin_uids.map_or_else(|| vec![0, own_uid], numbers),
             users,
             aliases,
         })

@@ -1,27 +1,41 @@
 //! Reads text files as people really save them.
 
 use anyhow::{Context, Result, bail, ensure};
+use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use std::fs::File;
 use std::io::Read;
+use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
 use std::path::Path;
+
+#[derive(Debug, thiserror::Error)]
+#[error("it is UTF-16 or binary; save it as UTF-8 text")]
+pub struct Binary;
 
 /// Without a byte-order mark, and with plain newlines. The buffer is never moved, so a caller that
 /// wipes the result leaves no copy.
 pub fn read(path: &Path, max_len: u64) -> Result<String> {
     let name = path.display();
-    let file = File::open(path).with_context(|| format!("cannot open {name}"))?;
+    // Opening a pipe would otherwise wait for a writer.
+    let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path);
+    let file = file.with_context(|| format!("cannot open {name}"))?;
+    fcntl(&file, FcntlArg::F_SETFL(OFlag::empty()))?;
+    let is_pipe = file.metadata()?.file_type().is_fifo();
     let size = file.metadata()?.len().min(max_len);
     let mut bytes = Vec::with_capacity(size as usize + 64);
     file.take(max_len + 1)
         .read_to_end(&mut bytes)
         .with_context(|| format!("cannot read {name}"))?;
+    ensure!(
+        !is_pipe || !bytes.is_empty(),
+        "{name} is a pipe that nothing writes to\n  fix: name a plain file"
+    );
     ensure!(bytes.len() as u64 <= max_len, "{name} is larger than the limit of {max_len} bytes");
     normalise(bytes).with_context(|| format!("cannot read {name}"))
 }
 
 pub fn normalise(mut bytes: Vec<u8>) -> Result<String> {
     if bytes.starts_with(&[0xff, 0xfe]) || bytes.starts_with(&[0xfe, 0xff]) || bytes.contains(&0) {
-        bail!("it is UTF-16 or binary; save it as UTF-8 text");
+        bail!(Binary);
     }
     if bytes.starts_with(b"\xef\xbb\xbf") {
         bytes.drain(..3);
@@ -41,9 +55,10 @@ pub fn normalise(mut bytes: Vec<u8>) -> Result<String> {
     })
 }
 
-/// The trimmed lines that are neither blank nor comments, with their numbers.
+/// The trimmed lines that are neither blank nor comments, with their numbers. Where files were
+/// joined, a line may start with a byte-order mark.
 pub fn lines(text: &str) -> impl Iterator<Item = (usize, &str)> {
     (1..)
-        .zip(text.lines().map(str::trim))
+        .zip(text.lines().map(|line| line.trim_start_matches('\u{feff}').trim()))
         .filter(|(_, line)| !line.is_empty() && !line.starts_with('#'))
 }

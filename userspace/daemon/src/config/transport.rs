@@ -4,13 +4,12 @@ use super::file::File;
 use anyhow::Result;
 use minimalt_datapath::{MAX_WORKERS, Options};
 use minimalt_proto::Identity;
+use minimalt_proto::limits::{MAX_IDS_PER_TUNNEL, MAX_LOOKUPS};
 use minimalt_proto::wire::boxing::Version;
 use minimalt_proto::wire::header::KnockKey;
 use minimalt_sodium::SigningKey;
 use std::net::SocketAddr;
 
-/// The one in use, the one before it, and two announced.
-const IDS_PER_TUNNEL: usize = 4;
 /// About a third of one core's key agreements.
 const FIRST_PACKETS_PER_SECOND: u64 = 10_000;
 
@@ -28,6 +27,7 @@ pub(super) fn settings(
         peer_timeout: file.peer_timeout,
         keepalive_interval: file.keepalive_interval,
         max_key_lifetime: file.max_key_lifetime,
+        resend_after_restart: file.resend_after_restart,
         one_time_ids: file.one_time_ids,
         require_one_time_ids: file.require_one_time_ids,
         pad_packets: file.pad_packets,
@@ -56,7 +56,7 @@ pub(super) fn settings(
         workers: file.workers,
         knock: host_key.map(|key| KnockKey::of(&Identity::of(key))),
         first_packets_per_worker: file.puzzle.first_packets_per_second.unwrap_or(first_packets),
-        max_ids: (file.max_tunnels * IDS_PER_TUNNEL + minimalt_proto::limits::MAX_LOOKUPS) as u32,
+        max_ids: (file.max_tunnels * MAX_IDS_PER_TUNNEL + MAX_LOOKUPS) as u32,
         max_slots: if protocol.uses_one_time_ids() { max_slots } else { 0 },
     };
     Ok((protocol, datapath))

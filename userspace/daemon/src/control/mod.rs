@@ -4,6 +4,7 @@
 mod capture;
 mod defence;
 mod directory;
+mod files;
 mod forward;
 mod helper;
 mod metrics;
@@ -19,22 +20,24 @@ mod status;
 mod upkeep;
 
 pub(crate) use helper::run_helper;
-pub(crate) use process::{SocketFile, init_logging, raise_descriptor_limit};
+pub(crate) use process::{SocketFile, raise_descriptor_limit};
 pub(crate) use upkeep::expires_soon;
 
 use crate::config::Config;
+use crate::logging;
 use crate::roles::Directory;
 use crate::shared::{Errand, Mail, Mailbox, Report, Shared, overloaded};
 use crate::worker::{Door, Setup, Worker};
 use anyhow::{Context, Result};
 use defence::Defence;
 use futures_util::{FutureExt, StreamExt};
-use minimalt_datapath::{Datapath, Netlink, Routes, now};
+use minimalt_datapath::{Datapath, Netlink, Routes, SetupError, now};
 use minimalt_proto::{HostKeys, Ledger, Time};
 use minimalt_sodium::Secret;
 use resolver::Resolver;
 use sd_notify::NotifyState;
 use std::cell::{Cell, RefCell};
+use std::io;
 use std::path::PathBuf;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -57,6 +60,10 @@ struct Control {
     defence: RefCell<Defence>,
     rates: RefCell<status::Rates>,
     refusals: network::Refusals,
+    /// The gate has yet to be told of the host's addresses.
+    addresses_are_stale: Cell<bool>,
+    /// Held through a reload, so that an earlier one cannot undo a later.
+    reloading: tokio::sync::Mutex<()>,
     resolver: Rc<Resolver>,
     tasks: Arc<Semaphore>,
     /// A full status is large, so only a few are built at once.
@@ -86,7 +93,7 @@ fn wall_clock() -> Duration {
 pub async fn run(config: Option<PathBuf>, socket: Option<PathBuf>) -> Result<()> {
     process::harden()?;
     let config = Config::load(config, socket)?;
-    process::init_logging_as(config.log_format);
+    logging::init(config.log_format);
     LocalSet::new().run_until(serve(config)).await
 }
 
@@ -104,6 +111,7 @@ async fn serve(config: Config) -> Result<()> {
         spawn_local(control.clone().serve_metrics(listener));
     }
     control.announce(&socket_file);
+    logging::flush();
     notify(&[NotifyState::Ready]);
     minimalt_sodium::wipe_stack();
 
@@ -123,7 +131,10 @@ async fn serve(config: Config) -> Result<()> {
                 control.on_changes([first].into_iter().chain(rest));
             }
             () = tokio::time::sleep(tick_at.min(rotate_at) - now()) => {}
-            _ = hangup.recv() => drop(control.reload().await),
+            _ = hangup.recv() => {
+                let control = control.clone();
+                spawn_local(async move { control.reload().await });
+            }
             () = stop => {
                 // A second signal does not wait.
                 stop_at = if socket_file.take().is_some() { now() + control.drain_timeout.get() } else { Time::ZERO };
@@ -170,12 +181,22 @@ impl Control {
         door: Door,
         errands: mpsc::Sender<Errand>,
     ) -> Result<(Rc<Self>, Vec<JoinHandle<()>>)> {
-        let (mut datapath, routes) = (Datapath::open(&config.datapath)?, Routes::for_this_user());
+        let mut datapath = Datapath::open(&config.datapath)?;
+        let steering = datapath.steering.clone();
+        let equip = |index| Ok((Routes::for_this_user()?, steering.table(index)?));
+        let equipment: io::Result<Vec<_>> = (0..datapath.ports.len() as u8).map(equip).collect();
+        let equipment = equipment.map_err(SetupError::from)?;
         // Capabilities belong to a thread, so this comes before any other starts.
         privileges::drop_all(config.run_as.as_ref())?;
+        logging::write_in_background()?;
+        config
+            .policy
+            .warnings
+            .iter()
+            .for_each(|warning| tracing::warn!("{}", warning.on_one_line()));
         let origin = reload::Origin::of(&config);
         let upkeep = upkeep::Upkeep::new(&config.protocol);
-        let (ports, steering) = (std::mem::take(&mut datapath.ports), datapath.steering.clone());
+        let ports = std::mem::take(&mut datapath.ports);
         let count = ports.len();
         let (mailboxes, inboxes): (Vec<_>, Vec<_>) = (ports.iter())
             .map(|(.., waker)| {
@@ -219,7 +240,8 @@ impl Control {
         protocol.max_memory /= count as u64;
         let ledger = Arc::new(Ledger::new(&protocol, count, datapath.bound_at));
         let (mut door, mut workers) = (Some(door), Vec::new());
-        for (index, ((port, poll, _), mail)) in ports.into_iter().zip(inboxes).enumerate() {
+        let parts = ports.into_iter().zip(inboxes).zip(equipment);
+        for (index, (((port, poll, _), mail), (routes, table))) in parts.enumerate() {
             let (shared, may_change_port) = (shared.clone(), config.port_is_random && count == 1);
             let setup = Setup {
                 index,
@@ -227,6 +249,7 @@ impl Control {
                 config: protocol.clone(),
                 ledger: ledger.clone(),
                 routes,
+                table,
                 port,
                 bound_at: datapath.bound_at,
                 poll,
@@ -249,6 +272,8 @@ impl Control {
             defence: RefCell::new(defence),
             rates: RefCell::default(),
             refusals: Default::default(),
+            addresses_are_stale: Cell::new(false),
+            reloading: Default::default(),
             resolver: Rc::default(),
             tasks: Arc::new(Semaphore::new(MAX_TASKS)),
             statuses: Semaphore::new(4),
@@ -318,6 +343,9 @@ impl Control {
         let shed = reports.iter().map(|report| report.first_packets_shed).sum();
         self.defence.borrow_mut().tick(now(), gate, shed)?;
         self.report_refused_sends(&reports);
+        if self.addresses_are_stale.get() {
+            self.refresh_addresses();
+        }
         Ok(reports)
     }
 

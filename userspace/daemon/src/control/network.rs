@@ -31,11 +31,18 @@ impl Control {
         if network {
             self.broadcast(|| Mail::NetworkChanged);
             self.upkeep.register_soon();
-            if let Err(error) = self.datapath.refresh_addresses() {
-                tracing::warn!("cannot tell the gate of new addresses: {error}");
-            }
+            self.refresh_addresses();
         } else if next_hops {
             self.broadcast(|| Mail::NextHopsChanged);
+        }
+    }
+
+    pub(super) fn refresh_addresses(&self) {
+        let refreshed = self.datapath.refresh_addresses();
+        if let (false, Err(error)) =
+            (self.addresses_are_stale.replace(refreshed.is_err()), refreshed)
+        {
+            tracing::warn!("cannot tell the gate of new addresses, and will try again: {error}");
         }
     }
 

@@ -1,6 +1,6 @@
 //! The API's requests that are not connections.
 
-use super::Control;
+use super::{Control, files};
 use crate::access::{Allow, key_file};
 use crate::address::Host;
 use crate::request::Order;
@@ -14,6 +14,7 @@ use minimalt_proto::wire::boxing::Version;
 use minimalt_proto::{ServiceName, Time};
 use std::net::IpAddr;
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 use tokio::io::{AsyncWriteExt, Interest};
 use tokio::net::UnixStream;
@@ -79,7 +80,7 @@ impl Control {
                     self.ask_all(Mail::Rekey).await.iter().sum::<usize>()
                 ));
             }
-            Order::Listen { service, allow } => self.listen(uid, service, &allow)?,
+            Order::Listen { service, allow } => self.listen(uid, service, allow.into()).await?,
             Order::Puzzle { mode, bits } => {
                 self.defence
                     .borrow_mut()
@@ -96,20 +97,27 @@ impl Control {
         Ok("OK\n".into())
     }
 
-    fn listen(&self, uid: u32, service: ServiceName, allow: &[String]) -> Result<(), Refusal> {
-        let policy = &self.shared.policy.load();
+    async fn listen(
+        &self,
+        uid: u32,
+        service: ServiceName,
+        entries: Arc<[String]>,
+    ) -> Result<(), Refusal> {
+        let policy = self.shared.policy.load_full();
         if self.shared.host_keys.load().is_none() {
             return Err(Code::Denied.because(
                 "this daemon has no key, so nobody can call it; set `key` in its configuration",
             ));
         }
         // The daemon may be able to read files that the caller cannot.
-        if !policy.is_admin(uid) && allow.iter().any(|entry| key_file(entry.trim()).is_some()) {
+        if !policy.is_admin(uid) && entries.iter().any(|entry| key_file(entry.trim()).is_some()) {
             return Err(Code::Denied.because("only admins may name a file; list the keys instead"));
         }
-        let allow = Allow::parse(allow, &policy.folder)
+        let listed = entries.clone();
+        let allow = files::read(move || Allow::parse(&listed, &policy.folder))
+            .await
             .map_err(|error| Code::BadRequest.because(format!("{error:#}")))?;
-        self.shared.offers.open(policy, service, uid, allow)
+        self.shared.offers.open(&self.shared.policy.load(), service, uid, (entries, allow))
     }
 
     /// Only a certain "no" lets a proxy send in the clear.

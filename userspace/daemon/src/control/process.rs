@@ -1,6 +1,5 @@
-//! The daemon as a process: its logs, limits and socket file.
+//! The daemon as a process: its limits and socket file.
 
-use crate::config::file::LogFormat;
 use anyhow::{Context, Result, bail};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::stat::{Mode, umask};
@@ -10,30 +9,10 @@ use std::io::ErrorKind;
 use std::os::unix::fs::FileTypeExt;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
-use tracing_subscriber::filter::{LevelFilter, Targets};
-use tracing_subscriber::prelude::*;
 
 const BACKLOG: i32 = 4096;
+const REPORT_SECONDS: u32 = 10;
 const EXIT_INTERNAL_ERROR: i32 = 70;
-
-pub fn init_logging() {
-    init_logging_as(LogFormat::Text);
-}
-
-pub fn init_logging_as(format: LogFormat) {
-    let level = std::env::var("MINIMALT_LOG").ok().and_then(|level| level.parse().ok());
-    let filter = Targets::new().with_target("minimalt", level.unwrap_or(LevelFilter::INFO));
-    let layer = tracing_subscriber::fmt::layer()
-        .with_writer(std::io::stderr)
-        .with_target(false)
-        .with_ansi(false)
-        .log_internal_errors(false);
-    let layer = match format {
-        LogFormat::Text => layer.boxed(),
-        LogFormat::Json => layer.json().flatten_event(true).boxed(),
-    };
-    tracing_subscriber::registry().with(layer).with(filter).init();
-}
 
 pub fn raise_descriptor_limit() -> Result<()> {
     let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
@@ -45,6 +24,9 @@ pub fn harden() -> Result<()> {
     nix::sys::prctl::set_dumpable(false)?;
     let report = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |panic| {
+        // The report waits for ever if nobody reads standard error.
+        nix::unistd::alarm::set(REPORT_SECONDS);
+        crate::logging::flush();
         report(panic);
         std::process::exit(EXIT_INTERNAL_ERROR);
     }));

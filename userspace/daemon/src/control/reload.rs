@@ -1,9 +1,10 @@
 //! Applies the configuration file again: all of it that can change, or none.
 
-use super::{Control, notify};
+use super::{Control, files, notify};
+use crate::access::{Allow, Warning};
 use crate::config::{Config, Policy};
 use crate::shared::Mail;
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use minimalt_client::{Code, Refusal};
 use minimalt_datapath::PuzzleMode;
 use minimalt_proto::Identity;
@@ -42,6 +43,7 @@ impl Origin {
 
 impl Control {
     pub(super) async fn reload(self: &Rc<Self>) -> Result<String, Refusal> {
+        let _turn = self.reloading.lock().await;
         notify(
             &[NotifyState::Reloading]
                 .into_iter()
@@ -51,7 +53,7 @@ impl Control {
         let outcome = self.apply_file().await;
         minimalt_sodium::wipe_stack();
         notify(&[NotifyState::Ready]);
-        let (resets, restart) = outcome.map_err(|error| {
+        let (resets, restart, warnings) = outcome.map_err(|error| {
             let refusal = Code::BadRequest
                 .because(format!("nothing was changed: {error:#}").replace("\n ", ";"));
             tracing::error!("cannot reload: {}", refusal.explanation);
@@ -62,6 +64,10 @@ impl Control {
             report += &format!("; these take effect only after a restart: {}", restart.join(", "));
         }
         tracing::info!("{report}");
+        for warning in warnings {
+            tracing::warn!("{}", warning.on_one_line());
+            report += &format!("\nwarning: {}\n  fix: {}", warning.problem, warning.fix);
+        }
         Ok(format!("OK reset={resets} restart={}\n{report}\n", restart.join(",")))
     }
 
@@ -71,8 +77,19 @@ impl Control {
         while allows(&self.shared.policy.load()) && reloads.changed().await.is_ok() {}
     }
 
-    async fn apply_file(self: &Rc<Self>) -> Result<(usize, Vec<String>)> {
-        let config = Config::load(self.origin.path.clone(), None)?;
+    async fn apply_file(self: &Rc<Self>) -> Result<(usize, Vec<String>, Vec<Warning>)> {
+        let (path, offered) = (self.origin.path.clone(), self.shared.offers.allow_entries());
+        let (config, lists) = files::read(move || {
+            let config = Config::load(path, None)?;
+            let read = |(service, entries): (_, Arc<[String]>)| {
+                let allow = Allow::parse(&entries, &config.policy.folder)
+                    .with_context(|| format!("the LISTEN for {service}"))?;
+                Ok((service, entries, allow))
+            };
+            let lists = offered.into_iter().map(read).collect::<Result<Vec<_>>>()?;
+            Ok((config, lists))
+        })
+        .await?;
         let restart = self.origin.needs_restart(&config);
         let certified = config.policy.naming.certificate.as_ref().map(|own| own.identity);
         ensure!(
@@ -86,6 +103,11 @@ impl Control {
         }
         self.drain_timeout.set(config.drain_timeout);
         let policy = Arc::new(config.policy);
+        let mut warnings = policy.warnings.clone();
+        for (service, entries, mut allow) in lists {
+            warnings.append(&mut allow.warnings);
+            self.shared.offers.replace_allow(&service, &entries, allow);
+        }
         let (old, new) = (&self.shared.policy.swap(policy.clone()).naming, &policy.naming);
         if !old.is_directory || !old.trust.has_all_authorities_of(&new.trust) {
             self.shared.directory.may_have_missed_hosts(minimalt_datapath::now());
@@ -99,6 +121,6 @@ impl Control {
         self.sweep_directory(true);
         self.upkeep.start_over();
         let resets = self.ask_all(Mail::Reloaded).await;
-        Ok((resets.iter().sum(), restart.into_iter().collect()))
+        Ok((resets.iter().sum(), restart.into_iter().collect(), warnings))
     }
 }

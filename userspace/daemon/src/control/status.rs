@@ -109,6 +109,7 @@ impl Control {
             ("dropped_overflow", losses.overflow),
             ("dropped_undelivered", losses.undelivered),
             ("first_packets_shed", total(|report| report.first_packets_shed)),
+            ("log_lines_dropped", crate::logging::dropped_lines()),
             ("capture_dropped", total(|report| report.capture_dropped)),
             ("worker_allocations", total(|report| report.allocations)),
         ]);

@@ -3,6 +3,7 @@
 use super::{Holder, Slot, Worker};
 use crate::config::Policy;
 use crate::known::Known;
+use crate::services::Offers;
 use foldhash::HashMap;
 use minimalt_proto::{Identity, Incoming, ResetCode, ServiceName};
 use std::sync::Arc;
@@ -22,7 +23,12 @@ pub(super) enum Grounds {
 }
 
 impl Grounds {
-    fn hold(&self, policy: &Policy, is_trusted: impl FnOnce(&Arc<Known>) -> bool) -> bool {
+    fn hold(
+        &self,
+        policy: &Policy,
+        offers: &Offers,
+        is_trusted: impl FnOnce(&Arc<Known>) -> bool,
+    ) -> bool {
         match self {
             Self::Calling { uid, user, name } => {
                 user.is_none_or(|user| policy.may_call_as(&user, *uid))
@@ -31,7 +37,9 @@ impl Grounds {
             Self::Serving { service, user, uids } => {
                 let is_offered = match *uids {
                     Some((offered_by, uid)) => {
-                        policy.may_offer(service, offered_by) && policy.may_accept(offered_by, uid)
+                        policy.may_offer(service, offered_by)
+                            && policy.may_accept(offered_by, uid)
+                            && !offers.excludes(service, user.as_ref())
                     }
                     None => {
                         policy.services.get(service).is_some_and(|service| service.to.is_some())
@@ -63,14 +71,18 @@ impl Worker {
         for (connection, holder) in &self.holders {
             let (holds, code) = match *holder {
                 Holder::Slot(slot) => match &self.slots[slot] {
-                    Slot::Session(session) => {
-                        (session.grounds.hold(policy, &mut is_trusted), ResetCode::Aborted)
-                    }
+                    Slot::Session(session) => (
+                        session.grounds.hold(policy, &self.shared.offers, &mut is_trusted),
+                        ResetCode::Aborted,
+                    ),
                     Slot::Greeting(_) | Slot::Listener(_) => continue,
                 },
                 Holder::Backlog(Incoming { service, user, .. }, uid) => {
                     let grounds = Grounds::Serving { service, user, uids: Some((uid, uid)) };
-                    (grounds.hold(policy, &mut is_trusted), ResetCode::NotAllowed)
+                    (
+                        grounds.hold(policy, &self.shared.offers, &mut is_trusted),
+                        ResetCode::NotAllowed,
+                    )
                 }
                 Holder::Call => continue,
             };

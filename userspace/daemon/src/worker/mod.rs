@@ -33,7 +33,7 @@ use foldhash::HashMap;
 use greeting::Greeting;
 use grounds::Grounds;
 use handshakes::Handshakes;
-use minimalt_datapath::{Port, Routes, now};
+use minimalt_datapath::{Port, Routes, TunnelTable, now};
 use minimalt_proto::{
     Config, ConnectionKey, Endpoint, Event, Failure, Found, Incoming, Ledger, Misplaced, ResetCode,
     Time,
@@ -93,6 +93,7 @@ pub struct Setup {
     pub config: Config,
     pub ledger: Arc<Ledger>,
     pub routes: Routes,
+    pub table: TunnelTable,
     pub port: Port,
     pub bound_at: Time,
     pub poll: Poll,
@@ -148,6 +149,7 @@ impl Worker {
             config,
             ledger,
             routes,
+            table,
             port,
             bound_at,
             poll,
@@ -165,7 +167,7 @@ impl Worker {
         }
         let sources = SourceCache::default();
 
-        let table = SharedTable::new(RefCell::new(shared.steering.table(index as u8)?));
+        let table = SharedTable::new(RefCell::new(table));
         let platform = WorkerPlatform::new(
             shared.clone(),
             table.clone(),

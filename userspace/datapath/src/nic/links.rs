@@ -85,7 +85,11 @@ impl Link {
     }
 
     pub fn all() -> io::Result<Vec<Self>> {
-        let answers = request(Message::GetLink(LinkMessage::default()), NLM_F_DUMP)?;
+        let answers = request(
+            &Socket::new(NETLINK_ROUTE)?,
+            Message::GetLink(LinkMessage::default()),
+            NLM_F_DUMP,
+        )?;
         let link =
             |answer| if let Message::NewLink(link) = answer { Some(link.into()) } else { None };
         Ok(answers.into_iter().filter_map(link).collect())
@@ -106,7 +110,7 @@ impl Link {
             LinkXdp::ExpectedFd(old.cast_unsigned()),
             LinkXdp::Flags(mode.flag() | XDP_FLAGS_REPLACE),
         ]));
-        request(Message::SetLink(message), NLM_F_ACK).map(drop)
+        request(&Socket::new(NETLINK_ROUTE)?, Message::SetLink(message), NLM_F_ACK).map(drop)
     }
 }
 

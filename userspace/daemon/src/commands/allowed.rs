@@ -1,0 +1,96 @@
+//! The `--allow` of a command that offers a service. Its files are read with this user's rights,
+//! which the daemon may lack, and again whenever they change.
+
+use super::running::warn;
+use crate::access::{Allow, key_file};
+use crate::config::locate;
+use anyhow::Result;
+use minimalt_client::MAX_LINE;
+use minimalt_proto::Identity;
+use std::cell::RefCell;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+use tokio::sync::watch;
+
+const LOOK_EVERY: Duration = Duration::from_millis(250);
+
+/// Each file's inode, length and time of change, if it is there.
+type Stamps = Vec<Option<(u64, u64, i64, i64)>>;
+
+pub(super) struct Allowed {
+    /// With absolute paths.
+    entries: Vec<String>,
+    stamps: RefCell<Stamps>,
+    current: watch::Sender<Allow>,
+}
+
+fn stamps(entries: &[String]) -> Stamps {
+    let stamp = |path| {
+        std::fs::metadata(path)
+            .ok()
+            .map(|file| (file.ino(), file.len(), file.ctime(), file.ctime_nsec()))
+    };
+    entries.iter().filter_map(|entry| key_file(entry)).map(stamp).collect()
+}
+
+fn read(entries: &[String]) -> Result<Allow> {
+    let allow = Allow::parse(entries, Path::new(""))?;
+    allow.warnings.iter().for_each(|warning| tracing::warn!("{}", warning.on_one_line()));
+    Ok(allow)
+}
+
+impl Allowed {
+    pub fn new(entries: &[String]) -> Result<Self> {
+        let here: PathBuf = std::env::current_dir().unwrap_or_default();
+        let absolute = |entry: &String| match key_file(entry.trim()) {
+            Some(path) => format!("file:{}", locate(&here, path).display()),
+            None => entry.clone(),
+        };
+        let entries: Vec<_> = entries.iter().map(absolute).collect();
+        Ok(Self {
+            stamps: stamps(&entries).into(),
+            current: watch::Sender::new(read(&entries)?),
+            entries,
+        })
+    }
+
+    /// For a LISTEN: the keys themselves, unless they would not fit in its line.
+    pub fn for_daemon(&self) -> Vec<String> {
+        let keys = self.current.borrow().entries();
+        if !keys.is_empty() && keys.join(",").len() < MAX_LINE - 100 {
+            keys
+        } else {
+            self.entries.clone()
+        }
+    }
+
+    /// A file that has become unreadable changes nothing, as at a reload.
+    fn refresh(&self) {
+        let now = stamps(&self.entries);
+        if self.stamps.replace(now.clone()) != now {
+            match read(&self.entries) {
+                Ok(allow) => drop(self.current.send_replace(allow)),
+                Err(error) => warn(&error.context("the list of who is allowed stays as it was")),
+            }
+        }
+    }
+
+    /// Ends when the list is no longer what it is now.
+    pub fn change(&self) -> impl Future<Output = ()> {
+        let seen = self.current.subscribe();
+        async move {
+            while seen.has_changed().is_ok_and(|has| !has) {
+                tokio::time::sleep(LOOK_EVERY).await;
+                self.refresh();
+            }
+        }
+    }
+
+    /// Ends when the user is not allowed, which may be at once.
+    pub fn exclusion(&self, user: Option<Identity>) -> impl Future<Output = ()> + use<> {
+        self.refresh();
+        let mut lists = self.current.subscribe();
+        async move { drop(lists.wait_for(|allow| !allow.admits(user.as_ref())).await) }
+    }
+}
