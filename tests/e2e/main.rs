@@ -10,6 +10,7 @@ mod flood;
 mod gate;
 mod gateway;
 mod guides;
+mod hogs;
 mod limits;
 mod loopback;
 mod names;

@@ -77,6 +77,7 @@ pub fn run(seed: u64) -> Sim {
     let [client, server] = [1, 2].map(|alone| Config {
         one_time_ids: seed.is_multiple_of(3) || seed % 30 == alone,
         pad_packets: rng.u8(..6) == 0,
+        resend_after_restart: seed % 7 != 3,
         ..config(&mut rng)
     });
     let mut sim = Sim::new(seed, client, server, &Version::ALL);
@@ -112,6 +113,10 @@ pub fn run(seed: u64) -> Sim {
         assert!(excused, "no cause for {flow:?}");
     }
     sim.run_for(Duration::from_secs(31));
+    if !sim.client.config.resend_after_restart {
+        // This one may be the first to find that the server has restarted.
+        sim.complete(Plan::exchange());
+    }
     let outcome = sim.complete(Plan::exchange()).outcome;
     assert_eq!(outcome, Some(Outcome::Clean), "a new request fails on a clean network");
     sim.check_nothing_is_left();

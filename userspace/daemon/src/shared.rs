@@ -182,6 +182,8 @@ pub enum Mail {
     NextHop(Path, Option<NextHop>),
     NetworkChanged,
     NextHopsChanged,
+    /// Their tunnels are to end.
+    Blocked(Arc<[ipnet::IpNet]>),
     KeysRotated,
     Rekey(oneshot::Sender<usize>),
     Report {

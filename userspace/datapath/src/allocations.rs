@@ -13,6 +13,15 @@ impl CountingAllocator {
     pub fn on_this_thread() -> u64 {
         COUNT.get()
     }
+
+    /// Returns the free pages of every thread's heap to the system.
+    pub fn trim() {
+        // SAFETY: it has no preconditions.
+        #[cfg(target_env = "gnu")]
+        unsafe {
+            libc::malloc_trim(0);
+        }
+    }
 }
 
 // SAFETY: every call goes to the system allocator unchanged, and the counter allocates nothing.

@@ -3,7 +3,7 @@
 use crate::context::TunnelKey;
 use crate::stream::{Account, Datagrams, Memory, RecvStream, RpcReader, SendStream};
 use crate::wire::rpc::{Create, RpcHeader};
-use crate::{Counters, Failure, Identity, ServiceName, SessionId, Target, Time};
+use crate::{Claimant, Counters, Failure, Identity, ServiceName, SessionId, Target, Time};
 use minimalt_sodium::SigningKey;
 use std::sync::Arc;
 use std::time::Duration;
@@ -63,6 +63,8 @@ pub(crate) struct Connection {
     /// `None` while it waits for a tunnel or for credit.
     pub id: Option<u64>,
     pub session: SessionId,
+    /// At a server, once it has read the create.
+    pub claimant: Claimant,
     pub send: SendStream,
     pub recv: RecvStream,
     pub reader: RpcReader,
@@ -93,6 +95,7 @@ impl Connection {
             tunnel: None,
             id: None,
             session: SessionId::default(),
+            claimant: Claimant::default(),
             send: SendStream::new(),
             recv: RecvStream::new(now),
             reader: RpcReader::default(),

@@ -2,6 +2,7 @@
 
 use crate::connection::Connection;
 use crate::records::Records;
+use crate::shares::Census;
 use crate::stream::{Account, Datagrams, Memory};
 use crate::transport::Outcome;
 use crate::users::UserSecrets;
@@ -12,7 +13,7 @@ use foldhash::HashMap;
 use minimalt_sodium::{Secret, public_key};
 use slotmap::{SlotMap, new_key_type};
 use std::collections::VecDeque;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 
 new_key_type! {
     pub(crate) struct TunnelKey;
@@ -48,6 +49,11 @@ pub(crate) struct Context {
     pub ids: HashMap<GateKey, Owner>,
     pub connections: SlotMap<ConnectionKey, Connection>,
     pub memory: Memory,
+    pub census: Census<ConnectionKey>,
+    /// Connections that must give way, once the packet in hand is done with.
+    pub evictions: Vec<ConnectionKey>,
+    /// The packet in hand has proved a new tunnel's address.
+    pub just_proved: Option<(IpAddr, TunnelKey)>,
     pub records: Records,
     pub users: UserSecrets,
     pub spare: crate::spare::Spare,
@@ -73,6 +79,9 @@ impl Context {
             platform,
             ids: HashMap::default(),
             connections: SlotMap::default(),
+            census: Census::default(),
+            evictions: Vec::new(),
+            just_proved: None,
             records: Records::default(),
             users: UserSecrets::default(),
             spare: Default::default(),

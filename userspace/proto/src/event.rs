@@ -190,6 +190,9 @@ counters! {
     moves,
     /// Tunnels that came to this worker because it reads their packets.
     tunnels_migrated,
+    /// Ended to make room for a caller that held less.
+    connections_evicted,
+    tunnels_evicted,
     /// Packets sent under a one-time token.
     tokens_used,
     /// Packets sent under a tunnel's ID, with no data, because its pool was dry.

@@ -18,6 +18,7 @@ mod probe;
 mod ranges;
 mod records;
 mod rekey;
+mod shares;
 mod spare;
 mod stream;
 mod time;
@@ -37,6 +38,7 @@ pub use event::{
 pub use host_keys::HostKeys;
 pub use identity::{Identity, IdentityError, ServiceName, ServiceNameError, SessionId, Target};
 pub use platform::{PacketSink, Path, Platform};
+pub use shares::{Census, Claimant, Contest};
 pub use stream::Framing;
 pub use time::Time;
 pub use wire::rpc::ResetCode;

@@ -302,3 +302,18 @@ fn server_cannot_keep_a_client_checking_signatures() {
     }
     assert!((1..=10).contains(&sim.client.endpoint.counters().records_verified));
 }
+
+#[test]
+fn connections_that_never_send_their_create_give_way_like_any_others() {
+    let (mut sim, mut spy) =
+        hijacked(Config { max_memory: 128 * 2 * INITIAL_WINDOW, ..Config::default() });
+    sim.deliver(
+        spy.say(true, &(2..200).map(|connection| data(connection, 0, b"")).collect::<Vec<_>>()),
+    );
+    sim.network.weather = Weather::default();
+    for _ in 0..20 {
+        let flow = sim.start(Plan { own_tunnel: true, linger: seconds(9), ..Plan::exchange() });
+        assert!(sim.run_until(seconds(1), |sim| sim.flows[flow].answered.is_some()));
+    }
+    assert!(counters(&sim).connections_evicted >= 16);
+}

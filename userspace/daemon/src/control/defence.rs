@@ -15,6 +15,8 @@ use std::time::Duration;
 const MAX_AUTOMATIC_BITS: u8 = 22;
 const MAX_RAISE: u8 = 3;
 const LOWER_EVERY: Duration = Duration::from_secs(1);
+/// Connections outlive a block that is lifted sooner, as one made by mistake.
+const BLOCK_GRACE: Duration = Duration::from_secs(3);
 const RENEW_KEYS_EVERY: Duration = Duration::from_secs(10);
 
 pub(super) struct Defence {
@@ -22,6 +24,8 @@ pub(super) struct Defence {
     least_bits: u8,
     /// With the time at which each block is lifted.
     pub blocked: BTreeMap<IpNet, Time>,
+    /// Blocks whose tunnels have yet to be ended, with the time to do so.
+    recent: BTreeMap<IpNet, Time>,
     /// The time, solutions offered and first packets shed at the last tick.
     last: (Time, u64, u64),
     changed_at: Time,
@@ -47,6 +51,7 @@ impl Defence {
             steering,
             least_bits: config.bits,
             blocked: BTreeMap::new(),
+            recent: BTreeMap::new(),
             last: (Time::ZERO, 0, 0),
             changed_at: Time::ZERO,
             renew_at: Time::ZERO,
@@ -108,7 +113,14 @@ impl Defence {
             self.steering.set_blocked(network, true).map_err(|error| Code::Busy.because(error))?;
         }
         self.blocked.insert(network, until);
+        self.recent.insert(network, minimalt_datapath::now() + BLOCK_GRACE);
         Ok(())
+    }
+
+    /// The networks whose grace has just run out.
+    pub fn take_settled_blocks(&mut self, now: Time) -> Arc<[IpNet]> {
+        self.recent.retain(|network, _| self.blocked.contains_key(network));
+        self.recent.extract_if(.., |_, due| now >= *due).map(|(network, _)| network).collect()
     }
 
     pub fn unblock(&mut self, network: IpNet) -> Result<(), Refusal> {

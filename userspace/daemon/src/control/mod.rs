@@ -6,6 +6,7 @@ mod defence;
 mod directory;
 mod files;
 mod forward;
+mod heap;
 mod helper;
 mod metrics;
 mod names;
@@ -13,6 +14,7 @@ mod network;
 mod orders;
 mod privileges;
 mod process;
+mod quotas;
 mod reload;
 mod resolver;
 mod solver;
@@ -50,8 +52,8 @@ use tokio::task::{LocalSet, spawn_local};
 const TICK: Duration = Duration::from_millis(250);
 const DRAIN_TICK: Duration = Duration::from_millis(20);
 const QUEUE_LEN: usize = 8192;
-/// Requests that the control plane works on at once, LISTENs included.
-const MAX_TASKS: usize = 4096;
+/// About what an idle tunnel takes.
+const TUNNEL_BYTES: u64 = 2048;
 
 struct Control {
     shared: Arc<Shared>,
@@ -65,9 +67,11 @@ struct Control {
     /// Held through a reload, so that an earlier one cannot undo a later.
     reloading: tokio::sync::Mutex<()>,
     resolver: Rc<Resolver>,
-    tasks: Arc<Semaphore>,
+    quotas: quotas::Quotas,
+    heap: RefCell<heap::Heap>,
     /// A full status is large, so only a few are built at once.
     statuses: Semaphore,
+    admin_statuses: Semaphore,
     started: Time,
     lookups: names::Lookups,
     publishing: directory::Publishing,
@@ -275,7 +279,9 @@ impl Control {
             addresses_are_stale: Cell::new(false),
             reloading: Default::default(),
             resolver: Rc::default(),
-            tasks: Arc::new(Semaphore::new(MAX_TASKS)),
+            quotas: Default::default(),
+            heap: Default::default(),
+            admin_statuses: Semaphore::new(4),
             statuses: Semaphore::new(4),
             started: now(),
             lookups: Default::default(),
@@ -342,6 +348,13 @@ impl Control {
         self.rates.borrow_mut().record(now(), gate);
         let shed = reports.iter().map(|report| report.first_packets_shed).sum();
         self.defence.borrow_mut().tick(now(), gate, shed)?;
+        let blocked = self.defence.borrow_mut().take_settled_blocks(now());
+        if !blocked.is_empty() {
+            self.broadcast(|| Mail::Blocked(blocked.clone()));
+        }
+        let held =
+            |report: &Report| report.reserved_bytes + report.tunnel_count as u64 * TUNNEL_BYTES;
+        self.heap.borrow_mut().watch(now(), reports.iter().map(held).sum());
         self.report_refused_sends(&reports);
         if self.addresses_are_stale.get() {
             self.refresh_addresses();
@@ -350,22 +363,29 @@ impl Control {
     }
 
     fn on_errand(self: &Rc<Self>, errand: Errand) {
-        let (control, permit) = (self.clone(), self.tasks.clone().try_acquire_owned());
+        let uid = match &errand {
+            Errand::Order(caller, _) | Errand::Resolve(caller, ..) => Some(caller.uid),
+            Errand::Question { .. } | Errand::NextHop { .. } => None,
+        };
+        let is_admin = uid.is_some_and(|uid| self.shared.policy.load().is_admin(uid));
+        let (control, permit) = (self.clone(), uid.and_then(|uid| self.quotas.admit(uid)));
         spawn_local(async move {
             match (errand, &permit) {
                 (Errand::NextHop { worker, path }, _) => {
                     let hop = control.netlink.next_hop(path, control.shared.steering.port()).await;
                     control.shared.mailboxes[worker].send(Mail::NextHop(path, hop));
                 }
-                // Nobody can keep an admin from blocking or reloading.
-                (Errand::Order(caller, order), Err(_)) if order.needs_admin() => {
-                    control.on_order(caller, order).await
+                // Nobody can keep an admin from looking, blocking or reloading.
+                (Errand::Order(caller, order), _) if is_admin => {
+                    control.on_order(caller, order, None).await
                 }
-                (Errand::Order(caller, _) | Errand::Resolve(caller, ..), Err(_)) => {
+                (Errand::Order(caller, _) | Errand::Resolve(caller, ..), None) => {
                     caller.refuse(&overloaded())
                 }
-                (Errand::Order(caller, order), Ok(_)) => control.on_order(caller, order).await,
-                (Errand::Resolve(caller, host, wish), Ok(_)) => match control.find(host).await {
+                (Errand::Order(caller, order), Some(permit)) => {
+                    control.on_order(caller, order, Some(permit)).await
+                }
+                (Errand::Resolve(caller, host, wish), Some(_)) => match control.find(host).await {
                     Ok(route) => control.shared.mailboxes
                         [control.shared.mailbox_for(route.target())]
                     .send(Mail::Connect(caller, route, wish)),

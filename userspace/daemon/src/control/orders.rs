@@ -1,5 +1,6 @@
 //! The API's requests that are not connections.
 
+use super::quotas::Permit;
 use super::{Control, files};
 use crate::access::{Allow, key_file};
 use crate::address::Host;
@@ -23,15 +24,20 @@ use tokio::sync::oneshot;
 const WRITE_TIMEOUT: Duration = Duration::from_secs(10);
 
 impl Control {
+    /// An admin has no `permit`.
     pub(super) async fn on_order(
         self: &Rc<Self>,
         Caller { socket, uid, .. }: Caller,
         order: Order,
+        permit: Option<&Permit>,
     ) {
         let Ok(mut stream) = UnixStream::from_std(socket.into()) else { return };
-        let _turn = match order {
-            Order::Status { .. } => self.statuses.acquire().await.ok(),
-            _ => None,
+        let _turn = match (&order, permit) {
+            (Order::Status { .. }, Some(permit)) => {
+                (Some(permit.turn.lock().await), self.statuses.acquire().await.ok())
+            }
+            (Order::Status { .. }, None) => (None, self.admin_statuses.acquire().await.ok()),
+            _ => (None, None),
         };
         let offer = if let Order::Listen { service, .. } = order { Some(service) } else { None };
         if let Order::Forward(line) = &order

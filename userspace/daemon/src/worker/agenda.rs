@@ -10,6 +10,8 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 const LAST_BYTES_TIMEOUT: Duration = Duration::from_secs(3);
+/// As Linux waits for the other end of a TCP socket that has been closed.
+const ORPHAN_TIMEOUT: Duration = Duration::from_secs(60);
 /// How long an ending may be passed over for data.
 const ENDING_DELAY: Duration = Duration::from_micros(200);
 /// Applications hear of this many connections in one turn, or a quarter of those that wait. Served
@@ -46,6 +48,9 @@ impl Worker {
         let connection = session.connection;
         if !session.max_delay.is_zero() {
             self.endpoint.set_max_delay(connection, session.max_delay);
+        }
+        if !self.shares.census.is_stale(self.now) {
+            self.shares.census.add(session.claimant, connection);
         }
         let slot = self.slots.insert(Slot::Session(session));
         self.holders.insert(connection, Holder::Slot(slot));
@@ -103,7 +108,7 @@ impl Worker {
         }
     }
 
-    fn run_session(&mut self, slot: usize, urgency: Urgency) {
+    pub(super) fn run_session(&mut self, slot: usize, urgency: Urgency) {
         let Some(Slot::Session(session)) = self.slots.get_mut(slot) else { return };
         if session.urgency != urgency {
             return;
@@ -118,6 +123,9 @@ impl Worker {
             Step::Again => self.schedule(slot, Urgency::Now),
             Step::Doomed => {
                 self.doomed.push_back((self.now + LAST_BYTES_TIMEOUT, session.connection))
+            }
+            Step::Orphaned => {
+                self.orphans.push_back((self.now + ORPHAN_TIMEOUT, session.connection))
             }
             Step::Wait => {}
         }

@@ -3,16 +3,18 @@
 
 use super::Grounds;
 use super::session::Session;
+use super::shares::{move_down, out_of_descriptors};
 use super::{FIRST_SLOT_TOKEN, Slot, Worker};
 use crate::address::{Host, HostAddress};
 use crate::request::{Connect, Mode, Request};
 use crate::shared::{Caller, Errand, Mail, Plaintext, Route, Wish, overloaded, refusal_for, say};
 use minimalt_client::{Code, MAX_LINE, Refusal};
-use minimalt_proto::{ConnectionKey, Identity, Time};
+use minimalt_proto::{Claimant, ConnectionKey, Identity, Time};
 use mio::unix::SourceFd;
 use mio::{Interest, Token};
 use nix::sys::socket::{getsockopt, sockopt};
 use socket2::Socket;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, Read};
 use std::os::fd::{AsRawFd, RawFd};
 use std::time::Duration;
@@ -52,7 +54,8 @@ pub struct Door {
     /// Given up for a moment when descriptors run out, so that a caller can be told why.
     spare: Option<Socket>,
     readable: bool,
-    greetings: usize,
+    /// The slots of each uid's unfinished lines, the oldest first.
+    greetings: BTreeMap<u32, BTreeSet<(Time, usize)>>,
     pace: Pace,
 }
 
@@ -62,7 +65,7 @@ impl Door {
             spare: listener.try_clone().ok(),
             listener,
             readable: true,
-            greetings: 0,
+            greetings: BTreeMap::new(),
             pace: Pace::default(),
         }
     }
@@ -85,8 +88,7 @@ impl Door {
         self.readable = false;
         if matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE)) {
             self.spare = None;
-            let refusal =
-                Code::Busy.because("the daemon is out of file descriptors; raise its limit");
+            let refusal = out_of_descriptors();
             self.readable = self.accept().map(|socket| say(&socket, &refusal.to_line())).is_ok();
             self.spare = self.listener.try_clone().ok();
         }
@@ -103,6 +105,7 @@ impl AsRawFd for Door {
 /// A socket whose line is not yet whole.
 pub(super) struct Greeting {
     socket: Socket,
+    uid: u32,
     partial: Vec<u8>,
     expires: Time,
 }
@@ -112,8 +115,10 @@ impl Worker {
     pub(super) fn admit_callers(&mut self) -> bool {
         for _ in 0..self.door.as_ref().map_or(0, |door| door.pace.allowance()) {
             let Some(socket) = self.door.as_mut().and_then(Door::next) else { break };
+            let Ok(credentials) = getsockopt(&socket, sockopt::PeerCredentials) else { continue };
             self.greet(Greeting {
                 socket,
+                uid: credentials.uid(),
                 partial: Vec::new(),
                 expires: self.now + GREETING_TIMEOUT,
             });
@@ -125,22 +130,65 @@ impl Worker {
         let Slot::Greeting(greeting) = self.slots.remove(slot) else {
             unreachable!("the caller looked")
         };
-        self.door.iter_mut().for_each(|door| door.greetings -= 1);
+        if let Some(door) = &mut self.door {
+            door.greetings.entry(greeting.uid).or_default().remove(&(greeting.expires, slot));
+            door.greetings.retain(|_, own| !own.is_empty());
+        }
         // It cannot fail for a socket that is registered.
         let _ = self.poll.registry().deregister(&mut SourceFd(&greeting.socket.as_raw_fd()));
         greeting
     }
 
     pub(super) fn continue_greeting(&mut self, slot: usize) {
-        let greeting = self.take_greeting(slot);
-        self.greet(greeting);
+        if let Some(Slot::Greeting(_)) = self.slots.get(slot) {
+            let greeting = self.take_greeting(slot);
+            self.greet(greeting);
+        }
+    }
+
+    /// Refuses the oldest unfinished line of the uid that has most, if it has more than `allowed`.
+    pub(super) fn drop_greeting(&mut self, allowed: usize) -> bool {
+        let most =
+            self.door.iter().flat_map(|door| door.greetings.values()).max_by_key(|own| own.len());
+        let Some(&(_, slot)) = most.filter(|own| own.len() > allowed).and_then(BTreeSet::first)
+        else {
+            return false;
+        };
+        say(&self.take_greeting(slot).socket, &overloaded().to_line());
+        true
+    }
+
+    /// Keeps a socket until more of its line comes.
+    fn park(&mut self, mut greeting: Greeting) {
+        let parked: usize =
+            self.door.iter().flat_map(|door| door.greetings.values()).map(BTreeSet::len).sum();
+        if (parked >= MAX_GREETINGS || self.shares.is_in_reserve(&greeting.socket))
+            && self.drop_greeting(1)
+        {
+            move_down(&mut greeting.socket);
+        }
+        let (slot, socket) = (self.slots.vacant_key(), &mut SourceFd(&greeting.socket.as_raw_fd()));
+        let mut watch = || {
+            self.poll.registry().register(
+                socket,
+                Token(FIRST_SLOT_TOKEN + slot),
+                Interest::READABLE,
+            )
+        };
+        let Some(door) = self.door.as_mut().filter(|_| parked <= MAX_GREETINGS && watch().is_ok())
+        else {
+            say(&greeting.socket, &overloaded().to_line());
+            return;
+        };
+        door.greetings.entry(greeting.uid).or_default().insert((greeting.expires, slot));
+        self.slots.insert(Slot::Greeting(greeting));
     }
 
     pub(super) fn expire_greetings(&mut self) {
         // In case an accept failed for want of memory, and its readiness was lost.
         let Some(door) = &mut self.door else { return };
         door.on_ready();
-        if door.greetings == 0 {
+        if door.greetings.is_empty() {
             return;
         }
         let expired = |(slot, held): (usize, &Slot)| {
@@ -163,7 +211,7 @@ impl Worker {
             (Some(end), _) => {
                 let (request, early) =
                     (Request::parse(&bytes[..end]), Plaintext(bytes[end + 1..].into()));
-                return self.on_line(greeting.socket, request, early);
+                return self.on_line(greeting, request, early);
             }
             _ if bytes.len() >= MAX_LINE => {
                 Code::BadRequest.because(format!("the line is longer than {MAX_LINE} bytes"))
@@ -172,32 +220,24 @@ impl Worker {
             (None, Err(error)) if error.kind() != io::ErrorKind::WouldBlock => return,
             (None, _) => {
                 greeting.partial = bytes.to_vec();
-                let token = Token(FIRST_SLOT_TOKEN + self.slots.vacant_key());
-                let socket = &mut SourceFd(&greeting.socket.as_raw_fd());
-                match self.door.as_mut().filter(|door| door.greetings < MAX_GREETINGS) {
-                    Some(door)
-                        if self
-                            .poll
-                            .registry()
-                            .register(socket, token, Interest::READABLE)
-                            .is_ok() =>
-                    {
-                        door.greetings += 1;
-                        self.slots.insert(Slot::Greeting(greeting));
-                        return;
-                    }
-                    _ => overloaded(),
-                }
+                return self.park(greeting);
             }
         };
         say(&greeting.socket, &refusal.to_line());
     }
 
-    fn on_line(&mut self, socket: Socket, request: Result<Request, Refusal>, early: Plaintext) {
-        let Ok(credentials) = getsockopt(&socket, sockopt::PeerCredentials) else { return };
-        let caller = Caller { socket, uid: credentials.uid(), mode: Mode::RAW, early, via: None };
+    fn on_line(
+        &mut self,
+        Greeting { socket, uid, .. }: Greeting,
+        request: Result<Request, Refusal>,
+        early: Plaintext,
+    ) {
+        let caller = Caller { socket, uid, mode: Mode::RAW, early, via: None };
         match request {
             Err(refusal) => caller.refuse(&refusal),
+            Ok(_) if self.shares.is_for_admins(&caller.socket) && !self.policy.is_admin(uid) => {
+                caller.refuse(&out_of_descriptors())
+            }
             Ok(Request::Connect(line)) => {
                 self.on_connect_line(Caller { mode: line.mode, ..caller }, &line)
             }
@@ -262,12 +302,14 @@ impl Worker {
         {
             self.endpoint.learn_record(&target, &known.ephemeral, known.usable_until - self.now);
         }
+        // Those who have filled the shared tunnel must not keep others out.
+        let own_tunnel = own_tunnel || self.endpoint.is_shared_tunnel_full(&target);
         self.endpoint
             .connect(minimalt_proto::Request { target, service, user, own_tunnel })
             .map_err(refusal_for)
     }
 
-    pub(super) fn connect(&mut self, caller: Caller, route: Route, wish: Wish) {
+    pub(super) fn connect(&mut self, mut caller: Caller, route: Route, wish: Wish) {
         // The tunnel may have moved while this was in the mail.
         let home = self.shared.mailbox_for(route.target());
         if home != self.index && !wish.own_tunnel {
@@ -283,9 +325,13 @@ impl Worker {
             return;
         }
         let grounds = Grounds::Calling { uid: caller.uid, user, name };
-        match self.dial(&route, wish) {
+        let claimant = Claimant::local(caller.uid).calling(user.as_ref(), &wish.service);
+        match self
+            .make_room(&mut caller.socket, claimant, true)
+            .and_then(|()| self.dial(&route, wish))
+        {
             Ok(connection) => {
-                self.add_session(Session::calling(caller, connection, server, grounds))
+                self.add_session(Session::calling(caller, connection, server, grounds).of(claimant))
             }
             Err(refusal) => caller.refuse(&refusal),
         }

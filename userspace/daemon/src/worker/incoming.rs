@@ -6,20 +6,28 @@ use crate::address::StreamAddress;
 use crate::services::Queued;
 use crate::services::WARM;
 use crate::shared::{Caller, Mail, overloaded, say};
-use minimalt_proto::{Budget, ConnectionKey, Failure, Incoming, ResetCode, ServiceName};
+use minimalt_proto::{Budget, Claimant, ConnectionKey, Failure, Incoming, ResetCode, ServiceName};
 use socket2::{SockAddr, Socket, Type};
 use std::io;
 use std::time::Duration;
 
 const LOG_BUDGET: Budget = Budget::per_second(20, 200);
 
-fn dial(target: &StreamAddress) -> io::Result<Socket> {
+fn claimant(Incoming { peer, user, service, .. }: &Incoming) -> Claimant {
+    Claimant::remote(peer.ip()).calling(user.as_ref(), service)
+}
+
+/// `admit` may refuse the socket before the target hears of it.
+fn dial(target: &StreamAddress, admit: impl FnOnce(&mut Socket) -> bool) -> io::Result<Socket> {
     let address = match target {
         StreamAddress::Tcp(address) | StreamAddress::Udp(address) => SockAddr::from(*address),
         StreamAddress::Unix(path) => SockAddr::unix(path)?,
     };
     let kind = if matches!(target, StreamAddress::Udp(_)) { Type::DGRAM } else { Type::STREAM };
-    let socket = Socket::new(address.domain(), kind.nonblocking(), None)?;
+    let mut socket = Socket::new(address.domain(), kind.nonblocking(), None)?;
+    if !admit(&mut socket) {
+        return Err(io::Error::from_raw_os_error(libc::EMFILE));
+    }
     if matches!(target, StreamAddress::Tcp(_)) {
         socket.set_tcp_nodelay(true)?;
         // Until both ends are clean, any close is a RST, even that of a daemon that is killed.
@@ -70,11 +78,13 @@ impl Worker {
             self.take_call(&incoming);
             return Ok(());
         }
-        let configured = self.policy.services.get(&name);
+        let policy = self.policy.clone();
+        let configured = policy.services.get(&name);
         if let Some(service) = configured
             && let Some(target) = &service.to
         {
-            let socket = dial(target).map_err(|error| match error.raw_os_error() {
+            let admit = |socket: &mut _| self.make_room(socket, claimant(&incoming), false).is_ok();
+            let socket = dial(target, admit).map_err(|error| match error.raw_os_error() {
                 Some(libc::EAGAIN | libc::EMFILE | libc::ENFILE | libc::EADDRNOTAVAIL) => {
                     ResetCode::Busy
                 }
@@ -89,7 +99,7 @@ impl Worker {
             };
             session.max_delay = service.max_delay;
             session.is_unix = matches!(target, StreamAddress::Unix(_));
-            self.add_session(session);
+            self.add_session(session.of(claimant(&incoming)));
             return Ok(());
         }
         loop {
@@ -115,7 +125,9 @@ impl Worker {
         let alive = say(&caller.socket, &format!("OK user={user} session={session} peer={peer}\n"));
         if alive {
             self.endpoint.accept(connection);
-            self.add_session(Session::answering(caller, connection, grounds));
+            self.add_session(
+                Session::answering(caller, connection, grounds).of(claimant(incoming)),
+            );
         }
         alive
     }

@@ -37,6 +37,9 @@ impl Worker {
             Mail::NextHop(path, hop) => self.port.on_resolved(path, hop),
             Mail::NextHopsChanged => self.port.forget_next_hops(),
             Mail::NetworkChanged => self.on_network_changed(),
+            Mail::Blocked(networks) => self.endpoint.close_tunnels_from(|address| {
+                networks.iter().any(|network| network.contains(&address))
+            }),
             Mail::KeysRotated => self.tidy(),
             Mail::Rekey(reply) => _ = reply.send(self.endpoint.rekey_all()),
             Mail::Report { max_tunnels, reply } => drop(reply.send(self.report(max_tunnels))),
@@ -74,9 +77,11 @@ impl Worker {
 
     fn report(&self, max_tunnels: usize) -> Report {
         let (buffered_bytes, reserved_bytes) = self.endpoint.memory();
+        let mut protocol = self.endpoint.counters();
+        protocol.connections_evicted += self.shares.evicted;
         Report {
             allocations: CountingAllocator::on_this_thread(),
-            protocol: self.endpoint.counters(),
+            protocol,
             port: self.stragglers.add_to(self.port.counters()),
             tunnel_count: self.endpoint.tunnel_count(),
             tunnels: self.endpoint.tunnels().take(max_tunnels).collect(),

@@ -16,6 +16,7 @@ mod packets;
 mod platform;
 mod proxy;
 mod session;
+mod shares;
 mod spin;
 mod tap;
 
@@ -43,6 +44,7 @@ use mio::{Events, Interest, Poll, Token};
 use packets::Stragglers;
 use platform::{SharedTable, SourceCache, WorkerPlatform};
 use session::Session;
+use shares::Shares;
 use slab::Slab;
 use slotmap::SecondaryMap;
 use std::cell::RefCell;
@@ -125,6 +127,10 @@ pub struct Worker {
     table: SharedTable,
     /// Connections to reset if they have not ended by then.
     doomed: VecDeque<(Time, ConnectionKey)>,
+    orphans: VecDeque<(Time, ConnectionKey)>,
+    shares: Shares,
+    /// The slots of greetings that have more to read.
+    greeted: Vec<usize>,
     lookups: Slab<oneshot::Sender<Result<Box<Found>, Failure>>>,
     calls: HashMap<ConnectionKey, Call>,
     tap: Tap,
@@ -205,6 +211,9 @@ impl Worker {
             agenda: Agenda::default(),
             table,
             doomed: VecDeque::new(),
+            orphans: VecDeque::new(),
+            shares: Shares::default(),
+            greeted: Vec::new(),
             lookups: Slab::new(),
             scratch: Scratch::new(),
             now: now(),
@@ -254,6 +263,9 @@ impl Worker {
                 token => self.port.on_ready(token),
             }
         }
+        while let Some(slot) = self.greeted.pop() {
+            self.continue_greeting(slot);
+        }
         let mut more = self.read_mail() | self.admit_callers() | self.admit_forwarded();
         let (received, more_packets) = self.receive_packets();
         more |= more_packets;
@@ -286,7 +298,8 @@ impl Worker {
         match self.slots.get_mut(slot) {
             Some(Slot::Listener(_)) if self.calling.contains(&slot) => {}
             Some(Slot::Listener(_)) => self.calling.push(slot),
-            Some(Slot::Greeting(_)) => self.continue_greeting(slot),
+            // It may evict a socket whose event is still to come.
+            Some(Slot::Greeting(_)) => self.greeted.push(slot),
             Some(Slot::Session(session)) => {
                 let urgency = session.on_ready(event);
                 self.schedule(slot, urgency);
@@ -341,11 +354,15 @@ impl Worker {
         // In case an accept failed for want of descriptors, and its readiness was lost.
         self.calling.clone_from(&self.listeners);
         self.abandon_calls(self.now);
-        while let Some((_, connection)) = self.doomed.pop_front_if(|(due, _)| *due <= self.now) {
-            if self.holders.contains_key(connection) {
-                self.endpoint.reset(connection, ResetCode::Aborted);
+        for queue in [&mut self.doomed, &mut self.orphans] {
+            while let Some((_, connection)) = queue.pop_front_if(|(due, _)| *due <= self.now) {
+                if self.holders.contains_key(connection) {
+                    self.endpoint.reset(connection, ResetCode::Aborted);
+                }
             }
         }
+        self.orphans.retain(|(_, connection)| self.holders.contains_key(*connection));
+        self.shares.tidy(self.now);
         self.scratch.wipe();
         minimalt_sodium::wipe_stack();
     }

@@ -50,10 +50,6 @@ impl Endpoint {
         }
     }
 
-    fn is_full(&self) -> bool {
-        self.cx.draining || self.tunnels.len() >= self.cx.config.max_tunnels
-    }
-
     /// Checks run cheapest first, and nothing is kept for a packet that does not authenticate.
     fn open_tunnel(
         &mut self,
@@ -62,7 +58,7 @@ impl Endpoint {
         from: Path,
         packet: &mut [u8],
     ) -> Result<(), Drop> {
-        let (now, len, is_full) = (self.cx.now, packet.len(), self.is_full());
+        let (now, len, is_full) = (self.cx.now, packet.len(), self.is_full_for(from.remote.ip()));
         let mut guard = self.ledger.lock(header.id, now);
         let shard = &mut *guard;
         // Read under the lock: keys from before it may have lost their replay set since.
@@ -137,7 +133,11 @@ impl Endpoint {
 
     pub(super) fn answer_inquiries(&mut self, sink: &mut dyn PacketSink) {
         while let Some(inquiry) = self.inquiries.pop_front() {
-            let verdict = match inquiry.question.map(|question| self.judge(&question)).transpose() {
+            let verdict = match inquiry
+                .question
+                .map(|question| self.judge(&question, inquiry.from))
+                .transpose()
+            {
                 Ok(verdict) => verdict,
                 Err(Home::At { worker, .. }) => {
                     self.cx.events.push_back(Event::Inquiry { worker: worker.into(), inquiry });
@@ -169,11 +169,11 @@ impl Endpoint {
     }
 
     /// Only the worker that has a live tunnel can speak for it.
-    fn judge(&mut self, question: &Question) -> Result<Verdict, Home> {
+    fn judge(&mut self, question: &Question, from: Path) -> Result<Verdict, Home> {
         let mut shard = self.ledger.lock(question.first_id, self.cx.now);
         let home = match shard.homes.get(&question.handle) {
             Some(home) => *home,
-            None => return Ok(self.judge_absent(&mut shard, question)),
+            None => return Ok(self.judge_absent(&mut shard, question, from)),
         };
         drop(shard);
         let mut verdict = Err(home);
@@ -189,8 +189,9 @@ impl Endpoint {
         verdict
     }
 
-    fn judge_absent(&self, shard: &mut Shard, question: &Question) -> Verdict {
-        let (now, mut full, keys) = (shard.now, self.is_full(), self.cx.platform.host_keys());
+    fn judge_absent(&self, shard: &mut Shard, question: &Question, from: Path) -> Verdict {
+        let (now, mut full, keys) =
+            (shard.now, self.is_full_for(from.remote.ip()), self.cx.platform.host_keys());
         let mut live = keys.iter().flat_map(|keys| keys.live(now));
         if let Some(ephemeral) = live.find(|key| key.public == question.ephemeral) {
             let accepted = shard.replays.of(ephemeral.serial);

@@ -5,6 +5,7 @@ mod api;
 mod dial;
 mod ledger;
 mod migration;
+mod pressure;
 
 pub use accept::Inquiry;
 pub use api::Delivery;
@@ -17,7 +18,8 @@ use crate::wire::header::{GateKey, Header, Kind};
 use crate::wire::puzzle::Solution;
 use crate::wire::token::Token;
 use crate::{
-    Config, Counters, Event, PacketSink, Path, Platform, PuzzleJob, Target, Time, TunnelInfo,
+    Census, Config, Counters, Event, PacketSink, Path, Platform, PuzzleJob, Target, Time,
+    TunnelInfo,
 };
 use dial::Lookup;
 use foldhash::HashMap;
@@ -43,6 +45,7 @@ pub struct Endpoint {
     lookups: SlotMap<LookupKey, Lookup>,
     lookups_by_target: HashMap<Arc<Target>, LookupKey>,
     ledger: Arc<Ledger>,
+    tunnel_census: Census<TunnelKey>,
     inquiries: VecDeque<Box<Inquiry>>,
 }
 
@@ -69,6 +72,7 @@ impl Endpoint {
             lookups: SlotMap::default(),
             lookups_by_target: HashMap::default(),
             ledger,
+            tunnel_census: Census::default(),
             inquiries: VecDeque::new(),
         }
     }
@@ -102,6 +106,12 @@ impl Endpoint {
     pub fn receive_read_by(&mut self, reader: Option<u8>, from: Path, packet: &mut [u8]) {
         self.cx.reader = reader;
         self.cx.counters.packets_received += 1;
+        self.take_census_if_short();
+        self.take_packet(from, packet);
+        self.evict();
+    }
+
+    fn take_packet(&mut self, from: Path, packet: &mut [u8]) {
         let Some(header) = Header::parse(packet) else {
             return self.receive_by_token(from, packet);
         };
@@ -266,6 +276,8 @@ impl Endpoint {
         }
         self.cx.records.forget_expired(now);
         self.cx.memory.trim();
+        self.cx.census.forget_if_stale(now);
+        self.tunnel_census.forget_if_stale(now);
     }
 
     /// Call when this host's addresses or routes change, before the next poll. True if any tunnel

@@ -67,14 +67,34 @@ impl Memory {
         admitted
     }
 
-    /// The last quarter is kept for tunnels that have few connections.
+    /// In whole connections.
+    fn reserve_len(&self) -> u64 {
+        crate::shares::reserve_of(self.limit / PER_CONNECTION) * PER_CONNECTION
+    }
+
+    /// Whether the next connection would take from the reserve.
+    pub fn is_tight(&self) -> bool {
+        self.reserved + PER_CONNECTION + self.reserve_len() > self.limit
+    }
+
+    pub fn connections_in_reserve(&self) -> usize {
+        (self.reserved + self.reserve_len()).saturating_sub(self.limit).div_ceil(PER_CONNECTION)
+            as usize
+    }
+
+    pub fn has_used_half_the_reserve(&self) -> bool {
+        self.reserved + self.reserve_len() / 2 > self.limit
+    }
+
     pub fn is_scarce(&self) -> bool {
         self.reserved >= self.limit / 4 * 3
     }
 
     /// Whether peers that have not proved their addresses, and so may be anyone, hold their share.
+    /// They can evict nobody, so they get none of the last quarter of the reserve.
     pub fn is_closed_to_strangers(&self) -> bool {
         self.unproved_connections as u64 * PER_CONNECTION >= self.limit / 4
+            || self.reserved + self.reserve_len() / 4 > self.limit
     }
 
     /// While there are few, what their datagrams hold adds little to their share.

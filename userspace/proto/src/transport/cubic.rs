@@ -100,3 +100,54 @@ pub(super) struct Link {
     pub rtt: Duration,
     pub packet_size: usize,
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const PATH: Link = Link { rtt: Duration::from_millis(100), packet_size: 1200 };
+
+    /// Acknowledges one full window, a packet at a time.
+    fn round(cubic: &mut Cubic, now: &mut Time) {
+        let (window, sent) = (cubic.window(), *now);
+        let packets = window.div_ceil(1200) as u32;
+        for _ in 0..packets {
+            *now = *now + PATH.rtt / packets;
+            cubic.on_ack(*now, sent + Duration::from_nanos(1), 1200, cubic.window(), PATH);
+        }
+    }
+
+    #[test]
+    fn slow_start_doubles_only_a_window_that_is_used() {
+        let (mut cubic, mut now) = (Cubic::new(), Time::ZERO);
+        cubic.on_ack(now, now, 1200, 1200, PATH);
+        assert_eq!(cubic.window(), 12_000);
+        (0..3).for_each(|_| round(&mut cubic, &mut now));
+        assert_eq!(cubic.window(), 96_000);
+    }
+
+    #[test]
+    fn losses_of_one_flight_cut_the_window_once_and_never_below_two_packets() {
+        let (mut cubic, now) = (Cubic::new(), Time::ZERO + PATH.rtt);
+        (0..5).for_each(|_| cubic.on_loss(now, Time::ZERO));
+        assert_eq!((cubic.window(), cubic.in_slow_start()), (8400, false));
+        (2..20)
+            .map(|rounds| Time::ZERO + PATH.rtt * rounds)
+            .for_each(|now| cubic.on_loss(now, now));
+        assert_eq!(cubic.window(), MIN_WINDOW as u64);
+    }
+
+    #[test]
+    fn window_regains_its_plateau_in_the_time_that_the_curve_gives() {
+        let (mut cubic, mut now) = (Cubic::new(), Time::ZERO);
+        (0..7).for_each(|_| round(&mut cubic, &mut now));
+        let (plateau, lost_at) = (cubic.window(), now);
+        cubic.on_loss(now, now);
+        while cubic.window() < plateau {
+            round(&mut cubic, &mut now);
+        }
+        // K of RFC 9438 §4.2.
+        let expected = (plateau as f64 / 1200.0 * (1.0 - BETA) / C).cbrt();
+        assert!(((now - lost_at).as_secs_f64() / expected - 1.0).abs() < 0.1);
+    }
+}

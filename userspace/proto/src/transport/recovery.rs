@@ -355,3 +355,68 @@ impl Recovery {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::wire::codec::{Reader, Writer};
+    use crate::wire::frame::Frame;
+    use std::ops::Range;
+
+    const RTT: Duration = Duration::from_millis(100);
+
+    /// Each packet carries an item that names its number. No number under 67 is skipped.
+    fn after_sending(packets: u64) -> Recovery {
+        let mut recovery = Recovery::new(RTT, false, 63);
+        for _ in 0..packets {
+            let number = recovery.take_number(|| 0);
+            recovery.carry(Item::Reset { connection: number });
+            recovery.on_sent(Time::ZERO, PacketInfo { number, size: 1200, is_mtu_probe: false });
+        }
+        recovery
+    }
+
+    fn lost(outcomes: Vec<Outcome>) -> Vec<u64> {
+        let number = |outcome| match outcome {
+            Outcome::Lost(Item::Reset { connection }) => Some(connection),
+            _ => None,
+        };
+        outcomes.into_iter().filter_map(number).collect()
+    }
+
+    fn acknowledge(recovery: &mut Recovery, range: Range<u64>) -> Result<Vec<u64>, Reject> {
+        let (mut bytes, mut outcomes) = ([0; 100], Vec::new());
+        Ack::write(&mut Writer::new(&mut bytes), Duration::ZERO, std::iter::once(range));
+        let Ok(Some(Frame::Ack(ack))) = Frame::next(&mut Reader(&bytes)) else { unreachable!() };
+        recovery.on_ack(Time::ZERO + RTT, &ack, &mut outcomes).map(|()| lost(outcomes))
+    }
+
+    fn wait(recovery: &mut Recovery) -> (Duration, Vec<u64>) {
+        let (deadline, mut outcomes) = (recovery.deadline(), Vec::new());
+        recovery.on_deadline(deadline, &mut outcomes);
+        (deadline - Time::ZERO, lost(outcomes))
+    }
+
+    #[test]
+    fn packet_is_lost_three_behind_an_acknowledged_one_or_an_eighth_of_a_round_trip_late() {
+        let mut recovery = after_sending(5);
+        assert_eq!(acknowledge(&mut recovery, 4..5), Ok(vec![0, 1]));
+        assert_eq!(wait(&mut recovery), (RTT * 9 / 8, vec![2, 3]));
+        assert_eq!((recovery.packets_in_flight(), recovery.window()), (0, 8400));
+    }
+
+    #[test]
+    fn timeout_repeats_the_oldest_packet_and_blames_no_congestion() {
+        let mut recovery = after_sending(3);
+        assert_eq!(wait(&mut recovery).1, [0]);
+        assert!(recovery.owes_timeout_packet());
+        assert_eq!((recovery.packets_in_flight(), recovery.window()), (3, 12_000));
+    }
+
+    #[test]
+    fn acknowledging_what_was_never_sent_is_a_violation() {
+        assert_eq!(acknowledge(&mut after_sending(3), 0..4), Err(Reject::Violation));
+        assert_eq!(acknowledge(&mut after_sending(70), 0..70), Err(Reject::Violation));
+        assert_eq!(acknowledge(&mut after_sending(70), 0..67), Ok(Vec::new()));
+    }
+}

@@ -10,11 +10,12 @@ use crate::wire::header::Role;
 use crate::wire::schedule::TunnelSession;
 use crate::{ConnectionKey, Failure, Identity, ResetCode, Time};
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::net::IpAddr;
 use std::time::Duration;
 
 pub(super) const CONTROL: u64 = 0;
-/// The connections that a tunnel may have while memory is scarce.
-const FAIR_SHARE: usize = 16;
+/// The connections that a tunnel may have and still take from the second half of the reserve.
+const FAIR_SHARE: usize = 1;
 const MIN_SWEEP_INTERVAL: Duration = Duration::from_millis(100);
 
 pub(crate) struct Connections {
@@ -86,6 +87,11 @@ impl Connections {
     /// Of them all, connection 0 included.
     pub fn keys(&self) -> Vec<ConnectionKey> {
         self.live.values().chain(self.waiting_for_credit.iter()).copied().collect()
+    }
+
+    /// Those with an ID, but for connection 0.
+    pub fn calls(&self) -> impl Iterator<Item = ConnectionKey> {
+        self.live.iter().filter(|(id, _)| **id != CONTROL).map(|(_, key)| *key)
     }
 
     /// After the tunnel and its connections have moved to another endpoint.
@@ -183,7 +189,7 @@ impl Connections {
 
     /// Takes on a connection that the client has begun, or refuses it for want of memory.
     pub(super) fn create(&mut self, cx: &mut Context, id: u64) -> Option<ConnectionKey> {
-        let greedy = cx.memory.is_scarce() && self.count() >= FAIR_SHARE;
+        let greedy = cx.memory.has_used_half_the_reserve() && self.count() > FAIR_SHARE;
         if greedy || !cx.memory.admit_connection() {
             self.used.insert(id..id + 1);
             self.send_reset(id, ResetCode::Busy);
@@ -196,9 +202,10 @@ impl Connections {
         Some(key)
     }
 
-    pub(super) fn on_address_proved(&mut self, cx: &mut Context) {
+    pub(super) fn on_address_proved(&mut self, cx: &mut Context, address: IpAddr) {
         if std::mem::take(&mut self.unproved) {
             cx.memory.unproved_connections -= self.count();
+            cx.just_proved = Some((address, self.tunnel));
         }
     }
 

@@ -109,6 +109,10 @@ impl Link {
         Owner::Tunnel(self.key)
     }
 
+    pub fn peer(&self) -> std::net::SocketAddr {
+        self.paths.peer()
+    }
+
     fn on_new_path(&mut self, cx: &mut Context, path: Path) {
         self.recovery.on_new_path(cx.now, path.remote.is_ipv6(), &mut cx.outcomes);
         self.forget_own_packet_limit();

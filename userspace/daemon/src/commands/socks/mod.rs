@@ -9,42 +9,50 @@ use crate::address::StreamAddress;
 use anyhow::{Context, Result, anyhow};
 use handshake::{Rejection, Reply, read_request};
 use minimalt_client::{Code, Error};
+use std::collections::VecDeque;
 use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::sync::oneshot;
 use tokio::time::timeout;
 
-/// Programs that have yet to say where they are going. More wait in the kernel's backlog.
+/// Programs that have yet to say where they are going. With one more, the slowest gives way.
 const MAX_HANDSHAKES: usize = 1024;
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
 /// How long, and through how many more bytes, a program that is turned away may take to hang up.
 const FAREWELL: (Duration, u64) = (Duration::from_secs(1), 64 * 1024);
 
 pub async fn socks(proxy: Proxy, listen: &StreamAddress) -> Result<()> {
-    let (proxy, room) = (Arc::new(proxy), Arc::new(Semaphore::new(MAX_HANDSHAKES)));
+    let (proxy, mut handshakes) = (Arc::new(proxy), VecDeque::<oneshot::Sender<()>>::new());
     let stopped = until_stopped(async {
         let listener = LocalListener::bind(listen)?;
         tracing::info!("SOCKS5 on {}", listener.address()?);
         loop {
-            let turn = room.clone().acquire_owned().await?;
-            spawn(serve(proxy.clone(), listener.accept().await, turn));
+            let (local, (place, turn)) = (listener.accept().await, oneshot::channel());
+            if handshakes.len() == MAX_HANDSHAKES {
+                handshakes.retain(|place| !place.is_closed());
+                handshakes.drain(..usize::from(handshakes.len() == MAX_HANDSHAKES));
+            }
+            handshakes.push_back(place);
+            spawn(serve(proxy.clone(), local, turn));
         }
     });
     stopped.await.inspect(|()| proxy.log_total())
 }
 
-async fn serve(proxy: Arc<Proxy>, mut local: Local, turn: OwnedSemaphorePermit) -> Result<()> {
+async fn serve(proxy: Arc<Proxy>, mut local: Local, turn: oneshot::Receiver<()>) -> Result<()> {
     let late =
         |_| Err(Rejection::new(Reply::Failure, format!("none came within {HANDSHAKE_TIMEOUT:?}")));
-    let to =
-        match timeout(HANDSHAKE_TIMEOUT, read_request(local.stream())).await.unwrap_or_else(late) {
-            Ok(to) => to,
-            Err(rejection) => return turn_away(local, rejection).await,
-        };
-    // A slow lookup must not hold up the requests for other hosts.
-    drop(turn);
+    let request = tokio::select! {
+        biased;
+        request = timeout(HANDSHAKE_TIMEOUT, read_request(local.stream())) => request.unwrap_or_else(late),
+        _ = turn => Err(Rejection::new(Reply::Failure, format!("{MAX_HANDSHAKES} later programs came before it"))),
+    };
+    let to = match request {
+        Ok(to) => to,
+        Err(rejection) => return turn_away(local, rejection).await,
+    };
     let way = match proxy.choose(&to).await {
         Ok(way) => way,
         Err(error) => {

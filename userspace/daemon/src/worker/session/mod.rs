@@ -11,7 +11,9 @@ use crate::request::Mode;
 use crate::shared::{Caller, Forward, Plaintext, refusal_for};
 use datagrams::Partial;
 use minimalt_client::frame::{HEADER_LEN, Header, Kind};
-use minimalt_proto::{ConnectionKey, Endpoint, Failure, Framing, Identity, ResetCode, SendState};
+use minimalt_proto::{
+    Claimant, ConnectionKey, Endpoint, Failure, Framing, Identity, ResetCode, SendState,
+};
 use mio::event::Event;
 use mio::unix::SourceFd;
 use mio::{Interest, Registry, Token};
@@ -27,6 +29,8 @@ pub(super) enum Step {
     Again,
     /// It is bound to be reset. That waits for its last bytes, but must not wait for ever.
     Doomed,
+    /// The application has closed its socket, and the peer has all that it sent.
+    Orphaned,
     Done,
 }
 
@@ -53,6 +57,7 @@ pub(super) struct Session {
     pub connection: ConnectionKey,
     pub urgency: Urgency,
     pub grounds: Grounds,
+    pub claimant: Claimant,
     pub max_delay: Duration,
     pub via: Option<Arc<Forward>>,
     wants_datagrams: bool,
@@ -74,6 +79,8 @@ pub(super) struct Session {
     writable: bool,
     /// The application has shut down, so a short read is followed by no other event.
     hung_up: bool,
+    /// It can no longer read either.
+    closed: bool,
     /// Known to be a Unix socket, which connects at once and does not linger.
     pub is_unix: bool,
     /// TCP has marked urgent data, where a read stops short with more to come.
@@ -81,6 +88,7 @@ pub(super) struct Session {
     /// It takes nothing more.
     deaf: bool,
     doomed: bool,
+    orphaned: bool,
     interest: Option<Interest>,
 }
 
@@ -88,6 +96,7 @@ impl Session {
     fn new(socket: Socket, connection: ConnectionKey, phase: Phase, grounds: Grounds) -> Self {
         Self {
             grounds,
+            claimant: Claimant::default(),
             max_delay: Duration::ZERO,
             via: None,
             wants_datagrams: false,
@@ -107,10 +116,12 @@ impl Session {
             readable: false,
             writable: true,
             hung_up: false,
+            closed: false,
             is_unix: false,
             urgent: false,
             deaf: false,
             doomed: false,
+            orphaned: false,
             interest: None,
         }
     }
@@ -163,8 +174,13 @@ impl Session {
         Self::new(socket, connection, Phase::Relaying, grounds)
     }
 
+    pub fn of(self, claimant: Claimant) -> Self {
+        Self { claimant, ..self }
+    }
+
     pub fn on_ready(&mut self, event: &Event) -> Urgency {
         self.hung_up |= event.is_read_closed() || event.is_error();
+        self.closed |= event.is_write_closed();
         self.urgent |= event.is_priority();
         self.readable |= event.is_readable() || self.hung_up;
         self.writable |= event.is_writable() || event.is_write_closed() || event.is_error();
@@ -209,7 +225,7 @@ impl Session {
             // It cannot fail for a socket that is registered.
             let _ = registry.deregister(&mut SourceFd(&self.socket.as_raw_fd()));
         }
-        (self.urgency, self.doomed) = (Urgency::None, false);
+        (self.urgency, self.doomed, self.orphaned) = (Urgency::None, false, false);
     }
 
     pub fn pump(&mut self, endpoint: &mut Endpoint, scratch: &mut Scratch) -> Step {
@@ -252,6 +268,10 @@ impl Session {
                 Step::Done
             }
             _ if more => Step::Again,
+            (Direction::Ended, Direction::Open) if self.closed && !self.orphaned && flushed() => {
+                self.orphaned = true;
+                Step::Orphaned
+            }
             (Direction::Broken, _) | (_, Direction::Broken)
                 if !std::mem::replace(&mut self.doomed, true) =>
             {

@@ -326,3 +326,6 @@ fn generation(
         throttled: false,
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,113 @@
+//! When tunnels or connections run short, the source that holds most gives way.
+
+use super::Endpoint;
+use crate::context::TunnelKey;
+use crate::shares::{Census, Claimant, Contest, reserve_of};
+use crate::tunnel::{Side, Tunnel};
+use crate::{Failure, ResetCode, Target};
+use std::net::IpAddr;
+
+const EVICTED: &str = "this end was full, and the caller held more than its share";
+
+fn source(tunnel: &Tunnel) -> Option<Claimant> {
+    matches!(tunnel.side, Side::Server(_)).then(|| Claimant::remote(tunnel.link.peer().ip()))
+}
+
+impl Endpoint {
+    /// Whether a new connection would take from the reserve.
+    pub fn is_short_of_memory(&self) -> bool {
+        self.cx.memory.is_tight()
+    }
+
+    /// Whether a new connection on the shared tunnel would have to wait for another to end.
+    pub fn is_shared_tunnel_full(&self, target: &Target) -> bool {
+        let open =
+            self.shared_tunnels.get(target).map(|key| self.tunnels[*key].link.connections.count());
+        open.is_some_and(|open| open as u64 >= crate::limits::MAX_CONNECTIONS_PER_TUNNEL)
+    }
+
+    /// Ends the tunnels that these addresses have opened.
+    pub fn close_tunnels_from(&mut self, is_unwanted: impl Fn(IpAddr) -> bool) {
+        let unwanted =
+            |tunnel: &Tunnel| source(tunnel).is_some() && is_unwanted(tunnel.link.peer().ip());
+        let doomed: Vec<_> = self
+            .tunnels
+            .iter()
+            .filter(|(_, tunnel)| unwanted(tunnel))
+            .map(|(key, _)| key)
+            .collect();
+        for key in doomed {
+            self.with_tunnel(key, |tunnel, _| tunnel.link.close("the caller's address is blocked"));
+        }
+    }
+
+    fn is_short_of_tunnels(&self) -> bool {
+        let limit = self.cx.config.max_tunnels;
+        self.tunnels.len() + reserve_of(limit as u64) as usize >= limit
+    }
+
+    pub(super) fn is_full_for(&self, address: IpAddr) -> bool {
+        self.cx.draining
+            || self.tunnels.len() >= self.cx.config.max_tunnels
+            || (self.is_short_of_tunnels() && self.tunnel_census.refuses(Claimant::remote(address)))
+    }
+
+    /// Call before each packet.
+    pub(super) fn take_census_if_short(&mut self) {
+        let now = self.cx.now;
+        let served =
+            || self.tunnels.iter().filter_map(|(key, tunnel)| Some((source(tunnel)?, key, tunnel)));
+        if self.is_short_of_tunnels() && self.tunnel_census.is_stale(now) {
+            self.tunnel_census = Census::take(now, served().map(|(source, key, _)| (source, key)));
+        }
+        if self.cx.memory.is_tight() && self.cx.census.is_stale(now) {
+            let all = served().flat_map(|(source, _, tunnel)| {
+                tunnel.link.connections.calls().map(move |key| (source, key))
+            });
+            let claims =
+                all.map(|(source, key)| (self.cx.connections[key].claimant.from(source), key));
+            self.cx.census = Census::take(now, claims);
+        }
+    }
+
+    /// Call after each packet. Only an address that is proved can take from another.
+    pub(super) fn evict(&mut self) {
+        if let Some((address, key)) = self.cx.just_proved.take() {
+            self.make_room_for(Claimant::remote(address), key);
+        }
+        while let Some(key) = self.cx.evictions.pop() {
+            if let Some(tunnel) = self.cx.connections.get(key).and_then(|victim| victim.tunnel) {
+                self.cx.counters.connections_evicted += 1;
+                self.with_tunnel(tunnel, |tunnel, cx| {
+                    tunnel.link.connections.reset(
+                        cx,
+                        key,
+                        ResetCode::Busy,
+                        Failure::Reset(EVICTED),
+                    );
+                });
+            }
+        }
+    }
+
+    /// Gives the reserves back what a tunnel took from them before its proof.
+    fn make_room_for(&mut self, source: Claimant, key: TunnelKey) {
+        if self.is_short_of_tunnels() {
+            if let Contest::Evict(victim) = self.tunnel_census.contest(source) {
+                self.cx.counters.tunnels_evicted += 1;
+                self.with_tunnel(victim, |tunnel, _| tunnel.link.close(EVICTED));
+            }
+            self.tunnel_census.add(source, key);
+        }
+        let cx = &mut self.cx;
+        for call in
+            self.tunnels[key].link.connections.calls().take(cx.memory.connections_in_reserve())
+        {
+            if let Contest::Evict(victim) =
+                cx.census.contest(cx.connections[call].claimant.from(source))
+            {
+                cx.evictions.push(victim);
+            }
+        }
+    }
+}

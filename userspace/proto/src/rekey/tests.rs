@@ -1,0 +1,105 @@
+use super::*;
+use crate::context::TunnelKey;
+use crate::wire::header::{GateKey, SHORT_HEADER};
+use crate::{Config, HostKeys, Platform};
+use std::net::IpAddr;
+use std::sync::Arc;
+
+struct Anywhere;
+
+impl Platform for Anywhere {
+    fn fill_random(&mut self, bytes: &mut [u8]) {
+        minimalt_sodium::fill_random(bytes);
+    }
+
+    fn host_keys(&self) -> Option<Arc<HostKeys>> {
+        None
+    }
+
+    fn source_for(&mut self, _: SocketAddr) -> Option<IpAddr> {
+        None
+    }
+
+    fn claim(&mut self, _: GateKey, _: SocketAddr) -> bool {
+        true
+    }
+
+    fn update(&mut self, _: GateKey, _: SocketAddr, _: bool) {}
+
+    fn release(&mut self, _: GateKey) {}
+}
+
+/// Both ends of one tunnel, on one host.
+struct Ends {
+    cx: Context,
+    client: KeyChain,
+    server: KeyChain,
+}
+
+impl Ends {
+    fn with_announced(count: usize) -> Self {
+        let mut cx = Context::new(Config::default(), Box::new(Anywhere), Time::ZERO, 0);
+        let (first, key) = (ChainKey(Secret::random()), cx.key_pair().1);
+        let (owner, peer) = (Owner::Tunnel(TunnelKey::default()), ([10, 0, 0, 1], 9).into());
+        let erase_at = Time::ZERO + cx.config.erasure_window();
+        let [mut client, mut server] = [Role::Client, Role::Server].map(|role| {
+            cx.claim(TunnelId::of(&key).at(role), owner, peer);
+            KeyChain::new(role, Version::Salsa, &first, key, Time::ZERO, erase_at)
+        });
+        for index in 0..count {
+            assert!(client.announce(&mut cx, owner, peer));
+            assert!(server.hold(&mut cx, client.announced[index].announcement, owner, peer));
+            client.announced[index].progress = Progress::Accepted;
+        }
+        Self { cx, client, server }
+    }
+}
+
+fn seal(chain: &KeyChain) -> (TunnelId, [u8; 64]) {
+    let (current, mut packet) = (chain.current.as_ref().unwrap(), [7; 64]);
+    chain.version.seal(&current.send, &mut packet, SHORT_HEADER);
+    (current.id, packet)
+}
+
+fn open(
+    chain: &mut KeyChain,
+    cx: &mut Context,
+    (id, mut packet): (TunnelId, [u8; 64]),
+) -> Option<OpenedBy> {
+    chain.open(cx, id, SHORT_HEADER, &mut packet).map(|(_, by)| by)
+}
+
+#[test]
+fn each_end_erases_a_generation_once_the_other_has_used_the_next() {
+    let Ends { mut cx, mut client, mut server } = Ends::with_announced(1);
+    let (old_request, old_answer) = (seal(&client), seal(&server));
+    assert!(client.advance(&mut cx));
+    assert_eq!(open(&mut client, &mut cx, old_answer), Some(OpenedBy::Previous));
+    assert_eq!(open(&mut server, &mut cx, seal(&client)), Some(OpenedBy::Announced));
+    assert_eq!(open(&mut server, &mut cx, old_request), None);
+    assert_eq!(open(&mut client, &mut cx, seal(&server)), Some(OpenedBy::Current));
+    assert_eq!(open(&mut client, &mut cx, old_answer), None);
+    assert_eq!((cx.ids.len(), client.advance(&mut cx)), (2, false));
+}
+
+#[test]
+fn server_follows_past_a_generation_that_it_never_heard_but_not_a_forgery() {
+    let Ends { mut cx, mut client, mut server } = Ends::with_announced(2);
+    client.advance(&mut cx);
+    let skipped = seal(&client);
+    client.advance(&mut cx);
+    assert_eq!(open(&mut server, &mut cx, (seal(&client).0, [0; 64])), None);
+    assert_eq!(server.earliest(), 0);
+    assert_eq!(open(&mut server, &mut cx, seal(&client)), Some(OpenedBy::Announced));
+    assert_eq!((server.earliest(), open(&mut server, &mut cx, skipped)), (2, None));
+}
+
+#[test]
+fn silent_server_erases_even_the_generations_that_were_only_announced() {
+    let Ends { mut cx, mut client, mut server } = Ends::with_announced(2);
+    client.advance(&mut cx);
+    cx.now = server.deadline();
+    server.erase_expired(&mut cx);
+    assert_eq!((server.ids().count(), server.earliest()), (0, 3));
+    assert_eq!(open(&mut server, &mut cx, seal(&client)), None);
+}

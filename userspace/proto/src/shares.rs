@@ -1,0 +1,241 @@
+//! Who holds how much of something that is running out, and so who must give way.
+//!
+//! Nothing is counted while there is plenty. Once a reserve is reached, the owner takes a census a few
+//! times a second, and each newcomer contests it.
+
+use crate::{Identity, ServiceName, Time};
+use foldhash::HashMap;
+use foldhash::fast::FixedState;
+use std::hash::BuildHasher;
+use std::net::IpAddr;
+use std::time::Duration;
+
+const CENSUS_LIFETIME: Duration = Duration::from_millis(250);
+const LEVELS: usize = 3;
+/// No IPv6 network starts with these.
+const IPV4_TAG: u64 = 1 << 32;
+const UID_TAG: u64 = 2 << 32;
+
+/// The part of a limit in which newcomers must contest.
+pub(crate) fn reserve_of(limit: u64) -> u64 {
+    limit / 32
+}
+
+/// A source or a local uid, then a user, then a service.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Claimant([u64; LEVELS]);
+
+impl Claimant {
+    /// An IPv6 host can use any address of its /64.
+    pub fn remote(address: IpAddr) -> Self {
+        let source = match address.to_canonical() {
+            IpAddr::V4(v4) => IPV4_TAG | u64::from(v4.to_bits()),
+            IpAddr::V6(v6) => (v6.to_bits() >> 64) as u64,
+        };
+        Self([source, 0, 0])
+    }
+
+    pub fn local(uid: u32) -> Self {
+        Self([UID_TAG | u64::from(uid), 0, 0])
+    }
+
+    pub fn calling(self, user: Option<&Identity>, service: &ServiceName) -> Self {
+        let hasher = FixedState::default();
+        Self([self.0[0], hasher.hash_one(user), hasher.hash_one(service)])
+    }
+
+    /// The same call, from where `source` is.
+    pub(crate) fn from(self, source: Self) -> Self {
+        Self([source.0[0], self.0[1], self.0[2]])
+    }
+
+    fn by_service(self) -> Self {
+        Self([self.0[2], self.0[0], self.0[1]])
+    }
+
+    /// The group of all who agree with it on the first `depth` levels.
+    fn group(self, depth: usize) -> GroupKey {
+        (depth, std::array::from_fn(|level| if level < depth { self.0[level] } else { 0 }))
+    }
+}
+
+type GroupKey = (usize, [u64; LEVELS]);
+
+struct Group<T> {
+    count: usize,
+    biggest: Option<GroupKey>,
+    /// Only at the last level.
+    holdings: Vec<T>,
+}
+
+struct Tree<T>(HashMap<GroupKey, Group<T>>);
+
+impl<T> Tree<T> {
+    fn count(&self, group: GroupKey) -> usize {
+        self.0.get(&group).map_or(0, |group| group.count)
+    }
+
+    fn group(&mut self, key: GroupKey) -> &mut Group<T> {
+        self.0.entry(key).or_insert_with(|| Group { count: 0, biggest: None, holdings: Vec::new() })
+    }
+
+    fn add(&mut self, claimant: Claimant, holding: T) {
+        self.group(claimant.group(LEVELS)).holdings.push(holding);
+        for depth in 0..LEVELS {
+            let (parent, child) = (claimant.group(depth), claimant.group(depth + 1));
+            self.group(child).count += 1;
+            if self
+                .group(parent)
+                .biggest
+                .is_none_or(|biggest| self.count(biggest) < self.count(child))
+            {
+                self.group(parent).biggest = Some(child);
+            }
+        }
+    }
+
+    /// A sibling of one of the claimant's groups that would still be no smaller after giving way.
+    fn bigger_than(&self, claimant: Claimant, depth: usize) -> Option<GroupKey> {
+        let biggest = self.0.get(&claimant.group(depth))?.biggest?;
+        (self.count(biggest) > self.count(claimant.group(depth + 1)) + 1).then_some(biggest)
+    }
+
+    /// The newest holding of the group's biggest part.
+    fn take(&mut self, mut key: GroupKey) -> Option<T> {
+        while let Some(biggest) = self.group(key).biggest {
+            key = biggest;
+        }
+        let holding = self.group(key).holdings.pop()?;
+        (1..=LEVELS).for_each(|depth| self.group(Claimant(key.1).group(depth)).count -= 1);
+        Some(holding)
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Contest<T> {
+    /// This gives way to the newcomer. It may have ended since the census.
+    Evict(T),
+    /// Nobody has much more, and the newcomer's source has nothing.
+    Admit,
+    Refuse,
+}
+
+pub struct Census<T> {
+    by_source: Tree<T>,
+    /// For a service that holds a little of each of many sources.
+    by_service: Tree<T>,
+    expires: Time,
+}
+
+impl<T> Default for Census<T> {
+    fn default() -> Self {
+        Self {
+            by_source: Tree(HashMap::default()),
+            by_service: Tree(HashMap::default()),
+            expires: Time::ZERO,
+        }
+    }
+}
+
+impl<T: Copy> Census<T> {
+    pub fn take(now: Time, holdings: impl Iterator<Item = (Claimant, T)>) -> Self {
+        let mut census = Self { expires: now + CENSUS_LIFETIME, ..Self::default() };
+        holdings.for_each(|(claimant, holding)| census.add(claimant, holding));
+        census
+    }
+
+    pub fn is_stale(&self, now: Time) -> bool {
+        now >= self.expires
+    }
+
+    pub fn forget_if_stale(&mut self, now: Time) {
+        if self.is_stale(now) {
+            *self = Self::default();
+        }
+    }
+
+    /// For a newcomer that has been admitted.
+    pub fn add(&mut self, claimant: Claimant, holding: T) {
+        self.by_source.add(claimant, holding);
+        self.by_service.add(claimant.by_service(), holding);
+    }
+
+    fn held_by_source(&self, claimant: Claimant) -> usize {
+        self.by_source.count(claimant.group(1))
+    }
+
+    /// As [`Self::contest`] would, for a newcomer that may take from nobody yet.
+    pub(crate) fn refuses(&self, newcomer: Claimant) -> bool {
+        self.held_by_source(newcomer) > 0
+            && (0..LEVELS).all(|depth| self.by_source.bigger_than(newcomer, depth).is_none())
+    }
+
+    pub fn contest(&mut self, newcomer: Claimant) -> Contest<T> {
+        let is_stranger = self.held_by_source(newcomer) == 0;
+        let by_source = (0..LEVELS).find_map(|depth| self.by_source.bigger_than(newcomer, depth));
+        let by_service =
+            self.by_service.bigger_than(newcomer.by_service(), 0).filter(|_| is_stranger);
+        let victim = match (by_source, by_service) {
+            (Some(group), _) => self.by_source.take(group),
+            (None, Some(group)) => self.by_service.take(group),
+            (None, None) => return if is_stranger { Contest::Admit } else { Contest::Refuse },
+        };
+        victim.map_or_else(
+            || {
+                // The part that was biggest is used up, and only a new census can name the next.
+                self.expires = Time::ZERO;
+                Contest::Admit
+            },
+            Contest::Evict,
+        )
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn caller(source: u8, user: u8, service: &str) -> Claimant {
+        Claimant::remote([10, 0, 0, source].into())
+            .calling(Some(&Identity([user; 32])), &service.parse().unwrap())
+    }
+
+    /// How many of a newcomer's calls get in before one is refused.
+    fn gains(holders: impl Iterator<Item = Claimant>, newcomer: Claimant) -> usize {
+        let mut census = Census::take(Time::ZERO, holders.map(|holder| (holder, holder)));
+        let mut wins = || match census.contest(newcomer) {
+            Contest::Evict(victim) => (victim != newcomer).then(|| census.add(newcomer, newcomer)),
+            Contest::Admit | Contest::Refuse => None,
+        };
+        std::iter::from_fn(&mut wins).count()
+    }
+
+    #[test]
+    fn biggest_holder_gives_way_down_to_an_even_share() {
+        let hog = || std::iter::repeat_n(caller(1, 1, "a"), 100);
+        for (newcomer, expected) in [
+            (caller(2, 1, "a"), 50),
+            (caller(1, 2, "a"), 50),
+            (caller(1, 1, "b"), 50),
+            (caller(1, 1, "a"), 0),
+        ] {
+            assert_eq!(gains(hog(), newcomer), expected);
+        }
+    }
+
+    #[test]
+    fn crowd_gives_way_only_to_another_service() {
+        let crowd = || (1..100).map(|source| caller(source, 1, "a"));
+        assert_eq!(
+            [gains(crowd(), caller(200, 1, "a")), gains(crowd(), caller(200, 1, "b"))],
+            [0, 1]
+        );
+    }
+
+    #[test]
+    fn new_name_wins_a_hog_nothing_from_other_sources() {
+        let holders = (0..100).map(|index| caller(1 + u8::from(index < 10), 1, "a"));
+        let mut census = Census::take(Time::ZERO, holders.map(|holder| (holder, holder)));
+        assert_eq!(census.contest(caller(1, 9, "b")), Contest::Evict(caller(1, 1, "a")));
+    }
+}
