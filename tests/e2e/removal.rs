@@ -74,6 +74,12 @@ fn serve_follows_its_file_and_resets_only_those_taken_off_it() {
     check_still_echoes(&staying);
     wait_for("the new list", || read_line(&mut call("ann")).starts_with("OK")).unwrap();
     assert!(read_line(&mut call("bob")).starts_with("ERR refused"));
+
+    fs::write(&list, "").unwrap();
+    assert!(is_ended(staying));
+    fs::write(&list, format!("{bob}\n")).unwrap();
+    wait_for("the list after an empty one", || read_line(&mut call("bob")).starts_with("OK"))
+        .unwrap();
 }
 
 #[test]
@@ -89,5 +95,7 @@ fn reload_reads_the_file_of_a_listen_again() {
     fs::write(pair.lab.path("list"), format!("{ann}\n")).unwrap();
     assert!(pair.server.reload().unwrap().contains("reset: 1"));
     assert!(is_ended(leaving));
+    fs::remove_file(pair.lab.path("list")).unwrap();
+    assert!(pair.server.reload().unwrap().contains("keeps its old list"));
     assert!(read_line(&mut pair.connect("own user=bob", b"")).starts_with("ERR refused"));
 }

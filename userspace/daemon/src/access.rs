@@ -53,11 +53,13 @@ impl Allow {
         self.anyone || user.is_some_and(|user| self.any_key || self.keys.contains_key(user))
     }
 
-    /// The same list, with no files.
+    /// The same list, with no files, and sorted.
     pub fn entries(&self) -> Vec<String> {
         let words = [self.anyone.then_some("anyone"), self.any_key.then_some("any-key")];
         let words = words.into_iter().flatten().map(String::from);
-        words.chain(self.keys.keys().map(Identity::to_string)).collect()
+        let mut entries: Vec<_> = words.chain(self.keys.keys().map(Identity::to_string)).collect();
+        entries.sort();
+        entries
     }
 
     pub fn label(&self, user: &Identity) -> Option<&str> {

@@ -50,8 +50,6 @@ pub(crate) struct Context {
     pub connections: SlotMap<ConnectionKey, Connection>,
     pub memory: Memory,
     pub census: Census<ConnectionKey>,
-    /// Connections that must give way, once the packet in hand is done with.
-    pub evictions: Vec<ConnectionKey>,
     /// The packet in hand has proved a new tunnel's address.
     pub just_proved: Option<(IpAddr, TunnelKey)>,
     pub records: Records,
@@ -80,7 +78,6 @@ impl Context {
             ids: HashMap::default(),
             connections: SlotMap::default(),
             census: Census::default(),
-            evictions: Vec::new(),
             just_proved: None,
             records: Records::default(),
             users: UserSecrets::default(),

@@ -64,6 +64,7 @@ type GroupKey = (usize, [u64; LEVELS]);
 struct Group<T> {
     count: usize,
     biggest: Option<GroupKey>,
+    children: Vec<GroupKey>,
     /// Only at the last level.
     holdings: Vec<T>,
 }
@@ -76,7 +77,12 @@ impl<T> Tree<T> {
     }
 
     fn group(&mut self, key: GroupKey) -> &mut Group<T> {
-        self.0.entry(key).or_insert_with(|| Group { count: 0, biggest: None, holdings: Vec::new() })
+        self.0.entry(key).or_insert_with(|| Group {
+            count: 0,
+            biggest: None,
+            children: Vec::new(),
+            holdings: Vec::new(),
+        })
     }
 
     fn add(&mut self, claimant: Claimant, holding: T) {
@@ -84,6 +90,9 @@ impl<T> Tree<T> {
         for depth in 0..LEVELS {
             let (parent, child) = (claimant.group(depth), claimant.group(depth + 1));
             self.group(child).count += 1;
+            if self.count(child) == 1 {
+                self.group(parent).children.push(child);
+            }
             if self
                 .group(parent)
                 .biggest
@@ -102,8 +111,12 @@ impl<T> Tree<T> {
 
     /// The newest holding of the group's biggest part.
     fn take(&mut self, mut key: GroupKey) -> Option<T> {
-        while let Some(biggest) = self.group(key).biggest {
-            key = biggest;
+        while let Some(mut part) = self.group(key).biggest {
+            // Any other will do until the next census.
+            while self.count(part) == 0 {
+                part = self.group(key).children.pop()?;
+            }
+            (self.group(key).biggest, key) = (Some(part), part);
         }
         let holding = self.group(key).holdings.pop()?;
         (1..=LEVELS).for_each(|depth| self.group(Claimant(key.1).group(depth)).count -= 1);
@@ -180,14 +193,7 @@ impl<T: Copy> Census<T> {
             (None, Some(group)) => self.by_service.take(group),
             (None, None) => return if is_stranger { Contest::Admit } else { Contest::Refuse },
         };
-        victim.map_or_else(
-            || {
-                // The part that was biggest is used up, and only a new census can name the next.
-                self.expires = Time::ZERO;
-                Contest::Admit
-            },
-            Contest::Evict,
-        )
+        victim.map_or(Contest::Admit, Contest::Evict)
     }
 }
 
@@ -221,6 +227,11 @@ mod tests {
         ] {
             assert_eq!(gains(hog(), newcomer), expected);
         }
+    }
+
+    #[test]
+    fn hog_that_spreads_over_many_users_gives_way_all_the_same() {
+        assert_eq!(gains((0..100).map(|user| caller(1, user, "a")), caller(2, 1, "a")), 50);
     }
 
     #[test]

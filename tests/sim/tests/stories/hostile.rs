@@ -310,10 +310,18 @@ fn connections_that_never_send_their_create_give_way_like_any_others() {
     sim.deliver(
         spy.say(true, &(2..200).map(|connection| data(connection, 0, b"")).collect::<Vec<_>>()),
     );
+    // The real client would end the tunnel on hearing of connections that it never opened.
+    sim.client.restart(sim.now());
+    sim.run_for(RTT);
     sim.network.weather = Weather::default();
     for _ in 0..20 {
         let flow = sim.start(Plan { own_tunnel: true, linger: seconds(9), ..Plan::exchange() });
-        assert!(sim.run_until(seconds(1), |sim| sim.flows[flow].answered.is_some()));
+        sim.run_for(ms(300));
+        assert!(sim.flows[flow].outcome.is_none());
     }
-    assert!(counters(&sim).connections_evicted >= 16);
+    assert_eq!(counters(&sim).connections_opened, 21);
+    let evicted = counters(&sim).connections_evicted;
+    assert!(evicted >= 16, "{evicted}");
+    sim.complete(Plan { own_tunnel: true, service: "missing", ..Plan::exchange() });
+    assert_eq!(counters(&sim).connections_evicted, evicted, "a refused call took another's place");
 }

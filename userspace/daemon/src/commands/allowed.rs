@@ -8,6 +8,7 @@ use anyhow::Result;
 use minimalt_client::MAX_LINE;
 use minimalt_proto::Identity;
 use std::cell::RefCell;
+use std::convert::Infallible;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -65,32 +66,40 @@ impl Allowed {
         }
     }
 
-    /// A file that has become unreadable changes nothing, as at a reload.
-    fn refresh(&self) {
-        let now = stamps(&self.entries);
-        if self.stamps.replace(now.clone()) != now {
+    /// Takes up each change once it has lasted, since a file may be caught half written. One that
+    /// cannot be read changes nothing, and is tried again.
+    pub async fn follow(&self) -> Infallible {
+        let mut before = stamps(&self.entries);
+        loop {
+            tokio::time::sleep(LOOK_EVERY).await;
+            let now = stamps(&self.entries);
+            if std::mem::replace(&mut before, now.clone()) != now || *self.stamps.borrow() == now {
+                continue;
+            }
             match read(&self.entries) {
-                Ok(allow) => drop(self.current.send_replace(allow)),
+                Ok(allow) => {
+                    self.stamps.replace(now);
+                    self.current.send_if_modified(|held| {
+                        std::mem::replace(held, allow).entries() != held.entries()
+                    });
+                }
                 Err(error) => warn(&error.context("the list of who is allowed stays as it was")),
             }
         }
     }
 
     /// Ends when the list is no longer what it is now.
-    pub fn change(&self) -> impl Future<Output = ()> {
-        let seen = self.current.subscribe();
-        async move {
-            while seen.has_changed().is_ok_and(|has| !has) {
-                tokio::time::sleep(LOOK_EVERY).await;
-                self.refresh();
-            }
-        }
+    pub fn change(&self) -> impl Future<Output = ()> + use<> {
+        let mut lists = self.current.subscribe();
+        async move { _ = lists.changed().await }
     }
 
-    /// Ends when the user is not allowed, which may be at once.
+    /// Ends when the user is not allowed. For a new caller, a change counts at once.
     pub fn exclusion(&self, user: Option<Identity>) -> impl Future<Output = ()> + use<> {
-        self.refresh();
+        let excludes = move |allow: &Allow| !allow.admits(user.as_ref());
+        let is_out = *self.stamps.borrow() != stamps(&self.entries)
+            && Allow::parse(&self.entries, Path::new("")).is_ok_and(|allow| excludes(&allow));
         let mut lists = self.current.subscribe();
-        async move { drop(lists.wait_for(|allow| !allow.admits(user.as_ref())).await) }
+        async move { drop(lists.wait_for(|allow| is_out || excludes(allow)).await) }
     }
 }

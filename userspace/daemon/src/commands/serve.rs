@@ -32,6 +32,22 @@ impl Offer {
         F: Future<Output = Result<()>> + Send + 'static,
     {
         let allowed = Allowed::new(&self.allow)?;
+        tokio::select! {
+            never = allowed.follow() => match never {},
+            failed = self.accept_for_ever(client, source, &allowed, answer) => failed,
+        }
+    }
+
+    async fn accept_for_ever<F>(
+        &self,
+        client: &Client,
+        source: &str,
+        allowed: &Allowed,
+        answer: impl Fn(Connection, Fields) -> F,
+    ) -> Result<()>
+    where
+        F: Future<Output = Result<()>> + Send + 'static,
+    {
         let listen = async || {
             let change = allowed.change();
             let listener = client.listen(&self.service, &allowed.for_daemon()).await?;

@@ -4,7 +4,7 @@ use super::{Control, files, notify};
 use crate::access::{Allow, Warning};
 use crate::config::{Config, Policy};
 use crate::shared::Mail;
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use minimalt_client::{Code, Refusal};
 use minimalt_datapath::PuzzleMode;
 use minimalt_proto::Identity;
@@ -82,11 +82,9 @@ impl Control {
         let (config, lists) = files::read(move || {
             let config = Config::load(path, None)?;
             let read = |(service, entries): (_, Arc<[String]>)| {
-                let allow = Allow::parse(&entries, &config.policy.folder)
-                    .with_context(|| format!("the LISTEN for {service}"))?;
-                Ok((service, entries, allow))
+                (service, Allow::parse(&entries, &config.policy.folder), entries)
             };
-            let lists = offered.into_iter().map(read).collect::<Result<Vec<_>>>()?;
+            let lists: Vec<_> = offered.into_iter().map(read).collect();
             Ok((config, lists))
         })
         .await?;
@@ -104,9 +102,18 @@ impl Control {
         self.drain_timeout.set(config.drain_timeout);
         let policy = Arc::new(config.policy);
         let mut warnings = policy.warnings.clone();
-        for (service, entries, mut allow) in lists {
-            warnings.append(&mut allow.warnings);
-            self.shared.offers.replace_allow(&service, &entries, allow);
+        for (service, allow, entries) in lists {
+            match allow {
+                Ok(mut allow) => {
+                    warnings.append(&mut allow.warnings);
+                    self.shared.offers.replace_allow(&service, &entries, allow);
+                }
+                // It must not hold up the rest, such as a revocation.
+                Err(error) => warnings.push(Warning {
+                    problem: format!("the LISTEN for {service} keeps its old list: {error:#}"),
+                    fix: "mend the file, and reload",
+                }),
+            }
         }
         let (old, new) = (&self.shared.policy.swap(policy.clone()).naming, &policy.naming);
         if !old.is_directory || !old.trust.has_all_authorities_of(&new.trust) {

@@ -162,7 +162,7 @@ impl Worker {
     fn park(&mut self, mut greeting: Greeting) {
         let parked: usize =
             self.door.iter().flat_map(|door| door.greetings.values()).map(BTreeSet::len).sum();
-        if (parked >= MAX_GREETINGS || self.shares.is_in_reserve(&greeting.socket))
+        if (parked >= MAX_GREETINGS || self.shares.is_in_reserve(&mut greeting.socket))
             && self.drop_greeting(1)
         {
             move_down(&mut greeting.socket);
@@ -228,16 +228,15 @@ impl Worker {
 
     fn on_line(
         &mut self,
-        Greeting { socket, uid, .. }: Greeting,
+        Greeting { mut socket, uid, .. }: Greeting,
         request: Result<Request, Refusal>,
         early: Plaintext,
     ) {
+        let is_shut_out = self.shares.is_for_admins(&mut socket) && !self.policy.is_admin(uid);
         let caller = Caller { socket, uid, mode: Mode::RAW, early, via: None };
         match request {
             Err(refusal) => caller.refuse(&refusal),
-            Ok(_) if self.shares.is_for_admins(&caller.socket) && !self.policy.is_admin(uid) => {
-                caller.refuse(&out_of_descriptors())
-            }
+            Ok(_) if is_shut_out => caller.refuse(&out_of_descriptors()),
             Ok(Request::Connect(line)) => {
                 self.on_connect_line(Caller { mode: line.mode, ..caller }, &line)
             }

@@ -33,13 +33,17 @@ impl Shares {
         self.limit > 0 && socket.as_raw_fd() as u64 >= self.limit - reserve
     }
 
-    pub fn is_in_reserve(&self, socket: &Socket) -> bool {
+    /// A socket that has waited may have its number from a burst that is over.
+    pub fn is_in_reserve(&self, socket: &mut Socket) -> bool {
+        if self.is_among_last(socket, 1) {
+            move_down(socket);
+        }
         self.is_among_last(socket, 1)
     }
 
     /// The last half of the reserve is the admins', and the daemon's own.
-    pub fn is_for_admins(&self, socket: &Socket) -> bool {
-        self.is_among_last(socket, 2)
+    pub fn is_for_admins(&self, socket: &mut Socket) -> bool {
+        self.is_in_reserve(socket) && self.is_among_last(socket, 2)
     }
 }
 
@@ -83,7 +87,7 @@ impl Worker {
         }
         match self.shares.census.contest(claimant) {
             Contest::Evict(victim) => self.evict(victim),
-            Contest::Admit if !self.shares.is_for_admins(socket) => {}
+            Contest::Admit if !self.shares.is_among_last(socket, 2) => {}
             Contest::Admit | Contest::Refuse => return Err(refusal),
         }
         move_down(socket);

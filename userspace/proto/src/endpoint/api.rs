@@ -61,6 +61,7 @@ impl Endpoint {
             let expects_answer = connection.recv.has_unread();
             let due = if expects_answer { self.cx.now + ACCEPT_DELAY } else { Time::ZERO };
             self.with_link(key, |link, cx| _ = link.connections.wake_by(cx, key, due));
+            self.make_room_for(key);
         }
     }
 

@@ -108,7 +108,7 @@ impl Endpoint {
         self.cx.counters.packets_received += 1;
         self.take_census_if_short();
         self.take_packet(from, packet);
-        self.evict();
+        self.make_room_for_proved_tunnel();
     }
 
     fn take_packet(&mut self, from: Path, packet: &mut [u8]) {

@@ -1,10 +1,10 @@
 //! When tunnels or connections run short, the source that holds most gives way.
 
 use super::Endpoint;
-use crate::context::TunnelKey;
+use crate::connection::Connection;
 use crate::shares::{Census, Claimant, Contest, reserve_of};
 use crate::tunnel::{Side, Tunnel};
-use crate::{Failure, ResetCode, Target};
+use crate::{ConnectionKey, Failure, ResetCode, Target};
 use std::net::IpAddr;
 
 const EVICTED: &str = "this end was full, and the caller held more than its share";
@@ -70,44 +70,43 @@ impl Endpoint {
         }
     }
 
-    /// Call after each packet. Only an address that is proved can take from another.
-    pub(super) fn evict(&mut self) {
-        if let Some((address, key)) = self.cx.just_proved.take() {
-            self.make_room_for(Claimant::remote(address), key);
-        }
-        while let Some(key) = self.cx.evictions.pop() {
-            if let Some(tunnel) = self.cx.connections.get(key).and_then(|victim| victim.tunnel) {
-                self.cx.counters.connections_evicted += 1;
-                self.with_tunnel(tunnel, |tunnel, cx| {
-                    tunnel.link.connections.reset(
-                        cx,
-                        key,
-                        ResetCode::Busy,
-                        Failure::Reset(EVICTED),
-                    );
-                });
-            }
-        }
-    }
-
-    /// Gives the reserves back what a tunnel took from them before its proof.
-    fn make_room_for(&mut self, source: Claimant, key: TunnelKey) {
+    /// Call after each packet. Gives the reserves back what a tunnel took from them before its proof.
+    pub(super) fn make_room_for_proved_tunnel(&mut self) {
+        let Some((address, key)) = self.cx.just_proved.take() else { return };
         if self.is_short_of_tunnels() {
+            let source = Claimant::remote(address);
             if let Contest::Evict(victim) = self.tunnel_census.contest(source) {
                 self.cx.counters.tunnels_evicted += 1;
                 self.with_tunnel(victim, |tunnel, _| tunnel.link.close(EVICTED));
             }
             self.tunnel_census.add(source, key);
         }
-        let cx = &mut self.cx;
-        for call in
-            self.tunnels[key].link.connections.calls().take(cx.memory.connections_in_reserve())
-        {
-            if let Contest::Evict(victim) =
-                cx.census.contest(cx.connections[call].claimant.from(source))
-            {
-                cx.evictions.push(victim);
-            }
+        let calls = self.tunnels[key]
+            .link
+            .connections
+            .calls()
+            .take(self.cx.memory.connections_in_reserve());
+        calls.collect::<Vec<_>>().into_iter().for_each(|call| self.make_room_for(call));
+    }
+
+    /// Only a call that a service has accepted, from an address that is proved, takes from another.
+    pub(super) fn make_room_for(&mut self, call: ConnectionKey) {
+        if self.cx.memory.connections_in_reserve() == 0 {
+            return;
         }
+        self.take_census_if_short();
+        let accepted = self.cx.connections.get(call).filter(|call| call.is_open());
+        let is_proved =
+            |call: &&Connection| call.tunnel.is_some_and(|key| self.tunnels[key].link.is_proved());
+        let Some(claimant) = accepted.filter(is_proved).map(|call| call.claimant) else { return };
+        if let Contest::Evict(victim) = self.cx.census.contest(claimant)
+            && let Some(tunnel) = self.cx.connections.get(victim).and_then(|victim| victim.tunnel)
+        {
+            self.cx.counters.connections_evicted += 1;
+            self.with_tunnel(tunnel, |tunnel, cx| {
+                tunnel.link.connections.reset(cx, victim, ResetCode::Busy, Failure::Reset(EVICTED));
+            });
+        }
+        self.cx.census.add(claimant, call);
     }
 }

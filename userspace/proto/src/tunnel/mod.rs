@@ -109,6 +109,10 @@ impl Link {
         Owner::Tunnel(self.key)
     }
 
+    pub fn is_proved(&self) -> bool {
+        !self.connections.unproved
+    }
+
     pub fn peer(&self) -> std::net::SocketAddr {
         self.paths.peer()
     }

@@ -18,7 +18,7 @@ use crate::wire::probe::{Question, Verdict};
 use crate::wire::puzzle::Solution;
 use crate::wire::rpc::{CREATE, CREATE_AUTH, Create, GIVE_CERT};
 use crate::wire::schedule::ChainKey;
-use crate::{Claimant, ConnectionKey, Contest, Event, Failure, Incoming, Path, ResetCode, Time};
+use crate::{Claimant, ConnectionKey, Event, Failure, Incoming, Path, ResetCode, Time};
 
 /// A puzzle inside the tunnel (§5.7), repeated until it is solved.
 struct Toll {
@@ -48,23 +48,6 @@ pub(crate) struct Server {
     users_repaid_at: Time,
     /// Key agreements for users so far.
     new_users: u8,
-}
-
-/// For a connection that has taken from the reserve. False if it must give that back.
-fn make_room(link: &Link, cx: &mut Context, claimant: Claimant, key: ConnectionKey) -> bool {
-    if cx.census.is_stale(cx.now) {
-        return true;
-    }
-    if link.connections.unproved {
-        return !cx.census.refuses(claimant);
-    }
-    match cx.census.contest(claimant) {
-        Contest::Evict(victim) => cx.evictions.push(victim),
-        Contest::Admit => {}
-        Contest::Refuse => return false,
-    }
-    cx.census.add(claimant, key);
-    true
 }
 
 impl Server {
@@ -233,11 +216,8 @@ impl Server {
         }
         let user = create.user.map(|(user, _)| user);
         let claimant = Claimant::remote(link.peer().ip()).calling(user.as_ref(), &create.service);
-        if refusal.is_none()
-            && cx.memory.connections_in_reserve() > 0
-            && !make_room(link, cx, claimant, key)
-        {
-            refusal = Some(ResetCode::Busy);
+        if cx.memory.connections_in_reserve() > 0 && cx.census.refuses(claimant) {
+            refusal.get_or_insert(ResetCode::Busy);
         }
         if let Some(code) = refusal {
             return link.connections.reset(cx, key, code, Failure::Refused(code));
