@@ -3,7 +3,7 @@
 use crate::support::*;
 use minimalt_lab::{CLIENT, Daemon, Datapath, Lab, Process, output, wait_for};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
-use std::io::{Read, Write};
+use std::io::Write;
 use std::os::unix::net::UnixStream;
 
 const HUNG: &str = "service.hung = { to = 'unix:hung.sock', allow = 'anyone' }";
@@ -183,16 +183,28 @@ fn memory_goes_back_to_the_system_after_a_burst() {
 }
 
 #[test]
-fn silent_socks_clients_give_way_to_a_later_one() {
-    raise_descriptor_limit();
-    let pair = Pair::direct(Datapath::Udp);
-    let path = pair.lab.path("socks.sock");
-    let socks =
-        pair.client.background(&["socks", &format!("unix:{}", path.display())], "SOCKS5").unwrap();
-    let silent: Vec<_> = (0..1100).map(|_| UnixStream::connect(&path).unwrap()).collect();
-    let (mut honest, mut answer) = (UnixStream::connect(&path).unwrap(), [0; 2]);
-    honest.write_all(&[5, 1, 0]).and_then(|()| honest.read_exact(&mut answer)).unwrap();
-    assert_eq!(answer, [5, 0]);
-    wait_for("the log", || socks.log().contains("later programs came before it")).unwrap();
-    drop(silent);
+fn local_uid_that_holds_every_tunnel_gives_way() {
+    let lab = direct();
+    let _backend = hang(&lab);
+    let pair = Pair::start(lab, Datapath::Udp, "socket_group = '60001'\nmax_tunnels = 256", HUNG);
+    let line = format!("CONNECT {} hung tunnel=own\n", pair.server.host());
+    let _hog = local_hog(&pair.lab, &pair.client, 300, &line);
+    assert!(pair.client.count("tunnel_count") >= 248);
+    let open = |_| {
+        // The tunnel that gave way takes a few round trips to end.
+        wait_for("the reserve", || pair.client.count("tunnel_count") < 256).unwrap();
+        pair.open("tunnel=own")
+    };
+    Vec::from_iter((0..20).map(open)).iter().for_each(check_still_echoes);
+}
+
+#[test]
+fn backend_learns_that_a_client_was_killed() {
+    let mut pair = Pair::start(direct(), Datapath::Xdp, "", "workers = 4");
+    let held = [(); 8].map(|()| pair.open("tunnel=own"));
+    held.iter().for_each(check_still_echoes);
+    pair.client.restart().unwrap();
+    std::thread::sleep(std::time::Duration::from_secs(45));
+    assert_eq!(pair.server.count("connections"), 8);
+    wait_for("the connections to end", || pair.server.count("connections") == 0).unwrap();
 }

@@ -157,7 +157,7 @@ fn malformed_socks_requests_get_clear_errors_and_harm_nobody() {
 }
 
 #[test]
-fn handshakes_past_the_limit_wait_their_turn() {
+fn handshakes_past_the_limit_make_the_oldest_give_way() {
     let (_, most) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
     setrlimit(Resource::RLIMIT_NOFILE, most, most).unwrap();
     let pair = aliased(direct(), &["vm"], "", ECHO_SERVICE);
@@ -167,11 +167,11 @@ fn handshakes_past_the_limit_wait_their_turn() {
     let full = socks.descriptors() + 1024;
     let connect = |_| TcpStream::connect("127.0.0.1:1080").unwrap();
     let silent = pair.lab.client.enter(|| Vec::from_iter((0..1100).map(connect)));
-    wait_for("the proxy to fill", || socks.descriptors() >= full).unwrap();
     assert_echoes(&bystander);
-    assert!(socks.descriptors() <= full);
-    drop(silent);
     assert_echoes(&ask(&pair.lab, "vm", 7).0);
+    wait_for("the log", || socks.log().contains("later programs came before it")).unwrap();
+    assert!(socks.descriptors() <= full + 2);
+    drop(silent);
 }
 
 #[test]

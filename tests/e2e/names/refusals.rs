@@ -242,3 +242,23 @@ fn directory_that_replays_an_old_record_does_not_shut_out_the_next() {
     answer_with(&liar, &old);
     assert_eq!(field(&expect_ok(&mut stream), "server"), web.key);
 }
+
+#[test]
+fn lookups_that_wait_for_the_dns_keep_no_host_from_registering() {
+    let world = World::new(direct());
+    let _silent = world.lab.server.enter(|| std::net::UdpSocket::bind((SERVER, 53))).unwrap();
+    let directory = world.directory(0, &format!("dns.resolvers = ['{SERVER}:53']"));
+    let (client, _) = (world.client(""), world.key("web"));
+    let line =
+        format!("CONNECT {}@{SERVER}:{DIRECTORY_PORT} {SERVICE} mode=framed\n", directory.key);
+    let record = forge(&world, "web", &certificate(&world, "ca", WEB, "web", Date::now()));
+    client.edit_config(|text| text + "[user.web]\nkey = 'web.key'\nuids = [0]").unwrap();
+    client.reload().unwrap();
+    for index in 0..1100 {
+        let question = frame(0, REQUEST_CERT, format!("host{index}.example.org").as_bytes());
+        client.api([line.clone().into(), question, frame(1, 0, b"")].concat()).unwrap();
+    }
+    wait_for("the questions", || directory.count("names/directory/requests") == 1100).unwrap();
+    ask(&client, &directory, "user=web", GIVE_CERT, &record);
+    assert_eq!(directory.count("names/directory/registered"), 1);
+}

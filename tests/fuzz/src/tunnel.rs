@@ -19,7 +19,6 @@ const MAX_STEPS: usize = 32;
 
 pub fn run(input: &[u8]) {
     let mut sim = Sim::with(Config { one_time_ids: input.len() % 2 == 1, ..Config::default() });
-    // A peer that lies may grant one token twice, which harms only itself.
     sim.allow_repeated_tokens();
     sim.flows.expect_lies = true;
     for (request, with_user) in [(28, false), (3000, true)] {

@@ -1,6 +1,7 @@
 //! The applications at both ends. Every byte is a function of its flow and offset, so a lost,
 //! doubled or reordered one shows at once.
 
+use crate::costs::uncounted;
 use minimalt_proto::{
     ConnectionKey, Delivery, Endpoint, Event, Failure, Framing, Identity, Incoming, Misplaced,
     Request, ResetCode, SendState, SessionId, Time,
@@ -143,14 +144,7 @@ impl Flows {
         self.flows.iter()
     }
 
-    pub(crate) fn start(
-        &mut self,
-        endpoint: &mut Endpoint,
-        request: Request,
-        plan: Plan,
-        now: Time,
-    ) -> FlowId {
-        let id = self.flows.len();
+    pub(crate) fn add(&mut self, plan: Plan, now: Time) -> FlowId {
         self.flows.push(Flow {
             plan,
             started: now,
@@ -161,6 +155,17 @@ impl Flows {
             caller: None,
             sessions: [None; 2],
         });
+        FlowId(self.flows.len() - 1)
+    }
+
+    pub(crate) fn start(
+        &mut self,
+        endpoint: &mut Endpoint,
+        request: Request,
+        FlowId(id): FlowId,
+        now: Time,
+    ) {
+        let plan = self.flows[id].plan;
         match endpoint.connect(request) {
             Err(failure) => self.flows[id].outcome = Some(Outcome::Failed(failure)),
             Ok(key) => {
@@ -171,7 +176,6 @@ impl Flows {
                 self.pump(endpoint, false, key, now);
             }
         }
-        FlowId(id)
     }
 
     pub(crate) fn on_event(
@@ -346,7 +350,7 @@ impl End {
         let flow = &mut flows[id];
         endpoint.take_datagrams(key, |number, payload| {
             assert!(payload == datagram(id, !is_server, &flow.plan, number), "a wrong datagram");
-            let is_new = flow.datagrams[usize::from(is_server)].insert(number);
+            let is_new = uncounted(|| flow.datagrams[usize::from(is_server)].insert(number));
             assert!(is_new, "a datagram was delivered twice");
             true
         });

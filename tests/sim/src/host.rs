@@ -1,14 +1,15 @@
 //! An endpoint with what a daemon puts around it: a clock, a gate and rotating keys.
 
 use crate::Packet;
+use crate::costs::{Costs, heap_growth, uncounted};
 use crate::tokens::TokenGate;
-use minimalt_proto::limits::{MAX_IDS_PER_TUNNEL, MAX_PACKET};
+use minimalt_proto::limits::MAX_PACKET;
 use minimalt_proto::wire::boxing::Version;
-use minimalt_proto::wire::header::{FirstFields, GateKey, Header, Kind};
+use minimalt_proto::wire::header::{FirstFields, GateKey, Header};
 use minimalt_proto::wire::puzzle::Solution;
 use minimalt_proto::wire::record::Record;
 use minimalt_proto::wire::token::{Slot, Token, TokenKeys};
-use minimalt_proto::{Config, Endpoint, HostKeys, PacketSink, Path, Platform, Time};
+use minimalt_proto::{Config, Endpoint, HostKeys, PacketSink, Path, Platform, Received, Time};
 use minimalt_sodium::{Secret, SigningKey};
 use std::cell::RefCell;
 use std::collections::HashMap;
@@ -32,7 +33,8 @@ impl PacketSink for Collector {
             "a packet left before the gate knew an ID"
         );
         // Not zeros, so that a byte left unwritten shows.
-        &mut self.packets.push_mut((path, vec![0xa5; len])).1
+        uncounted(|| self.packets.push((path, vec![0xa5; len])));
+        &mut self.packets.last_mut().expect("it was pushed").1
     }
 
     fn commit(&mut self, len: usize) {
@@ -60,7 +62,7 @@ impl Platform for Shared {
     fn fill_random(&mut self, bytes: &mut [u8]) {
         let mut surroundings = self.0.borrow_mut();
         surroundings.rng.fill(bytes);
-        surroundings.secrets.extend(<[u8; 32]>::try_from(&*bytes));
+        uncounted(|| surroundings.secrets.extend(<[u8; 32]>::try_from(&*bytes)));
     }
 
     fn host_keys(&self) -> Option<Arc<HostKeys>> {
@@ -73,7 +75,8 @@ impl Platform for Shared {
 
     fn claim(&mut self, key: GateKey, peer: SocketAddr) -> bool {
         self.0.borrow_mut().unpublished = true;
-        self.0.borrow_mut().ids.insert(key, peer).is_none()
+        let ids = &mut self.0.borrow_mut().ids;
+        !ids.contains_key(&key) && uncounted(|| ids.insert(key, peer)).is_none()
     }
 
     fn publish(&mut self) {
@@ -81,7 +84,7 @@ impl Platform for Shared {
     }
 
     fn update(&mut self, key: GateKey, peer: SocketAddr, _: bool) {
-        assert!(self.0.borrow_mut().ids.insert(key, peer).is_some(), "an unclaimed ID was updated");
+        *self.0.borrow_mut().ids.get_mut(&key).expect("only a claimed ID is updated") = peer;
     }
 
     fn release(&mut self, key: GateKey) {
@@ -97,7 +100,7 @@ impl Platform for Shared {
     }
 
     fn new_slot(&mut self) -> Option<Slot> {
-        self.0.borrow_mut().tokens.as_mut().map(TokenGate::new_slot)
+        uncounted(|| self.0.borrow_mut().tokens.as_mut().map(TokenGate::new_slot))
     }
 }
 
@@ -120,6 +123,8 @@ pub struct Host {
     pub address: SocketAddr,
     /// While suspended or down, it hears and does nothing.
     pub asleep_until: Time,
+    /// Its daemon is dead, and its kernel answers with ICMP.
+    pub port_is_closed: bool,
     /// How much faster than true time its clock runs.
     pub drift_ppm: u64,
     /// The date that it believes it is.
@@ -129,6 +134,7 @@ pub struct Host {
     /// Its packets seem to be read by another worker, so its tunnels keep leaving and arriving.
     pub migrates: bool,
     pub identity: Option<(SigningKey, Vec<Version>)>,
+    pub(crate) costs: Costs,
     shared: Shared,
     restarting: bool,
     tidy_at: Time,
@@ -158,6 +164,8 @@ impl Host {
             config,
             address,
             asleep_until: Time::ZERO,
+            port_is_closed: false,
+            costs: Costs::default(),
             drift_ppm: 0,
             wall: Duration::from_secs(1_800_000_000),
             puzzle_bits: None,
@@ -222,17 +230,6 @@ impl Host {
         self.shared.0.borrow().ids.len()
     }
 
-    /// Whatever its peer has sent, it holds no more than the daemon makes room for.
-    pub(crate) fn check_charges(&self) {
-        let per_tunnel = MAX_IDS_PER_TUNNEL + usize::from(self.config.uses_one_time_ids());
-        let lookups = usize::from(self.identity.is_none());
-        assert!(
-            self.claimed_ids() <= self.endpoint.tunnel_count() * per_tunnel + lookups,
-            "too many IDs"
-        );
-        assert!(self.endpoint.memory().1 <= self.config.max_memory, "too much memory is promised");
-    }
-
     pub fn wake_at(&self) -> Time {
         let rotation = self.shared.host_keys().map_or(Time::NEVER, |keys| keys.rotate_at());
         let due = if self.restarting { Time::ZERO } else { self.endpoint.deadline().min(rotation) };
@@ -281,6 +278,7 @@ impl Host {
         };
         if std::mem::take(&mut self.restarting) && now > Time::ZERO {
             self.shared.0.borrow_mut().restart(&self.config, clock);
+            self.costs = Costs::default();
             self.endpoint =
                 Endpoint::new(self.config.clone(), Box::new(self.shared.clone()), clock);
         }
@@ -290,7 +288,7 @@ impl Host {
             self.tidy_at = now;
         }
         if now >= self.tidy_at {
-            self.endpoint.tidy();
+            self.costs.heap += heap_growth(|| self.endpoint.tidy());
             let Surroundings { tokens, rng, .. } = &mut *self.shared.0.borrow_mut();
             tokens.iter_mut().for_each(|gate| gate.tick(rng, clock));
             self.tidy_at = now + Duration::from_secs(1);
@@ -303,19 +301,25 @@ impl Host {
         if !self.tick(now) || !self.shared.0.borrow_mut().admits(packet) {
             return None;
         }
-        if let (Some(bits), Some(header)) = (self.puzzle_bits, Header::parse(&packet.bytes))
-            && header.kind == Kind::First
-            && self.endpoint.is_costly(&packet.bytes)
-        {
-            let fields = FirstFields::read(&packet.bytes);
+        let (path, mut bytes) =
+            (Path { local: packet.to.ip(), remote: packet.from }, packet.bytes.clone());
+        let (reader, mut is_new) = (self.migrates.then_some(1), self.endpoint.is_costly(&bytes));
+        if !is_new {
+            self.costs.heap += heap_growth(|| {
+                is_new =
+                    self.endpoint.receive_read_by(reader, path, &mut bytes) == Received::Contested;
+            });
+        }
+        let header = Header::parse(&bytes).filter(|_| is_new)?;
+        if let Some(bits) = self.puzzle_bits {
             let wanted = Solution::for_sender(&[7; 16], header.id, packet.from, bits, 0);
-            if fields.solution != Some(wanted) {
+            if FirstFields::read(&bytes).solution != Some(wanted) {
                 let bytes = wanted.puzzle().to_packet(header.id).to_vec();
                 return Some(Packet { from: packet.to, to: packet.from, bytes, sent: now });
             }
         }
-        let path = Path { local: packet.to.ip(), remote: packet.from };
-        self.endpoint.receive_read_by(self.migrates.then_some(1), path, &mut packet.bytes.clone());
+        self.costs.admitted += 1;
+        self.costs.heap += heap_growth(|| self.endpoint.receive_first(reader, path, &mut bytes));
         None
     }
 }

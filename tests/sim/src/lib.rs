@@ -1,6 +1,7 @@
 //! A client and a server joined by a bad network, in virtual time. Everything follows from a seed,
 //! and the protocol's promises are checked after every step.
 
+mod costs;
 mod flows;
 mod host;
 mod network;
@@ -14,6 +15,7 @@ pub use host::{Collector, Host};
 pub use network::{Packet, Weather};
 pub use spy::Spy;
 
+use costs::heap_growth;
 use flows::Flows;
 use minimalt_proto::wire::boxing::Version;
 use minimalt_proto::{Config, Event, Identity, Request, Target, Time};
@@ -94,7 +96,9 @@ impl Sim {
             user: plan.with_user.then(|| self.user.clone()),
             own_tunnel: plan.own_tunnel,
         };
-        self.flows.start(self.client.endpoint_at(self.now), request, plan, self.now)
+        let (id, endpoint) = (self.flows.add(plan, self.now), self.client.endpoint_at(self.now));
+        self.client.costs.heap += heap_growth(|| self.flows.start(endpoint, request, id, self.now));
+        id
     }
 
     /// Runs one flow to its outcome.
@@ -158,22 +162,24 @@ impl Sim {
             if !host.tick(now) {
                 continue;
             }
-            while let Some(event) = host.endpoint.next_event() {
-                match event {
-                    Event::Solve(job) => host.endpoint.solved(&job, job.puzzle.solve()),
-                    event => self.flows.on_event(&mut host.endpoint, is_server, event, now),
-                }
-            }
-            self.flows.resume(&mut host.endpoint, is_server, now);
             let mut sent = host.collector();
-            host.endpoint.poll(&mut sent);
-            host.endpoint.prepare();
+            let heap = heap_growth(|| {
+                while let Some(event) = host.endpoint.next_event() {
+                    match event {
+                        Event::Solve(job) => host.endpoint.solved(&job, job.puzzle.solve()),
+                        event => self.flows.on_event(&mut host.endpoint, is_server, event, now),
+                    }
+                }
+                self.flows.resume(&mut host.endpoint, is_server, now);
+                host.endpoint.poll(&mut sent);
+                host.endpoint.prepare();
+            });
             self.promises.check_erasure(host, now);
-            host.check_charges();
+            host.check_costs(heap, now);
             for (path, bytes) in sent.packets {
                 let from = host.source(path.local);
                 let packet = Packet { from, to: path.remote, bytes, sent: now };
-                self.promises.on_sent(&packet);
+                self.promises.on_sent(&packet, host.endpoint.counters().rekeys);
                 self.network.send(packet);
             }
         }
@@ -183,18 +189,23 @@ impl Sim {
         if DEAD.contains(&packet.to) {
             return;
         }
-        if packet.is_to_server() {
+        if packet.is_to_server() && self.server.port_is_closed {
+            self.client.endpoint_at(self.now).on_ports_closed(&[packet.to].into_iter().collect());
+        } else if packet.is_to_server() {
             self.promises.on_server_received(&packet);
             if let Some(puzzle) = self.server.receive(&packet, self.now) {
-                self.promises.on_sent(&puzzle);
+                self.promises.on_sent(&puzzle, 0);
                 self.network.send(puzzle);
             }
+        } else if packet.to == self.client.address && self.client.port_is_closed {
+            self.server.endpoint_at(self.now).on_ports_closed(&[packet.to].into_iter().collect());
         } else if packet.to == self.client.address {
             self.promises.on_client_received(&packet);
             self.client.receive(&packet, self.now);
         }
     }
 
+    /// A peer that lies may grant a token again. It must still be used only once under one key.
     pub fn allow_repeated_tokens(&mut self) {
         self.promises.tokens_may_repeat = true;
     }

@@ -19,7 +19,7 @@ struct Account {
 #[derive(Default)]
 pub(crate) struct Promises {
     nonces: HashSet<(GateKey, u64)>,
-    tokens: HashSet<Token>,
+    tokens: HashSet<(Token, u64)>,
     pub tokens_may_repeat: bool,
     /// When a host was first seen to hold each generation. Under tokens, its ID may never show.
     generations: HashMap<TunnelId, Time>,
@@ -29,12 +29,12 @@ pub(crate) struct Promises {
 }
 
 impl Promises {
-    pub fn on_sent(&mut self, packet: &Packet) {
+    /// `rekeys` is the sender's count of them.
+    pub fn on_sent(&mut self, packet: &Packet, rekeys: u64) {
+        let key =
+            if self.tokens_may_repeat { 2 * rekeys + u64::from(packet.is_to_server()) } else { 0 };
         match packet.token() {
-            Some(token) => assert!(
-                self.tokens.insert(token) || self.tokens_may_repeat,
-                "a token was used twice"
-            ),
+            Some(token) => assert!(self.tokens.insert((token, key)), "a token was used twice"),
             None => self.check_header(packet),
         }
         if !packet.is_to_server() {

@@ -184,6 +184,7 @@ pub enum Mail {
     NextHopsChanged,
     /// Their tunnels are to end.
     Blocked(Arc<[ipnet::IpNet]>),
+    PortsClosed(Arc<foldhash::HashSet<std::net::SocketAddr>>),
     KeysRotated,
     Rekey(oneshot::Sender<usize>),
     Report {
@@ -203,6 +204,8 @@ pub struct Report {
     pub connections: usize,
     pub buffered_bytes: u64,
     pub reserved_bytes: u64,
+    /// Free buffers, which outlast even a short burst by a second.
+    pub pooled_bytes: u64,
     /// First packets dropped because key agreements could not keep up.
     pub first_packets_shed: u64,
     pub allocations: u64,

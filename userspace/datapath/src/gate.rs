@@ -212,28 +212,43 @@ impl Gate {
         let Some(header) = Header::parse(packet) else {
             return self.by_token(now, source, packet);
         };
-        let (rules, tunnels) = (self.rules.load(), self.tunnels.pin());
-        let route = tunnels.get(&header.gate_key());
-        let mut solution = None;
-        if route.is_none() {
-            if header.kind != Kind::First || !rules.settings.serving {
-                return (Counter::DroppedUnknown, Decision::Drop);
-            }
-            solution = FirstFields::read(packet)
-                .solution
-                .filter(|offered| rules.accepts(offered, now, source, &header));
-            // A puzzle is posed only to an ID and source that knocked, so its solution is a knock.
-            if solution.is_none() && !KnockKey(rules.secrets.knock).admits(packet) {
-                return (Counter::DroppedKnock, Decision::Drop);
-            }
+        let rules = self.rules.load();
+        match self.tunnels.pin().get(&header.gate_key()) {
+            Some(_) if rules.blocks(source) => (Counter::DroppedBlocked, Decision::Drop),
+            Some(route) => route.steer(&rules.settings, now, source),
+            None => self.by_unknown_id(&rules, now, source, &header, packet),
+        }
+    }
+
+    /// For a packet that has been counted already.
+    pub(crate) fn decide_as_new(&self, now: Time, source: SocketAddr, packet: &[u8]) -> Decision {
+        let decide =
+            |header| self.by_unknown_id(&self.rules.load(), now, source, &header, packet).1;
+        Header::parse(packet).map_or(Decision::Drop, decide)
+    }
+
+    fn by_unknown_id(
+        &self,
+        rules: &Rules,
+        now: Time,
+        source: SocketAddr,
+        header: &Header,
+        packet: &[u8],
+    ) -> (Counter, Decision) {
+        if header.kind != Kind::First || !rules.settings.serving {
+            return (Counter::DroppedUnknown, Decision::Drop);
+        }
+        let solution = FirstFields::read(packet)
+            .solution
+            .filter(|offered| rules.accepts(offered, now, source, header));
+        // A puzzle is posed only to an ID and source that knocked, so its solution is a knock.
+        if solution.is_none() && !KnockKey(rules.secrets.knock).admits(packet) {
+            return (Counter::DroppedKnock, Decision::Drop);
         }
         if rules.blocks(source) {
             return (Counter::DroppedBlocked, Decision::Drop);
         }
-        match route {
-            Some(route) => route.steer(&rules.settings, now, source),
-            None => self.new_tunnel(&rules, now, source, &header, solution),
-        }
+        self.new_tunnel(rules, now, source, header, solution)
     }
 
     fn by_token(&self, now: Time, source: SocketAddr, packet: &[u8]) -> (Counter, Decision) {

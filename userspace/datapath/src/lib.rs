@@ -13,6 +13,7 @@ mod error;
 mod ethernet;
 mod filter;
 mod gate;
+mod icmp;
 mod mapping;
 mod maps;
 mod netlink;

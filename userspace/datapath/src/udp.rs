@@ -1,5 +1,6 @@
 //! The kernel UDP socket, batched by GSO and GRO.
 
+use crate::icmp::ClosedPorts;
 use foldhash::HashSet;
 use minimalt_proto::Path;
 use minimalt_proto::limits::{MAX_JUMBO_PACKET, MAX_PACKET};
@@ -60,6 +61,7 @@ pub(crate) struct Udp {
     unsegmented: HashSet<IpAddr>,
     /// It has sent since its queue was last seen empty.
     may_have_queued: bool,
+    closed_ports: ClosedPorts,
     pub send_errors: u64,
     /// Those of the errors that were the firewall's.
     pub send_refused: u64,
@@ -75,7 +77,7 @@ pub(crate) fn bind_socket(address: SocketAddr, shared: bool) -> io::Result<Socke
     Ok(socket)
 }
 
-fn canonical(mut address: SocketAddr) -> SocketAddr {
+pub(crate) fn canonical(mut address: SocketAddr) -> SocketAddr {
     address.set_ip(address.ip().to_canonical());
     address
 }
@@ -93,6 +95,7 @@ impl Udp {
         Ok(Self {
             max_segments: state.max_gso_segments(),
             unsegmented: HashSet::default(),
+            closed_ports: ClosedPorts::new(&socket),
             state,
             address: socket.local_addr()?.as_socket().expect("it is an IP socket"),
             socket,
@@ -109,6 +112,10 @@ impl Udp {
         self.address
     }
 
+    pub fn take_closed_ports(&mut self) -> HashSet<SocketAddr> {
+        self.closed_ports.take(&self.socket)
+    }
+
     pub fn set_merging(&self, is_on: bool) {
         // It fails only on a kernel that never merges.
         let _ = setsockopt(&self.socket, sockopt::UdpGroSegment, &is_on);
@@ -122,7 +129,11 @@ impl Udp {
         let mut metas = [RecvMeta::default(); RECEIVE_BUFFERS];
         let count = match self.state.recv((&self.socket).into(), &mut buffers, &mut metas) {
             Ok(count) => count,
-            Err(error) => return error.kind() != io::ErrorKind::WouldBlock,
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => return false,
+            Err(_) => {
+                self.closed_ports.read(&self.socket);
+                return true;
+            }
         };
         for (buffer, meta) in buffers.iter_mut().zip(&metas[..count]) {
             let local = meta.dst_ip.unwrap_or(self.address.ip()).to_canonical();
@@ -230,7 +241,12 @@ impl Udp {
         }
     }
 
-    fn send(&self, path: Path, bytes: Range<usize>, segment_size: Option<usize>) -> io::Result<()> {
+    fn send(
+        &mut self,
+        path: Path,
+        bytes: Range<usize>,
+        segment_size: Option<usize>,
+    ) -> io::Result<()> {
         let mut destination = path.remote;
         if let (SocketAddr::V6(_), IpAddr::V4(remote)) = (self.address, destination.ip()) {
             destination.set_ip(remote.to_ipv6_mapped().into());
@@ -238,7 +254,14 @@ impl Udp {
         let contents = &self.outgoing[bytes];
         let transmit =
             Transmit { destination, ecn: None, contents, segment_size, src_ip: Some(path.local) };
-        self.state.try_send((&self.socket).into(), &transmit)
+        let send = || self.state.try_send((&self.socket).into(), &transmit);
+        match send() {
+            // A qdisc's drop, which is reported only to a socket that listens for ICMP.
+            Err(error) if error.raw_os_error() == Some(libc::ENOBUFS) => Ok(()),
+            // The error was an earlier packet's.
+            Err(_) if self.closed_ports.read(&self.socket) => send(),
+            result => result,
+        }
     }
 }
 
@@ -252,6 +275,31 @@ impl AsRawFd for Udp {
 mod tests {
     use super::*;
     use std::net::{Ipv4Addr, UdpSocket};
+
+    #[test]
+    fn closed_port_is_reported_and_costs_no_packet_to_another_peer() {
+        for (listen, ip) in [("0.0.0.0:0", "127.0.0.1"), ("[::]:0", "127.0.0.1"), ("[::]:0", "::1")]
+        {
+            let (local, lab) = (
+                ip.parse().unwrap(),
+                minimalt_lab::Lab::direct(minimalt_lab::Offloads::Wire, 1).unwrap(),
+            );
+            let (receiver, socket) = lab.client.enter(|| {
+                (
+                    UdpSocket::bind((local, 7)).unwrap(),
+                    bind_socket(listen.parse().unwrap(), false).unwrap(),
+                )
+            });
+            let mut udp = Udp::new(socket).unwrap();
+            receiver.set_read_timeout(Some(minimalt_lab::PATIENCE)).unwrap();
+            for port in [9, 7].repeat(2000) {
+                assert!(udp.join(Path { local, remote: (local, port).into() }, 50).is_ok());
+                udp.flush();
+                assert!(port == 9 || receiver.recv(&mut [0; 99]).unwrap() == 50);
+            }
+            assert_eq!(Vec::from_iter(udp.take_closed_ports()), [(local, 9).into()]);
+        }
+    }
 
     #[test]
     fn batch_is_resent_unsegmented_when_gso_starts_to_fail() {

@@ -172,6 +172,8 @@ counters! {
     packets_sent,
     /// Key agreements done as a server, for first packets and probes.
     handshakes,
+    /// Key agreements done as a server, for users not seen before.
+    user_handshakes,
     probes_answered,
     records_verified,
     tunnels_opened,

@@ -18,6 +18,7 @@ mod probe;
 mod ranges;
 mod records;
 mod rekey;
+mod seen_tokens;
 mod shares;
 mod spare;
 mod stream;
@@ -31,7 +32,7 @@ pub mod wire;
 pub use budget::Budget;
 pub use config::Config;
 pub use connection::{ConnectionKey, Request, SendState, Status};
-pub use endpoint::{Delivery, Endpoint, Inquiry, Ledger, Migrant};
+pub use endpoint::{Delivery, Endpoint, Inquiry, Ledger, Migrant, Received};
 pub use event::{
     Counters, Event, Failure, Found, Incoming, Misplaced, PuzzleJob, Ticket, TunnelInfo,
 };

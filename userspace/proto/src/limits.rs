@@ -58,6 +58,8 @@ pub const MAX_LOOKUPS: usize = 4096;
 pub const MAX_LOOKUP_WAITERS: usize = 8192;
 pub const MAX_TOMBSTONES: usize = 262_144;
 pub const TOMBSTONE_LIFETIME: Duration = Duration::from_secs(60);
+/// How long a tunnel outlives a silent peer whose host says that its port is closed.
+pub const CLOSED_PORT_TIMEOUT: Duration = Duration::from_secs(60);
 pub const ANNOUNCEMENT_BUDGET: Budget = Budget::per_second(20, 40);
 /// Key agreements for users not seen before. Past it, the tunnel pays with a puzzle.
 pub const NEW_USER_BUDGET: Budget = Budget::per_second(50, 100);

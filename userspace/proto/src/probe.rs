@@ -95,7 +95,7 @@ pub(crate) struct Probe {
     /// The address to try next, as an index into the target's.
     next_address: usize,
     last_address: SocketAddr,
-    started: Time,
+    pub started: Time,
     last_sent: Time,
     first_interval: Duration,
     tries: u32,

@@ -126,7 +126,7 @@ impl<T> Tree<T> {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Contest<T> {
-    /// This gives way to the newcomer. It may have ended since the census.
+    /// This gives way to the newcomer.
     Evict(T),
     /// Nobody has much more, and the newcomer's source has nothing.
     Admit,
@@ -183,7 +183,17 @@ impl<T: Copy> Census<T> {
             && (0..LEVELS).all(|depth| self.by_source.bigger_than(newcomer, depth).is_none())
     }
 
-    pub fn contest(&mut self, newcomer: Claimant) -> Contest<T> {
+    /// Passes over holdings that have ended since the census.
+    pub fn contest(&mut self, newcomer: Claimant, is_held: impl Fn(T) -> bool) -> Contest<T> {
+        loop {
+            match self.contest_once(newcomer) {
+                Contest::Evict(victim) if !is_held(victim) => {}
+                outcome => return outcome,
+            }
+        }
+    }
+
+    fn contest_once(&mut self, newcomer: Claimant) -> Contest<T> {
         let is_stranger = self.held_by_source(newcomer) == 0;
         let by_source = (0..LEVELS).find_map(|depth| self.by_source.bigger_than(newcomer, depth));
         let by_service =
@@ -209,7 +219,7 @@ mod tests {
     /// How many of a newcomer's calls get in before one is refused.
     fn gains(holders: impl Iterator<Item = Claimant>, newcomer: Claimant) -> usize {
         let mut census = Census::take(Time::ZERO, holders.map(|holder| (holder, holder)));
-        let mut wins = || match census.contest(newcomer) {
+        let mut wins = || match census.contest(newcomer, |_| true) {
             Contest::Evict(victim) => (victim != newcomer).then(|| census.add(newcomer, newcomer)),
             Contest::Admit | Contest::Refuse => None,
         };
@@ -244,9 +254,15 @@ mod tests {
     }
 
     #[test]
+    fn holdings_that_have_ended_make_no_room() {
+        let mut census = Census::take(Time::ZERO, (0..100).map(|index| (caller(1, 1, "a"), index)));
+        assert_eq!(census.contest(caller(2, 1, "a"), |index| index < 90), Contest::Evict(89));
+    }
+
+    #[test]
     fn new_name_wins_a_hog_nothing_from_other_sources() {
         let holders = (0..100).map(|index| caller(1 + u8::from(index < 10), 1, "a"));
         let mut census = Census::take(Time::ZERO, holders.map(|holder| (holder, holder)));
-        assert_eq!(census.contest(caller(1, 9, "b")), Contest::Evict(caller(1, 1, "a")));
+        assert_eq!(census.contest(caller(1, 9, "b"), |_| true), Contest::Evict(caller(1, 1, "a")));
     }
 }

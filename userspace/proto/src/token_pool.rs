@@ -5,6 +5,7 @@
 
 use crate::Time;
 use crate::limits::{MAX_TOKENS, TOKEN_TURN};
+use crate::seen_tokens::SeenTokens;
 use crate::stream::Memory;
 use crate::wire::token::{TOKEN_LEN, Token};
 use std::collections::VecDeque;
@@ -21,6 +22,9 @@ const ROUNDS_AHEAD: usize = 4;
 pub(crate) struct TokenPool {
     /// In the order of issue, which the gate's window needs.
     tokens: VecDeque<Token>,
+    seen: SeenTokens,
+    /// The generation of the key that `seen` is for.
+    generation: u64,
     /// How many came before the last turn. They go at the next.
     old: usize,
     turn_at: Time,
@@ -40,8 +44,10 @@ fn bytes(tokens: usize) -> u64 {
 }
 
 impl TokenPool {
-    pub fn new(now: Time) -> Self {
+    pub fn new(now: Time, seed: u64) -> Self {
         Self {
+            seen: SeenTokens::new(seed),
+            generation: 0,
             tokens: VecDeque::new(),
             old: 0,
             turn_at: now + TOKEN_TURN,
@@ -80,7 +86,33 @@ impl TokenPool {
             self.capacity *= 2;
         }
         self.target = self.target.max(needed.min(self.capacity / 2));
+        self.seen.grow_if_needed(
+            self.target.saturating_sub(self.tokens.len()),
+            memory,
+            tunnel_growth,
+        );
         Some(token)
+    }
+
+    /// Call before a token is taken or granted.
+    pub fn follow_key(&mut self, generation: u64, memory: &mut Memory, tunnel_growth: &mut u64) {
+        if std::mem::replace(&mut self.generation, generation) != generation {
+            self.seen.start_over(self.tokens.iter(), memory, tunnel_growth);
+        }
+    }
+
+    /// Only a new key lets it forget the tokens that it has used.
+    pub fn needs_new_key(&self) -> bool {
+        self.seen.is_half_full()
+    }
+
+    pub fn remembers_many(&self) -> bool {
+        self.seen.has_grown()
+    }
+
+    fn drop_unused(&mut self, count: usize) {
+        self.old = self.old.saturating_sub(count);
+        self.tokens.drain(..count).for_each(|token| self.seen.remove(&token));
     }
 
     fn pop(&mut self) -> Option<Token> {
@@ -97,11 +129,11 @@ impl TokenPool {
         if !self.is_news(first) {
             return;
         }
-        for token in tokens {
-            if self.tokens.len() == self.capacity {
-                self.pop();
+        for token in tokens.iter().copied().map(Token) {
+            if self.seen.insert(&token) {
+                self.drop_unused(usize::from(self.tokens.len() == self.capacity));
+                self.tokens.push_back(token);
             }
-            self.tokens.push_back(Token(*token));
         }
         self.issued = first + tokens.len() as u64;
         self.received = self.received.saturating_add(tokens.len());
@@ -121,15 +153,20 @@ impl TokenPool {
             self.turn_at = now + TOKEN_TURN;
             return self.clear(memory, tunnel_growth);
         }
-        self.tokens.drain(..self.old);
+        self.drop_unused(self.old);
         self.old = self.tokens.len();
         self.start_small(memory, tunnel_growth);
     }
 
     pub fn clear(&mut self, memory: &mut Memory, tunnel_growth: &mut u64) {
-        self.tokens.clear();
-        (self.old, self.received) = (0, 0);
+        self.drop_unused(self.tokens.len());
+        self.received = 0;
         self.start_small(memory, tunnel_growth);
+    }
+
+    pub fn free(mut self, memory: &mut Memory, tunnel_growth: &mut u64) {
+        self.clear(memory, tunnel_growth);
+        self.seen.start_over([].iter(), memory, tunnel_growth);
     }
 
     /// A tunnel that is still busy regains its target within a round.

@@ -190,6 +190,7 @@ fn compute() -> Vec<(String, Vec<u8>)> {
     add("token", &token.0);
     add("token_and_datagram_frames", &frames);
     add("v0_token_packet", &by_token);
+    add("max_packet_frame", &written(|out| Frame::MaxPacket { len: 8973 }.write(out)));
     vectors
 }
 

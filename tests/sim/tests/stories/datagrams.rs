@@ -233,3 +233,16 @@ fn datagrams_of_a_first_flight_outlive_its_puzzle() {
     assert_eq!(received(&sim, flow), [4, 4]);
     sim.check_nothing_is_left();
 }
+
+#[test]
+fn crowd_that_has_not_proved_its_addresses_gets_no_room_for_datagrams() {
+    let mut sim = Sim::with(minimalt_proto::Config { max_memory: 64 << 20, ..Default::default() });
+    sim.learn_record();
+    sim.network.weather.to_client_blocked = true;
+    for _ in 0..40 {
+        sim.start(Plan { own_tunnel: true, datagrams: 1, datagram_len: 100, ..Plan::exchange() });
+    }
+    sim.run_for(RTT);
+    let counters = sim.server.endpoint.counters();
+    assert_eq!((counters.datagrams_received, counters.datagrams_dropped), (16, 24));
+}

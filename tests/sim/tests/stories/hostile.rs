@@ -5,7 +5,7 @@ use minimalt_proto::limits::*;
 use minimalt_proto::wire::boxing::Version;
 use minimalt_proto::wire::codec::{Reader, Writer};
 use minimalt_proto::wire::frame::{Ack, Announcement, Frame};
-use minimalt_proto::wire::header::{ClientKey, Header, TunnelId};
+use minimalt_proto::wire::header::{ClientKey, FirstFields, Header, TunnelId};
 use minimalt_proto::wire::record::Record;
 use minimalt_proto::wire::rpc::{Create, GIVE_CERT, RpcHeader};
 use minimalt_proto::{Budget, Config, Counters, Failure, Identity, ResetCode};
@@ -324,4 +324,47 @@ fn connections_that_never_send_their_create_give_way_like_any_others() {
     assert!(evicted >= 16, "{evicted}");
     sim.complete(Plan { own_tunnel: true, service: "missing", ..Plan::exchange() });
     assert_eq!(counters(&sim).connections_evicted, evicted, "a refused call took another's place");
+}
+
+#[test]
+fn announcing_the_key_of_another_does_not_keep_its_owner_out() {
+    for (is_probe, puzzle_bits) in [(false, None), (false, Some(6)), (true, None)] {
+        let (mut sim, mut spy) = hijacked(Config::default());
+        if is_probe {
+            sim.client.restart(sim.now());
+            sim.run_for(ms(1));
+        }
+        sim.start(Plan { own_tunnel: true, ..Plan::exchange() });
+        sim.run_for(ms(1));
+        let key = FirstFields::read(&sim.network.capture.last().unwrap().bytes).key;
+        sim.deliver(spy.say(true, &[Frame::NextTid(Announcement { generation: 9, key })]));
+        (sim.network.weather, sim.server.puzzle_bits) = (Weather::default(), puzzle_bits);
+        sim.run_for(seconds(2));
+        assert_eq!((counters(&sim).connections_opened, counters(&sim).protocol_violations), (2, 1));
+    }
+}
+
+#[test]
+fn spoilt_copy_of_a_rekey_takes_nothing_from_the_tunnel() {
+    let mut sim = Sim::pair();
+    let flow = hold_open(&mut sim, seconds(10));
+    sim.run_for(seconds(1));
+    sim.client.endpoint.rekey_all();
+    sim.run_for(ms(1));
+    let mut spoilt = Packet { from: VICTIM, ..sim.network.capture.last().unwrap().clone() };
+    spoilt.bytes[200] ^= 1;
+    sim.deliver(spoilt);
+    expect_clean(&mut sim, flow);
+    assert_eq!((counters(&sim).rekeys, counters(&sim).protocol_violations), (1, 0));
+}
+
+#[test]
+fn stalled_streams_hold_no_more_than_is_reserved_for_them() {
+    // The limit leaves little room to grow, and the simulator checks the heap at every step.
+    let mut sim = Sim::with(Config { max_memory: 110 * 2 * INITIAL_WINDOW, ..Config::default() });
+    let plan = Plan { stall: seconds(5), ..Plan::sized(200_000, 200_000) };
+    sim.network.weather.loss = 0.02;
+    let flows = [(); 100].map(|()| sim.start(plan));
+    let clean = flows.iter().filter(|flow| sim.finish(**flow).outcome == Some(Outcome::Clean));
+    assert!(clean.count() > 50);
 }

@@ -7,6 +7,7 @@ mod opening;
 mod rekeying;
 mod restarts;
 mod seeds;
+mod silence;
 mod tokens;
 mod transport;
 

@@ -147,3 +147,28 @@ fn idle_tunnel_of_a_vanished_client_is_collected_and_that_of_a_present_one_kept(
     sim.run_for(seconds(100));
     assert_eq!((sim.server.endpoint.tunnel_count(), sim.server.claimed_ids()), (0, 0));
 }
+
+#[test]
+fn lookups_of_servers_that_never_answer_give_way_to_a_new_one() {
+    let mut sim = Sim::pair();
+    let real = sim.target.clone();
+    for port in 0..minimalt_proto::limits::MAX_LOOKUPS as u16 {
+        let addresses = vec![minimalt_sim::DEAD[0], (minimalt_sim::DEAD[1].ip(), port).into()];
+        sim.target = minimalt_proto::Target { addresses, ..*real }.into();
+        sim.start(Plan::exchange());
+    }
+    sim.target = real;
+    assert_eq!(sim.complete(Plan::exchange()).outcome, Some(Outcome::Clean));
+}
+
+#[test]
+fn idle_tunnels_of_a_full_client_give_way_to_a_new_one() {
+    let client = Config { max_tunnels: 64, ..Config::default() };
+    let mut sim = Sim::new(0, client, Config::default(), &Version::ALL);
+    for port in 0..200 {
+        let addresses = vec![minimalt_sim::SERVER, (minimalt_sim::DEAD[1].ip(), port).into()];
+        sim.target = minimalt_proto::Target { addresses, ..*sim.target }.into();
+        assert_eq!(sim.complete(Plan::exchange()).outcome, Some(Outcome::Clean));
+        sim.run_for(ms(200));
+    }
+}

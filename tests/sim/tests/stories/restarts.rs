@@ -89,3 +89,17 @@ fn without_resend_after_restart_no_clock_decides_that_a_request_was_not_delivere
         assert_eq!(sim.complete(Plan::exchange()).outcome, Some(Outcome::Clean));
     }
 }
+
+#[test]
+fn fast_clock_at_the_new_server_does_not_make_an_old_request_look_new() {
+    let mut sim = Sim::pair();
+    (sim.server.drift_ppm, sim.network.weather.delay) = (900, ms(1));
+    sim.complete(Plan::exchange());
+    sim.network.weather.to_client_blocked = true;
+    let flow = sim.start(Plan::exchange());
+    sim.run_for(ms(2));
+    sim.crash_server(ms(0));
+    sim.run_for(seconds(12));
+    sim.network.weather.to_client_blocked = false;
+    assert!(matches!(sim.finish(flow).outcome, Some(Outcome::Failed(Failure::UnknownOutcome(_)))));
+}

@@ -209,3 +209,26 @@ fn one_end_alone_changes_nothing_unless_it_is_a_client_that_requires_the_mode() 
     assert_eq!(outcome, Some(Outcome::Failed(Failure::NeedsOneTimeIds)));
     assert_eq!(sim.network.capture.len(), 2, "the probe and its answer");
 }
+
+#[test]
+fn token_that_is_granted_twice_is_never_a_nonce_twice() {
+    let mut sim = Sim::with(on());
+    hold_open(&mut sim, seconds(100));
+    sim.network.weather = Weather::outage();
+    let (mut spy, before) = (Spy::new(&sim), sim.server.endpoint.counters().tokens_used);
+    for round in 1..300u64 {
+        let tokens = [[0xff; 16], (u128::MAX - u128::from(round)).to_be_bytes()];
+        let grant = Frame::Tokens { first: round << 10, tokens: &tokens };
+        sim.deliver(spy.say(true, &[grant, Frame::Ping]));
+        sim.run_for(ms(6));
+    }
+    assert!(sim.server.endpoint.counters().tokens_used > before + 200);
+}
+
+#[test]
+fn tunnel_with_no_memory_to_remember_tokens_rekeys_instead() {
+    let mut sim = Sim::with(Config { max_memory: 128 * 1024, ..on() });
+    assert_eq!(sim.complete(Plan::sized(3 << 20, 3 << 20)).outcome, Some(Outcome::Clean));
+    assert!(sim.client.endpoint.counters().rekeys > 5);
+    assert_eq!(recoveries(&sim), [0, 0]);
+}

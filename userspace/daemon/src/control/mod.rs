@@ -352,8 +352,9 @@ impl Control {
         if !blocked.is_empty() {
             self.broadcast(|| Mail::Blocked(blocked.clone()));
         }
-        let held =
-            |report: &Report| report.reserved_bytes + report.tunnel_count as u64 * TUNNEL_BYTES;
+        let held = |report: &Report| {
+            report.reserved_bytes + report.pooled_bytes + report.tunnel_count as u64 * TUNNEL_BYTES
+        };
         self.heap.borrow_mut().watch(now(), reports.iter().map(held).sum());
         self.report_refused_sends(&reports);
         if self.addresses_are_stale.get() {

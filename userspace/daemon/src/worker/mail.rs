@@ -40,6 +40,7 @@ impl Worker {
             Mail::Blocked(networks) => self.endpoint.close_tunnels_from(|address| {
                 networks.iter().any(|network| network.contains(&address))
             }),
+            Mail::PortsClosed(peers) => self.endpoint.on_ports_closed(&peers),
             Mail::KeysRotated => self.tidy(),
             Mail::Rekey(reply) => _ = reply.send(self.endpoint.rekey_all()),
             Mail::Report { max_tunnels, reply } => drop(reply.send(self.report(max_tunnels))),
@@ -89,6 +90,7 @@ impl Worker {
             capture_dropped: self.tap.dropped,
             buffered_bytes,
             reserved_bytes,
+            pooled_bytes: self.endpoint.pooled_bytes(),
             first_packets_shed: self.handshakes.shed,
         }
     }

@@ -349,6 +349,11 @@ impl Worker {
     fn tidy(&mut self) {
         self.tidy_at = self.now + TIDY_INTERVAL;
         self.endpoint.tidy();
+        let closed = Arc::new(self.port.take_closed_ports());
+        // ICMP comes to any worker's socket.
+        for worker in (0..self.shared.mailboxes.len()).filter(|_| !closed.is_empty()) {
+            let _ = self.pass(worker, Mail::PortsClosed(closed.clone()));
+        }
         self.stragglers.forget_old(self.now);
         self.expire_greetings();
         // In case an accept failed for want of descriptors, and its readiness was lost.

@@ -6,7 +6,7 @@ use crate::shared::{Mail, Shared};
 use foldhash::HashMap;
 use minimalt_datapath::{Arrival, PortCounters};
 use minimalt_proto::wire::header::GateKey;
-use minimalt_proto::{Endpoint, Time};
+use minimalt_proto::{Endpoint, Received, Time};
 use std::time::Duration;
 
 /// Far longer than a packet waits in any ring.
@@ -71,8 +71,11 @@ impl Dispatch<'_> {
             self.handshakes.defer(arrival, packet);
         } else if let Some(worker) = self.stragglers.new_home(self.endpoint, packet) {
             self.stragglers.forward(self.shared, worker, arrival, packet);
-        } else {
-            self.endpoint.receive_read_by(arrival.reader, arrival.path, packet);
+        } else if self.endpoint.receive_read_by(arrival.reader, arrival.path, packet)
+            == Received::Contested
+        {
+            // The gate took it for a known tunnel's, and has charged nothing.
+            self.handshakes.defer(Arrival { may_open: false, ..arrival }, packet);
         }
     }
 }
@@ -108,7 +111,12 @@ impl Worker {
                     return self.port.demand_puzzle(arrival.path, packet);
                 }
             }
-            self.endpoint.receive_read_by(arrival.reader, arrival.path, packet);
+            if self.endpoint.receive_read_by(arrival.reader, arrival.path, packet)
+                == Received::Contested
+                && self.port.admits_as_new(arrival.path, packet)
+            {
+                self.endpoint.receive_first(arrival.reader, arrival.path, packet);
+            }
         })
     }
 }

@@ -4,7 +4,7 @@ use super::agenda::Urgency;
 use super::{Holder, Slot, Worker};
 use crate::shared::refusal_for;
 use minimalt_client::{Code, Refusal};
-use minimalt_proto::{Census, Claimant, ConnectionKey, Contest, Failure, ResetCode, Time};
+use minimalt_proto::{Census, Claimant, ConnectionKey, Contest, ResetCode, Time};
 use nix::sys::resource::{Resource, getrlimit};
 use socket2::Socket;
 use std::os::fd::AsRawFd;
@@ -71,12 +71,10 @@ impl Worker {
         if self.shares.is_in_reserve(socket) && self.drop_greeting(FEW_GREETINGS) {
             move_down(socket);
         }
-        let refusal = match self.shares.is_in_reserve(socket) {
-            true => out_of_descriptors(),
-            false if local && self.endpoint.is_short_of_memory() => {
-                refusal_for(Failure::LocalLimit("memory for connections"))
-            }
-            false => return Ok(()),
+        let refusal = match self.endpoint.shortage().filter(|_| local) {
+            _ if self.shares.is_in_reserve(socket) => out_of_descriptors(),
+            Some(shortage) => refusal_for(shortage),
+            None => return Ok(()),
         };
         if self.shares.census.is_stale(self.now) {
             let sessions = self.slots.iter().filter_map(|(_, slot)| match slot {
@@ -85,7 +83,7 @@ impl Worker {
             });
             self.shares.census = Census::take(self.now, sessions);
         }
-        match self.shares.census.contest(claimant) {
+        match self.shares.census.contest(claimant, |key| self.holders.contains_key(key)) {
             Contest::Evict(victim) => self.evict(victim),
             Contest::Admit if !self.shares.is_among_last(socket, 2) => {}
             Contest::Admit | Contest::Refuse => return Err(refusal),

@@ -6,8 +6,10 @@ use super::{Port, PortCounters, Source};
 use crate::ethernet;
 use crate::gate::{Decision, Mark};
 use crate::steering::Steering;
+use foldhash::HashSet;
 use minimalt_proto::wire::header::{Header, PUZZLE_PACKET};
 use minimalt_proto::{Path, Time};
+use std::net::SocketAddr;
 
 const HANDOFF_BATCH: usize = 128;
 
@@ -128,6 +130,21 @@ impl Port {
         if let Some(header) = Header::parse(packet) {
             self.send_puzzle(path, &self.steering.gate().pose(self.now, path.remote, header.id));
         }
+    }
+
+    /// Has the gate judge a first packet as if nobody had its ID, and sends any puzzle.
+    pub fn admits_as_new(&mut self, path: Path, packet: &[u8]) -> bool {
+        match self.steering.gate().decide_as_new(self.now, path.remote, packet) {
+            Decision::Steer { mark, .. } => return mark == Mark::First,
+            Decision::Reply(puzzle) => self.send_puzzle(path, &puzzle),
+            Decision::Drop => {}
+        }
+        false
+    }
+
+    /// The peers whose ports ICMP has called closed since the last call. Call it once a second.
+    pub fn take_closed_ports(&mut self) -> HashSet<SocketAddr> {
+        self.udp.take_closed_ports()
     }
 
     fn send_puzzle(&mut self, path: Path, puzzle: &[u8; PUZZLE_PACKET]) {

@@ -59,7 +59,8 @@ impl Endpoint {
         packet: &mut [u8],
     ) -> Result<(), Drop> {
         let (now, len, is_full) = (self.cx.now, packet.len(), self.is_full_for(from.remote.ip()));
-        let mut guard = self.ledger.lock(header.id, now);
+        let ledger = self.ledger.clone();
+        let mut guard = ledger.lock(header.id, now);
         let shard = &mut *guard;
         // Read under the lock: keys from before it may have lost their replay set since.
         let keys = self.cx.platform.host_keys().ok_or(UNKNOWN)?;
@@ -83,6 +84,7 @@ impl Endpoint {
         // The client can have boxed this as soon as the ephemeral key existed.
         let erase_at = ephemeral.created + self.cx.config.erasure_window();
         let chain = KeyChain::new(Role::Server, version, &first, fields.key, now, erase_at);
+        self.take_id_from_impostor(header);
         let cx = &mut self.cx;
         let opened = self.tunnels.try_insert_with_key(|key| {
             // The gate must know the ID before the client can learn that it was accepted.
@@ -101,6 +103,17 @@ impl Endpoint {
         let arrival = Arrival { from, len, opened_by: OpenedBy::Current, by_token: false };
         self.with_tunnel(key, |tunnel, cx| tunnel.on_plaintext(cx, arrival, text));
         Ok(())
+    }
+
+    /// The sender has proved the key behind the ID, so a tunnel that announced it named another's.
+    fn take_id_from_impostor(&mut self, header: &Header) {
+        if let Some(&Owner::Tunnel(key)) = self.cx.ids.get(&header.gate_key()) {
+            self.cx.counters.protocol_violations += 1;
+            self.with_tunnel(key, |tunnel, cx| {
+                tunnel.link.close("the peer announced another's key");
+                tunnel.release_ids(cx);
+            });
+        }
     }
 
     fn on_probe(
@@ -122,6 +135,7 @@ impl Endpoint {
         let question = Question::parse(text);
         minimalt_sodium::wipe(text);
         let question = question.map_err(|_| MALFORMED)?;
+        self.take_id_from_impostor(header);
         self.answer(Box::new(Inquiry { from, id: header.id, key: chain.server_key(), question }));
         Ok(())
     }

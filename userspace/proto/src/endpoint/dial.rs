@@ -111,6 +111,7 @@ impl Endpoint {
         known: &Known,
         dedicated: bool,
     ) -> Result<TunnelKey, Failure> {
+        self.take_census_if_short();
         if self.tunnels.len() >= self.cx.config.max_tunnels {
             return Err(Failure::LocalLimit("tunnels"));
         }
@@ -179,9 +180,6 @@ impl Endpoint {
     ) -> Result<(), Failure> {
         let key = match self.lookups_by_target.get(&target) {
             Some(key) => *key,
-            None if self.lookups.len() >= MAX_LOOKUPS => {
-                return Err(Failure::LocalLimit("lookups"));
-            }
             None => self.start_lookup(target)?,
         };
         let waiters = &mut self.lookups[key].waiters;
@@ -195,7 +193,20 @@ impl Endpoint {
         Ok(())
     }
 
+    /// A server that answers does so in a round trip, so the oldest lookup is the least likely to.
+    fn make_room_for_lookup(&mut self) {
+        if self.lookups.len() >= MAX_LOOKUPS
+            && let Some((oldest, _)) =
+                self.lookups.iter().min_by_key(|(_, lookup)| lookup.probe.started)
+        {
+            for (_, waiter) in self.end_lookup(oldest) {
+                self.disappoint(waiter, Failure::LocalLimit("lookups"));
+            }
+        }
+    }
+
     fn start_lookup(&mut self, target: Arc<Target>) -> Result<LookupKey, Failure> {
+        self.make_room_for_lookup();
         let cx = &mut self.cx;
         let path = target
             .addresses

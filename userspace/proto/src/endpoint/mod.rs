@@ -13,6 +13,7 @@ pub use ledger::Ledger;
 pub use migration::Migrant;
 
 use crate::context::{Context, LookupKey, Owner, TunnelKey};
+use crate::limits::MAX_PACKET;
 use crate::tunnel::{Fate, Side, Tunnel};
 use crate::wire::header::{GateKey, Header, Kind};
 use crate::wire::puzzle::Solution;
@@ -21,11 +22,13 @@ use crate::{
     Census, Config, Counters, Event, PacketSink, Path, Platform, PuzzleJob, Target, Time,
     TunnelInfo,
 };
+use arrayvec::ArrayVec;
 use dial::Lookup;
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use ledger::Life;
 use slotmap::SlotMap;
 use std::collections::{BTreeSet, VecDeque};
+use std::net::SocketAddr;
 use std::sync::Arc;
 
 /// Packets that one tunnel sends before the next has its turn.
@@ -33,6 +36,15 @@ const TUNNEL_QUOTA: usize = 88;
 /// About this many packets leave in one call to [`Endpoint::poll`], so that receiving gets a turn.
 const POLL_QUOTA: u64 = 88;
 const TIMERS_PER_POLL: usize = 256;
+
+/// What became of a packet.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Received {
+    Done,
+    /// It is a first packet, for an ID that a tunnel has announced, and not that tunnel's. It is
+    /// unchanged. If the gate would admit it as a new one, give it to [`Endpoint::receive_first`].
+    Contested,
+}
 
 pub struct Endpoint {
     cx: Context,
@@ -46,6 +58,8 @@ pub struct Endpoint {
     lookups_by_target: HashMap<Arc<Target>, LookupKey>,
     ledger: Arc<Ledger>,
     tunnel_census: Census<TunnelKey>,
+    /// As of that census.
+    client_tunnels: usize,
     inquiries: VecDeque<Box<Inquiry>>,
 }
 
@@ -73,6 +87,7 @@ impl Endpoint {
             lookups_by_target: HashMap::default(),
             ledger,
             tunnel_census: Census::default(),
+            client_tunnels: 0,
             inquiries: VecDeque::new(),
         }
     }
@@ -103,29 +118,57 @@ impl Endpoint {
     }
 
     /// As [`Self::receive`], with the worker that read the packet if its tunnel should live there.
-    pub fn receive_read_by(&mut self, reader: Option<u8>, from: Path, packet: &mut [u8]) {
+    pub fn receive_read_by(
+        &mut self,
+        reader: Option<u8>,
+        from: Path,
+        packet: &mut [u8],
+    ) -> Received {
         self.cx.reader = reader;
         self.cx.counters.packets_received += 1;
         self.take_census_if_short();
-        self.take_packet(from, packet);
+        let received = self.take_packet(from, packet);
         self.make_room_for_proved_tunnel();
+        received
     }
 
-    fn take_packet(&mut self, from: Path, packet: &mut [u8]) {
+    /// For a first packet that the gate has charged a key agreement for.
+    pub fn receive_first(&mut self, reader: Option<u8>, from: Path, packet: &mut [u8]) {
+        if self.receive_read_by(reader, from, packet) == Received::Contested
+            && let Some(header) = Header::parse(packet)
+        {
+            self.on_first_packet(&header, from, packet);
+        }
+    }
+
+    fn take_packet(&mut self, from: Path, packet: &mut [u8]) -> Received {
         let Some(header) = Header::parse(packet) else {
-            return self.receive_by_token(from, packet);
+            self.receive_by_token(from, packet);
+            return Received::Done;
         };
         match (self.cx.ids.get(&header.gate_key()).copied(), header.kind) {
             (Some(Owner::Tunnel(key)), Kind::Puzzle | Kind::Answer) => {
                 self.with_tunnel(key, |tunnel, cx| tunnel.on_stateless(cx, &header, from, packet));
             }
+            (Some(Owner::Tunnel(key)), Kind::First)
+                if self.tunnels[key].has_only_announced(header.id) =>
+            {
+                // A failed try may destroy the packet.
+                let (mut copy, mut opened) = (ArrayVec::<u8, MAX_PACKET>::new(), false);
+                copy.try_extend_from_slice(packet).expect("no longer packet is a first one");
+                self.with_tunnel(key, |tunnel, cx| {
+                    opened = tunnel.receive(cx, &header, from, &mut copy)
+                });
+                return if opened { Received::Done } else { Received::Contested };
+            }
             (Some(Owner::Tunnel(key)), _) => {
-                self.with_tunnel(key, |tunnel, cx| tunnel.receive(cx, &header, from, packet));
+                self.with_tunnel(key, |tunnel, cx| _ = tunnel.receive(cx, &header, from, packet));
             }
             (Some(Owner::Lookup(key)), _) => self.on_lookup_packet(key, &header, from, packet),
             (None, Kind::First) => self.on_first_packet(&header, from, packet),
             (None, _) => self.cx.counters.dropped_unknown += 1,
         }
+        Received::Done
     }
 
     /// The gate has spent the token. Packet numbers catch whatever replay gets past it.
@@ -291,6 +334,15 @@ impl Endpoint {
         self.reroute_lookups(new_port) || moved
     }
 
+    /// ICMP has said that nothing listens at these. It looks at every tunnel, so call it seldom.
+    pub fn on_ports_closed(&mut self, peers: &HashSet<SocketAddr>) {
+        let affected =
+            self.tunnels.iter().filter(|(_, tunnel)| peers.contains(&tunnel.link.peer()));
+        for key in affected.map(|(key, _)| key).collect::<Vec<_>>() {
+            self.with_tunnel(key, |tunnel, cx| tunnel.link.on_port_closed(cx.now));
+        }
+    }
+
     /// Rekeys every tunnel now. Returns how many there are.
     pub fn rekey_all(&mut self) -> usize {
         self.with_each_tunnel(|tunnel, _| tunnel.request_rekey());
@@ -316,6 +368,10 @@ impl Endpoint {
         self.tunnels.len()
     }
 
+    pub fn lookup_count(&self) -> usize {
+        self.lookups.len()
+    }
+
     pub fn tunnels(&self) -> impl Iterator<Item = TunnelInfo> {
         self.tunnels.values().map(|tunnel| tunnel.info(self.cx.now))
     }
@@ -323,6 +379,11 @@ impl Endpoint {
     /// Those not yet wholly finished, whether or not the application still holds them.
     pub fn connection_count(&self) -> usize {
         self.cx.memory.connections()
+    }
+
+    /// Bytes of free buffers, which [`Self::tidy`] gives back once they go unused.
+    pub fn pooled_bytes(&self) -> u64 {
+        self.cx.memory.pooled()
     }
 
     /// Bytes in buffers now, and bytes promised to them.

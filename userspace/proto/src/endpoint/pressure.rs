@@ -14,9 +14,11 @@ fn source(tunnel: &Tunnel) -> Option<Claimant> {
 }
 
 impl Endpoint {
-    /// Whether a new connection would take from the reserve.
-    pub fn is_short_of_memory(&self) -> bool {
-        self.cx.memory.is_tight()
+    /// The limit whose reserve a new connection of this end's would take from, if local callers must contest it.
+    pub fn shortage(&self) -> Option<Failure> {
+        let holds_most = self.is_short_of_tunnels() && 2 * self.client_tunnels > self.tunnels.len();
+        let memory = self.cx.memory.is_tight().then_some("memory for connections");
+        memory.or(holds_most.then_some("tunnels")).map(Failure::LocalLimit)
     }
 
     /// Whether a new connection on the shared tunnel would have to wait for another to end.
@@ -55,6 +57,9 @@ impl Endpoint {
     /// Call before each packet.
     pub(super) fn take_census_if_short(&mut self) {
         let now = self.cx.now;
+        if self.is_short_of_tunnels() && self.tunnel_census.is_stale(now) {
+            self.close_idle_client_tunnels();
+        }
         let served =
             || self.tunnels.iter().filter_map(|(key, tunnel)| Some((source(tunnel)?, key, tunnel)));
         if self.is_short_of_tunnels() && self.tunnel_census.is_stale(now) {
@@ -70,12 +75,24 @@ impl Endpoint {
         }
     }
 
+    fn close_idle_client_tunnels(&mut self) {
+        let own = self.tunnels.iter().filter(|(_, tunnel)| source(tunnel).is_none());
+        let (idle, busy): (Vec<_>, Vec<_>) =
+            own.map(|(key, _)| key).partition(|key| self.tunnels[*key].link.is_idle());
+        self.client_tunnels = busy.len();
+        for key in idle {
+            self.with_tunnel(key, |tunnel, _| tunnel.link.close("it was idle"));
+        }
+    }
+
     /// Call after each packet. Gives the reserves back what a tunnel took from them before its proof.
     pub(super) fn make_room_for_proved_tunnel(&mut self) {
         let Some((address, key)) = self.cx.just_proved.take() else { return };
         if self.is_short_of_tunnels() {
             let source = Claimant::remote(address);
-            if let Contest::Evict(victim) = self.tunnel_census.contest(source) {
+            let is_held =
+                |key| self.tunnels.get(key).is_some_and(|tunnel| tunnel.link.fate.is_none());
+            if let Contest::Evict(victim) = self.tunnel_census.contest(source, is_held) {
                 self.cx.counters.tunnels_evicted += 1;
                 self.with_tunnel(victim, |tunnel, _| tunnel.link.close(EVICTED));
             }
@@ -99,8 +116,10 @@ impl Endpoint {
         let is_proved =
             |call: &&Connection| call.tunnel.is_some_and(|key| self.tunnels[key].link.is_proved());
         let Some(claimant) = accepted.filter(is_proved).map(|call| call.claimant) else { return };
-        if let Contest::Evict(victim) = self.cx.census.contest(claimant)
-            && let Some(tunnel) = self.cx.connections.get(victim).and_then(|victim| victim.tunnel)
+        let tunnel_of = |key| self.cx.connections.get(key).and_then(|call| call.tunnel);
+        if let Contest::Evict(victim) =
+            self.cx.census.contest(claimant, |key| tunnel_of(key).is_some())
+            && let Some(tunnel) = tunnel_of(victim)
         {
             self.cx.counters.connections_evicted += 1;
             self.with_tunnel(tunnel, |tunnel, cx| {

@@ -70,6 +70,11 @@ impl Buffer {
         self.base = base;
     }
 
+    /// The memory before the first unreleased byte is held from here on.
+    pub fn base(&self) -> u64 {
+        self.base
+    }
+
     pub fn chunks(&self) -> usize {
         self.chunks.iter().flatten().count()
     }

@@ -56,6 +56,10 @@ impl Memory {
         (self.lent * CHUNK) as u64
     }
 
+    pub fn pooled(&self) -> u64 {
+        (self.spare.len() * CHUNK) as u64
+    }
+
     /// Connection 0 is nearly always empty, so it reserves nothing and borrows while this holds.
     pub fn is_plentiful(&self) -> bool {
         self.in_use() < self.limit / 4

@@ -121,10 +121,20 @@ impl RecvStream {
         self.paced_from = (now, self.consumed);
     }
 
-    /// Raises the limit if that is worth a frame.
+    /// Raises the limit if that is worth a frame. The window counts from the first chunk that is
+    /// held, so that it bounds the memory.
     pub fn grant(&mut self) -> bool {
-        let limit = self.consumed + self.window;
-        let worthwhile = self.end.is_none() && limit - self.limit >= self.window / 4;
+        self.grant_from(self.buffer.base())
+    }
+
+    /// For a control RPC, which must fit in the window whole.
+    pub fn grant_in_full(&mut self) -> bool {
+        self.grant_from(self.consumed)
+    }
+
+    fn grant_from(&mut self, start: u64) -> bool {
+        let limit = start + self.window;
+        let worthwhile = self.end.is_none() && limit >= self.limit + self.window / 4;
         if worthwhile {
             self.limit = limit;
         }

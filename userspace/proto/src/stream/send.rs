@@ -50,7 +50,7 @@ impl SendStream {
     }
 
     pub fn space(&self) -> usize {
-        self.capacity.saturating_sub(self.written - self.acknowledged) as usize
+        self.capacity.saturating_sub(self.written - self.buffer.base()) as usize
     }
 
     /// Enough to be worth waking a writer for.

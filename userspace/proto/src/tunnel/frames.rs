@@ -44,6 +44,10 @@ impl Connections {
             None if self.unproved && cx.memory.is_closed_to_strangers() => {
                 return Err(Reject::NotNow);
             }
+            // This packet has reached the reserve. Who may take from it is known by the next.
+            None if cx.memory.is_tight() && cx.census.is_stale(cx.now) => {
+                return Err(Reject::NotNow);
+            }
             None if cx.memory.is_scarce()
                 && self.resets_unacknowledged.len() >= MAX_BUSY_REFUSALS =>
             {
@@ -185,7 +189,7 @@ impl Connections {
                 return Err(Reject::Violation);
             }
         }
-        if connection.recv.grant() {
+        if connection.recv.grant_in_full() {
             self.windows_due.extend(connection.id);
         }
         Ok(found)

@@ -4,6 +4,7 @@ mod client;
 mod connections;
 mod frames;
 mod jumbo;
+mod liveness;
 mod one_time;
 mod path;
 mod recall;
@@ -20,9 +21,11 @@ pub(crate) use server::Server;
 use crate::context::{Context, Owner, TunnelKey};
 use crate::rekey::KeyChain;
 use crate::transport::{Acks, Item, Outcome, Recovery};
+use crate::wire::header::TunnelId;
 use crate::wire::schedule::{ChainKey, Handle};
 use crate::{Path, Time, TunnelInfo};
 use jumbo::Jumbo;
+use liveness::Liveness;
 use one_time::OneTime;
 use path::Paths;
 use residence::Residence;
@@ -56,6 +59,7 @@ pub(crate) struct Link {
     ping_due: bool,
     opened_at: Time,
     heard_at: Time,
+    liveness: Liveness,
     garbage_repaid_at: Time,
     bytes_sent: u64,
     bytes_received: u64,
@@ -99,6 +103,7 @@ impl Link {
             ping_due: false,
             opened_at: cx.now,
             heard_at: cx.now,
+            liveness: Liveness::Heard,
             garbage_repaid_at: Time::ZERO,
             bytes_sent: 0,
             bytes_received: 0,
@@ -113,11 +118,16 @@ impl Link {
         !self.connections.unproved
     }
 
+    pub fn is_idle(&self) -> bool {
+        self.connections.count() == 0 && self.connections.resets_unacknowledged.is_empty()
+    }
+
     pub fn peer(&self) -> std::net::SocketAddr {
         self.paths.peer()
     }
 
     fn on_new_path(&mut self, cx: &mut Context, path: Path) {
+        self.liveness = Liveness::Heard;
         self.recovery.on_new_path(cx.now, path.remote.is_ipv6(), &mut cx.outcomes);
         self.forget_own_packet_limit();
     }
@@ -154,6 +164,7 @@ impl Tunnel {
         self.advance_tokens(cx);
         let link = &mut self.link;
         link.find_own_packet_limit(cx);
+        link.check_liveness(cx);
         if cx.now >= link.keys.deadline() {
             link.keys.erase_expired(cx);
         }
@@ -176,7 +187,13 @@ impl Tunnel {
         // What is overdue could not be sent, and waits for whatever blocks it.
         let sends = [link.acks.due(), link.connections.send_at];
         let own = sends.into_iter().filter(|due| *due > cx.now).fold(own, Time::min);
-        own.min(link.keys.deadline()).min(link.recovery.deadline()).min(link.token_deadline(cx.now))
+        let timers = [
+            link.keys.deadline(),
+            link.recovery.deadline(),
+            link.token_deadline(cx.now),
+            link.liveness_deadline(),
+        ];
+        timers.into_iter().fold(own, Time::min)
     }
 
     /// Gives back what a burst made the queues grow to, once the tunnel is idle or has been quiet a while.
@@ -186,6 +203,11 @@ impl Tunnel {
             link.recovery.shrink();
             link.connections.shrink();
         }
+    }
+
+    /// Whether it has this ID only because its client announced it, which proves no key.
+    pub fn has_only_announced(&self, id: TunnelId) -> bool {
+        matches!(&self.side, Side::Server(server) if server.first_id != id)
     }
 
     pub fn release_ids(&mut self, cx: &mut Context) {

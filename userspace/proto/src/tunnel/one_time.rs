@@ -33,8 +33,10 @@ pub(super) struct OneTime {
     setting_up: bool,
     /// When it last used a token or asked under the ID.
     sent_at: Time,
-    /// A recovery has shown this generation's ID.
-    exposed: bool,
+    /// As when a recovery has shown this generation's ID.
+    wants_rekey: bool,
+    /// The generation that it last asked to leave, for want of room to remember tokens.
+    outgrown: Option<u64>,
 }
 
 /// What may go out now, as far as tokens decide it.
@@ -76,20 +78,21 @@ impl Link {
         let Some(slot) = slot else { return false };
         self.one_time = Some(Box::new(OneTime {
             slot,
-            pool: TokenPool::new(cx.now),
+            pool: TokenPool::new(cx.now, u64::from_ne_bytes(cx.random())),
             issued: 0,
             wanted: MIN_POOL as u64,
             setting_up: self.keys.role == Role::Client,
             sent_at: cx.now,
-            exposed: false,
+            wants_rekey: false,
+            outgrown: None,
         }));
         true
     }
 
     pub(super) fn stop_one_time_ids(&mut self, cx: &mut Context) {
-        if let Some(mut one_time) = self.one_time.take() {
-            one_time.pool.clear(&mut cx.memory, &mut self.connections.growth);
+        if let Some(one_time) = self.one_time.take() {
             cx.release(one_time.slot.gate_key());
+            one_time.pool.free(&mut cx.memory, &mut self.connections.growth);
         }
     }
 
@@ -98,7 +101,7 @@ impl Link {
         if let Some(one_time) = &mut self.one_time {
             one_time.pool.clear(&mut cx.memory, &mut self.connections.growth);
             one_time.wanted = one_time.issued + MIN_POOL as u64;
-            (one_time.setting_up, one_time.exposed) = (self.keys.role == Role::Client, false);
+            (one_time.setting_up, one_time.wants_rekey) = (self.keys.role == Role::Client, false);
         }
     }
 
@@ -132,10 +135,11 @@ impl Link {
     }
 
     pub(super) fn take_token(&mut self, cx: &mut Context) -> Option<Token> {
+        self.follow_key(cx);
         let one_time = self.one_time.as_mut().filter(|one_time| !one_time.setting_up)?;
         let token = one_time.pool.take(&mut cx.memory, &mut self.connections.growth);
         one_time.sent_at = cx.now;
-        one_time.exposed |= token.is_none();
+        one_time.wants_rekey |= token.is_none();
         cx.counters.tokens_used += u64::from(token.is_some());
         cx.counters.token_recoveries += u64::from(token.is_none());
         token
@@ -212,6 +216,7 @@ impl Link {
         tokens: &[[u8; TOKEN_LEN]],
     ) -> Result<(), Reject> {
         self.turn_pool(cx);
+        self.follow_key(cx);
         // A peer that talks but does not hear may no longer honour what it granted before, as when
         // those grants waited in a queue while this host slept.
         if let Some(one_time) = self.one_time.as_mut().filter(|it| it.pool.is_news(first))
@@ -235,9 +240,21 @@ impl Link {
         Ok(())
     }
 
+    fn follow_key(&mut self, cx: &mut Context) {
+        if let Some(one_time) = &mut self.one_time {
+            one_time.pool.follow_key(
+                self.keys.earliest(),
+                &mut cx.memory,
+                &mut self.connections.growth,
+            );
+        }
+    }
+
     fn turn_pool(&mut self, cx: &mut Context) {
         if let Some(one_time) = self.one_time.as_mut().filter(|it| cx.now >= it.pool.turn_at()) {
             one_time.pool.turn(cx.now, &mut cx.memory, &mut self.connections.growth);
+            // A rekey gives that memory back.
+            one_time.wants_rekey |= one_time.pool.remembers_many();
             self.ping_due = true;
         }
     }
@@ -253,10 +270,13 @@ impl Link {
 impl Tunnel {
     pub(super) fn advance_tokens(&mut self, cx: &mut Context) {
         self.link.turn_pool(cx);
+        self.link.follow_key(cx);
+        let generation = self.link.keys.earliest();
+        let Some(one_time) = &mut self.link.one_time else { return };
+        let is_outgrown = one_time.pool.needs_new_key()
+            && one_time.outgrown.replace(generation) != Some(generation);
         // A later recovery must not show the same ID.
-        if let Some(one_time) = self.link.one_time.as_mut().filter(|it| !it.pool.is_low())
-            && std::mem::take(&mut one_time.exposed)
-        {
+        if is_outgrown || (!one_time.pool.is_low() && std::mem::take(&mut one_time.wants_rekey)) {
             self.request_rekey();
         }
     }

@@ -1,5 +1,6 @@
 //! From an arriving packet to its frames.
 
+use super::liveness::Liveness;
 use super::{Fate, Side, Tunnel};
 use crate::Path;
 use crate::context::{Context, Reject};
@@ -20,25 +21,32 @@ pub(crate) struct Arrival {
 }
 
 impl Tunnel {
-    pub fn receive(&mut self, cx: &mut Context, header: &Header, from: Path, packet: &mut [u8]) {
+    /// False if the packet does not open.
+    pub fn receive(
+        &mut self,
+        cx: &mut Context,
+        header: &Header,
+        from: Path,
+        packet: &mut [u8],
+    ) -> bool {
         if self.link.fate.is_some() {
             cx.counters.dropped_unknown += 1;
-            return;
+            return false;
         }
         let len = packet.len();
         let duplicates = cx.counters.dropped_duplicate;
-        match self.link.keys.open(cx, header.id, header.kind.header_len(), packet) {
-            Some((text, opened_by)) => {
-                self.on_plaintext(cx, Arrival { from, len, opened_by, by_token: false }, text)
-            }
-            None => {
-                cx.counters.dropped_forged += 1;
-                self.on_garbage(cx, header, from);
-            }
-        }
+        let Some((text, opened_by)) =
+            self.link.keys.open(cx, header.id, header.kind.header_len(), packet)
+        else {
+            cx.counters.dropped_forged += 1;
+            self.on_garbage(cx, header, from);
+            return false;
+        };
+        self.on_plaintext(cx, Arrival { from, len, opened_by, by_token: false }, text);
         if cx.counters.dropped_duplicate > duplicates {
             self.on_garbage(cx, header, from);
         }
+        true
     }
 
     /// A token names no generation, so that a rekey does not show. Each is tried in turn.
@@ -120,7 +128,7 @@ impl Tunnel {
         if cx.now - link.heard_at > link.recovery.rtt.timeout() {
             link.recovery.on_peer_returned();
         }
-        link.heard_at = cx.now;
+        (link.heard_at, link.liveness) = (cx.now, Liveness::Heard);
         link.bytes_received += arrival.len as u64;
         link.note_reader(cx, arrival.from);
         match &mut self.side {

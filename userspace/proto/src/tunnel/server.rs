@@ -201,6 +201,7 @@ impl Server {
                 };
                 if !cx.users.knows(user, claim.server) {
                     self.new_users = self.new_users.saturating_add(1);
+                    cx.counters.user_handshakes += 1;
                     within_budget &= NEW_USER_BUDGET.take(&mut self.users_repaid_at, cx.now);
                 }
                 cx.users.verify(&claim, &keys.long_term, &proof)

@@ -47,7 +47,7 @@ async fn serve(proxy: Arc<Proxy>, mut local: Local, turn: oneshot::Receiver<()>)
     let request = tokio::select! {
         biased;
         request = timeout(HANDSHAKE_TIMEOUT, read_request(local.stream())) => request.unwrap_or_else(late),
-        _ = turn => Err(Rejection::new(Reply::Failure, format!("{MAX_HANDSHAKES} later programs came before it"))),
+        _ = turn => return Err(anyhow!("refused a SOCKS request: {MAX_HANDSHAKES} later programs came before it")),
     };
     let to = match request {
         Ok(to) => to,

@@ -1,0 +1,86 @@
+//! Whatever its peer sends, an endpoint's real memory, IDs and work stay within what it is charged.
+
+use crate::Host;
+use minimalt_proto::Time;
+use minimalt_proto::limits::{
+    INITIAL_WINDOW, MAX_IDS_PER_TUNNEL, NEW_USER_BUDGET, UNPROVED_NEW_USERS,
+};
+
+// What `max_memory` does not cover. Each is bounded by a limit of its own.
+const PER_ENDPOINT: u64 = 32 * 1024;
+/// With the window of its connection 0.
+const PER_TUNNEL: u64 = 16 * 1024 + INITIAL_WINDOW;
+/// With what the simulator's application keeps for it.
+const PER_CONNECTION: u64 = 3 * 1024;
+const PER_PACKET_IN_FLIGHT: u64 = 256;
+/// Its entry in the replay set, and its tombstone.
+const PER_ENDED_TUNNEL: u64 = 256;
+
+/// Tables keep their size, so most of these are peaks.
+#[derive(Default)]
+pub(crate) struct Costs {
+    /// Bytes that the endpoint has allocated and not freed.
+    pub heap: i64,
+    /// Packets that the gate has charged a key agreement for.
+    pub admitted: u64,
+    tunnels: u64,
+    connections: u64,
+    packets_in_flight: u64,
+    has_proved_peer: bool,
+}
+
+/// Runs `act`, and returns by how many bytes it has grown the heap.
+pub(crate) fn heap_growth(act: impl FnOnce()) -> i64 {
+    allocation_counter::measure(act).bytes_current
+}
+
+/// For the simulator's own allocations inside a call to the endpoint.
+pub(crate) fn uncounted<T>(act: impl FnOnce() -> T) -> T {
+    let mut result = None;
+    allocation_counter::opt_out(|| result = Some(act()));
+    result.expect("it has run")
+}
+
+impl Host {
+    /// `heap` is what the calls since the last check have allocated.
+    pub(crate) fn check_costs(&mut self, heap: i64, now: Time) {
+        let (costs, endpoint) = (&mut self.costs, &self.endpoint);
+        let in_flight = endpoint.tunnels().map(|tunnel| tunnel.packets_in_flight as u64).sum();
+        costs.heap += heap;
+        costs.tunnels = costs.tunnels.max(endpoint.tunnel_count() as u64);
+        costs.connections = costs.connections.max(endpoint.connection_count() as u64);
+        costs.packets_in_flight = costs.packets_in_flight.max(in_flight);
+        costs.has_proved_peer |= endpoint.tunnels().any(|tunnel| tunnel.validated);
+        self.check_ids();
+        self.check_memory();
+        self.check_work(now);
+    }
+
+    fn check_ids(&self) {
+        let per_tunnel = MAX_IDS_PER_TUNNEL + usize::from(self.config.uses_one_time_ids());
+        let allowed = self.endpoint.tunnel_count() * per_tunnel + self.endpoint.lookup_count();
+        assert!(self.claimed_ids() <= allowed, "too many IDs");
+    }
+
+    fn check_memory(&self) {
+        let (costs, reserved) = (&self.costs, self.endpoint.memory().1);
+        assert!(reserved <= self.config.max_memory, "too much memory is promised");
+        let allowed = reserved
+            + self.endpoint.pooled_bytes()
+            + PER_ENDPOINT
+            + PER_TUNNEL * costs.tunnels
+            + PER_CONNECTION * costs.connections
+            + PER_PACKET_IN_FLIGHT * costs.packets_in_flight
+            + PER_ENDED_TUNNEL * self.endpoint.counters().tunnels_opened;
+        assert!(costs.heap <= allowed as i64, "{} bytes are held, {allowed} charged", costs.heap);
+    }
+
+    fn check_work(&self, now: Time) {
+        let counters = self.endpoint.counters();
+        assert!(counters.handshakes <= self.costs.admitted, "a key agreement was not charged");
+        let earned = (now.as_nanos() + NEW_USER_BUDGET.burst_nanos) / NEW_USER_BUDGET.cost_nanos;
+        let each = if self.costs.has_proved_peer { earned + 1 } else { UNPROVED_NEW_USERS.into() };
+        let paid_for = counters.tunnels_opened + counters.tolls_posed;
+        assert!(counters.user_handshakes <= paid_for * each, "too many users were checked");
+    }
+}

@@ -1,0 +1,76 @@
+//! The tokens that a tunnel holds, or has used under its present key. A token is its packet's nonce,
+//! so one that the peer grants again must be turned down.
+
+use crate::stream::Memory;
+use crate::wire::token::Token;
+use foldhash::fast::FixedState;
+use std::collections::HashSet;
+use std::hash::BuildHasher;
+
+/// It fills a hash table of 512 buckets, and reserves no memory.
+const BASE_CAPACITY: usize = 448;
+const MAX_CAPACITY: usize = BASE_CAPACITY << 10;
+/// A bucket is 5 bytes, and removals can leave the table under half full.
+const BYTES_PER_TOKEN: u64 = 12;
+
+pub(crate) struct SeenTokens {
+    /// A collision costs only the later token.
+    fingerprints: HashSet<u32, FixedState>,
+    capacity: usize,
+}
+
+impl SeenTokens {
+    pub fn new(seed: u64) -> Self {
+        Self {
+            fingerprints: HashSet::with_hasher(FixedState::with_seed(seed)),
+            capacity: BASE_CAPACITY,
+        }
+    }
+
+    fn fingerprint(&self, token: &Token) -> u32 {
+        self.fingerprints.hasher().hash_one(token) as u32
+    }
+
+    /// False if it has been seen, or there is no room to remember it.
+    pub fn insert(&mut self, token: &Token) -> bool {
+        self.fingerprints.len() < self.capacity && self.fingerprints.insert(self.fingerprint(token))
+    }
+
+    /// Only for a token that was never used.
+    pub fn remove(&mut self, token: &Token) {
+        self.fingerprints.remove(&self.fingerprint(token));
+    }
+
+    /// The other half must last until the rekey that empties it.
+    pub fn is_half_full(&self) -> bool {
+        2 * self.fingerprints.len() > self.capacity
+    }
+
+    pub fn has_grown(&self) -> bool {
+        self.capacity > BASE_CAPACITY
+    }
+
+    pub fn grow_if_needed(&mut self, wanted: usize, memory: &mut Memory, tunnel_growth: &mut u64) {
+        while 2 * (self.fingerprints.len() + wanted) > self.capacity
+            && self.capacity < MAX_CAPACITY
+            && memory.grow(self.capacity as u64 * BYTES_PER_TOKEN, tunnel_growth)
+        {
+            self.capacity *= 2;
+        }
+    }
+
+    /// For a new key, under which only the tokens that are still held can be used.
+    pub fn start_over<'a>(
+        &mut self,
+        held: impl ExactSizeIterator<Item = &'a Token>,
+        memory: &mut Memory,
+        tunnel_growth: &mut u64,
+    ) {
+        while self.has_grown() && 4 * held.len() < self.capacity {
+            self.capacity /= 2;
+            memory.shrink(self.capacity as u64 * BYTES_PER_TOKEN, tunnel_growth);
+        }
+        self.fingerprints = HashSet::with_hasher(self.fingerprints.hasher().clone());
+        held.for_each(|token| _ = self.fingerprints.insert(self.fingerprint(token)));
+    }
+}
