@@ -2,6 +2,7 @@
 
 mod api;
 mod applications;
+mod compat;
 mod datagrams;
 mod erasure;
 mod examples;
