@@ -16,9 +16,9 @@ const LEVELS: usize = 3;
 const IPV4_TAG: u64 = 1 << 32;
 const UID_TAG: u64 = 2 << 32;
 
-/// The part of a limit in which newcomers must contest.
+/// The last part of a limit, which no one source can fill. A small limit keeps up to two places.
 pub(crate) fn reserve_of(limit: u64) -> u64 {
-    limit / 32
+    (limit / 32).max((limit / 4).min(2))
 }
 
 /// A source or a local uid, then a user, then a service.

@@ -172,3 +172,36 @@ fn idle_tunnels_of_a_full_client_give_way_to_a_new_one() {
         sim.run_for(ms(200));
     }
 }
+
+/// Opens a tunnel that stays busy, and lets the last count of who holds what expire.
+fn hold_a_tunnel(sim: &mut Sim) {
+    sim.start(Plan { own_tunnel: true, linger: seconds(100), ..Plan::exchange() });
+    sim.run_for(seconds(1));
+}
+
+#[test]
+fn source_that_fills_a_small_server_does_not_lock_others_out() {
+    let server = Config { max_tunnels: 8, ..Config::default() };
+    let mut sim = Sim::new(0, Config::default(), server, &Version::ALL);
+    (0..8).for_each(|_| hold_a_tunnel(&mut sim));
+    // The client comes back as another host, and the server still has the first one's tunnels.
+    sim.client.restart(sim.now());
+    sim.run_for(RTT);
+    sim.move_client(false);
+    assert_eq!(sim.complete(Plan::exchange()).outcome, Some(Outcome::Clean));
+    assert_eq!(sim.server.endpoint.counters().tunnels_evicted, 1);
+}
+
+#[test]
+fn small_client_reports_a_shortage_while_it_has_a_tunnel_left_for_another_caller() {
+    let client = Config { max_tunnels: 8, ..Config::default() };
+    let mut sim = Sim::new(0, client, Config::default(), &Version::ALL);
+    // A daemon refuses the caller that holds most once there is a shortage.
+    for _ in 0..8 {
+        if sim.client.endpoint.shortage().is_none() {
+            hold_a_tunnel(&mut sim);
+        }
+    }
+    assert_eq!(sim.client.endpoint.shortage(), Some(Failure::LocalLimit("tunnels")));
+    assert_eq!(sim.complete(Plan::exchange()).outcome, Some(Outcome::Clean));
+}
