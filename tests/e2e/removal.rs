@@ -38,6 +38,16 @@ fn key_that_runs_into_a_label_or_shares_a_line_is_revoked_all_the_same() {
 }
 
 #[test]
+fn key_that_runs_into_a_comment_is_revoked_and_one_commented_out_is_not() {
+    let (pair, [ann, bob]) = start("revoked = 'list'");
+    fs::write(pair.lab.path("list"), format!("#{ann}\n# {ann} found\n# the end{bob}\n")).unwrap();
+    let report = pair.server.reload().unwrap();
+    assert!(report.contains("list line 3: a key runs into its comment"), "{report}");
+    assert!(read_line(&mut pair.connect("echo user=bob", b"")).contains("revoked"));
+    expect_ok(&mut pair.connect("echo user=ann", b""));
+}
+
+#[test]
 fn mistyped_key_is_named_by_reload_check_and_the_log() {
     let (pair, _) = start("revoked = 'list'");
     // The key of RFC 8032's first vector, with each of three characters changed in turn.
@@ -58,7 +68,7 @@ fn serve_follows_its_file_and_resets_only_those_taken_off_it() {
         (pair.lab.path("list"), format!("unix:{}", pair.lab.path("echo.sock").display()));
     fs::write(&list, format!("{ann}\n{bob}\n")).unwrap();
     let allow = format!("file:{}", list.display());
-    let _serve = pair
+    let serve = pair
         .server
         .background(&["serve", "own", "--to", &target, "--allow", &allow], "serving")
         .unwrap();
@@ -69,16 +79,17 @@ fn serve_follows_its_file_and_resets_only_those_taken_off_it() {
         check_still_echoes(&stream);
         stream
     });
-    fs::write(&list, format!("{ann}\n")).unwrap();
+    fs::write(&list, format!("{ann}\nnot-a-key\n")).unwrap();
     assert!(is_ended(leaving));
+    assert_eq!(serve.log().matches("list line 2").count(), 1, "{}", serve.log());
     check_still_echoes(&staying);
     wait_for("the new list", || read_line(&mut call("ann")).starts_with("OK")).unwrap();
     assert!(read_line(&mut call("bob")).starts_with("ERR refused"));
 
-    fs::write(&list, "").unwrap();
+    fs::remove_file(&list).unwrap();
     assert!(is_ended(staying));
     fs::write(&list, format!("{bob}\n")).unwrap();
-    wait_for("the list after an empty one", || read_line(&mut call("bob")).starts_with("OK"))
+    wait_for("the list after a missing one", || read_line(&mut call("bob")).starts_with("OK"))
         .unwrap();
 }
 
@@ -92,10 +103,11 @@ fn reload_reads_the_file_of_a_listen_again() {
         (pair.server.api("ACCEPT own\n").unwrap(), pair.connect("own user=bob", b""));
     expect_ok(&mut accepted);
     expect_ok(&mut leaving);
-    fs::write(pair.lab.path("list"), format!("{ann}\n")).unwrap();
-    assert!(pair.server.reload().unwrap().contains("reset: 1"));
+    fs::write(pair.lab.path("list"), format!("{ann}\nnot-a-key\n")).unwrap();
+    let report = pair.server.reload().unwrap();
+    assert!(report.contains("reset: 1") && report.contains("list line 2"), "{report}");
     assert!(is_ended(leaving));
     fs::remove_file(pair.lab.path("list")).unwrap();
-    assert!(pair.server.reload().unwrap().contains("keeps its old list"));
-    assert!(read_line(&mut pair.connect("own user=bob", b"")).starts_with("ERR refused"));
+    assert!(pair.server.reload().unwrap().contains("admits nobody"));
+    assert!(read_line(&mut pair.connect("own user=ann", b"")).starts_with("ERR refused"));
 }

@@ -9,6 +9,7 @@ use std::path::Path;
 const MAX_KEY_FILE: u64 = 16 << 20;
 const MAX_WARNINGS: usize = 20;
 const KEY_TEXT_LEN: usize = 52;
+const COPY_AGAIN: &str = "copy it again from `minimalt pubkey`";
 
 #[derive(Debug, Clone, Default)]
 pub struct Allow {
@@ -22,6 +23,18 @@ pub struct Allow {
 impl Allow {
     /// Each entry is a key, `file:PATH`, `any-key` or `anyone`. Paths start at `folder`.
     pub fn parse(entries: &[impl AsRef<str>], folder: &Path) -> Result<Self> {
+        Self::with_files(entries, |path| KeyFile::read(&locate(folder, path)))
+    }
+
+    /// For entries that are in use: a file or a line that has gone wrong admits nobody, with a warning.
+    pub fn read_again(entries: &[String], folder: &Path) -> Result<Self> {
+        Self::with_files(entries, |path| KeyFile::read_again(&locate(folder, path)))
+    }
+
+    fn with_files(
+        entries: &[impl AsRef<str>],
+        read: impl Fn(&str) -> Result<KeyFile>,
+    ) -> Result<Self> {
         ensure!(
             !entries.is_empty(),
             "`allow` is empty; list keys, \"file:PATH\", \"any-key\" or \"anyone\""
@@ -33,7 +46,7 @@ impl Allow {
             } else if entry.eq_ignore_ascii_case("any-key") {
                 allow.any_key = true;
             } else if let Some(path) = key_file(entry) {
-                let file = KeyFile::read(&locate(folder, path))?;
+                let file = read(path)?;
                 allow.keys.extend(file.entries);
                 allow.warnings.extend(file.warnings);
             } else {
@@ -42,7 +55,7 @@ impl Allow {
                 allow.keys.insert(key, String::new());
                 allow.warnings.extend((!key.is_valid()).then(|| Warning {
                     problem: format!("`allow` has {key}, which is mistyped, and is nobody's key"),
-                    fix: "copy it again from `minimalt pubkey`",
+                    fix: COPY_AGAIN,
                 }));
             }
         }
@@ -100,7 +113,7 @@ impl Warning {
 #[derive(Default)]
 pub struct KeyFile {
     pub entries: Vec<(Identity, String)>,
-    /// Keys that stand inside labels. A list that refuses must count them, and one that admits must not.
+    /// Keys that stand inside labels or comments. A list that refuses must count them, and one that admits must not.
     pub strays: Vec<Identity>,
     pub warnings: Vec<Warning>,
 }
@@ -110,32 +123,80 @@ fn keys_inside(label: &str) -> impl Iterator<Item = Identity> {
     texts.filter_map(|text| text.parse().ok()).filter(Identity::is_valid)
 }
 
+/// A key that was appended to a file whose last line was a comment with no newline.
+fn key_joined_to(comment: &str) -> Option<Identity> {
+    comment.split_whitespace().find_map(|word| {
+        let (before, key) = word.split_at_checked(word.len().checked_sub(KEY_TEXT_LEN)?)?;
+        let is_joined = before.ends_with(|c: char| c.is_alphanumeric() || ".\u{feff}".contains(c));
+        key.parse().ok().filter(|key: &Identity| is_joined && key.is_valid())
+    })
+}
+
 impl KeyFile {
+    /// A line that starts with no key is an error.
     pub fn read(path: &Path) -> Result<Self> {
-        let mut file = Self::default();
-        for (number, line) in text::lines(&text::read(path, MAX_KEY_FILE)?) {
-            let place = || format!("{} line {number}", path.display());
-            let (key, label) = line.split_once(char::is_whitespace).unwrap_or((line, ""));
-            let (key, label) = (public_key(key).with_context(place)?, label.trim());
-            let strays = file.strays.len();
-            file.strays.extend(keys_inside(label));
-            let slips = [
-                (!key.is_valid()).then_some((
-                    "its key is mistyped, and is nobody's",
-                    "copy it again from `minimalt pubkey`",
-                )),
-                (file.strays.len() > strays).then_some((
-                    "it holds a second key, which counts in `revoked` and not in `allow`",
-                    "put each key on a line of its own",
-                )),
-            ];
-            for (problem, fix) in
-                slips.into_iter().flatten().take(MAX_WARNINGS - file.warnings.len())
-            {
-                file.warnings.push(Warning { problem: format!("{}: {problem}", place()), fix });
-            }
-            file.entries.push((key, label.to_owned()));
+        let (file, bad_line) = Self::parse(path, &text::read(path, MAX_KEY_FILE)?);
+        bad_line.map_or(Ok(file), Err)
+    }
+
+    /// For a list that is in use. What cannot be read admits nobody, since the slip may have come
+    /// with a removal. It fails only when this process is short of descriptors or memory.
+    fn read_again(path: &Path) -> Result<Self> {
+        let (mut file, problem) = match text::read(path, MAX_KEY_FILE) {
+            Ok(contents) => Self::parse(path, &contents),
+            Err(error) if is_shortage(&error) => return Err(error),
+            Err(error) => (Self::default(), Some(error)),
+        };
+        if let Some(error) = problem {
+            file.warn(format!("{error:#}; this admits nobody"), "mend the file");
         }
         Ok(file)
     }
+
+    /// Skips the lines that start with no key, and returns the error of the first.
+    fn parse(path: &Path, contents: &str) -> (Self, Option<anyhow::Error>) {
+        let (mut file, mut bad_line) = (Self::default(), None);
+        for (number, line) in text::lines_with_comments(contents) {
+            let place = format!("{} line {number}", path.display());
+            if let Err(error) = file.add_line(line, &place) {
+                bad_line.get_or_insert(error.context(place));
+            }
+        }
+        (file, bad_line)
+    }
+
+    fn add_line(&mut self, line: &str, place: &str) -> Result<()> {
+        if line.starts_with('#') {
+            self.add_strays(key_joined_to(line), place, "a key runs into its comment, and");
+            return Ok(());
+        }
+        let (key, label) = line.split_once(char::is_whitespace).unwrap_or((line, ""));
+        let (key, label) = (public_key(key)?, label.trim());
+        if !key.is_valid() {
+            self.warn(format!("{place}: its key is mistyped, and is nobody's"), COPY_AGAIN);
+        }
+        self.add_strays(keys_inside(label), place, "it holds a second key, which");
+        self.entries.push((key, label.to_owned()));
+        Ok(())
+    }
+
+    fn add_strays(&mut self, keys: impl IntoIterator<Item = Identity>, place: &str, slip: &str) {
+        let before = self.strays.len();
+        self.strays.extend(keys);
+        if self.strays.len() > before {
+            let problem = format!("{place}: {slip} counts in `revoked` and not in `allow`");
+            self.warn(problem, "put each key on a line of its own");
+        }
+    }
+
+    fn warn(&mut self, problem: String, fix: &'static str) {
+        if self.warnings.len() < MAX_WARNINGS {
+            self.warnings.push(Warning { problem, fix });
+        }
+    }
+}
+
+fn is_shortage(error: &anyhow::Error) -> bool {
+    let code = error.downcast_ref().and_then(std::io::Error::raw_os_error);
+    matches!(code, Some(libc::EMFILE | libc::ENFILE | libc::ENOMEM))
 }

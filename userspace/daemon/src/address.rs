@@ -103,7 +103,8 @@ impl FromStr for StreamAddress {
     /// A name such as `localhost` is resolved here, once, to its IPv4 address if it has one.
     fn from_str(text: &str) -> Result<Self, String> {
         let resolve = |place: &str| {
-            let found = place.trim_matches('/').to_socket_addrs().map_err(|error| {
+            let place = place.trim_matches('/');
+            let found = place.to_socket_addrs().map_err(|error| {
                 format!("{place:?} is not ADDRESS:PORT, such as 127.0.0.1:8080: {error}")
             })?;
             found.min_by_key(SocketAddr::is_ipv6).ok_or(format!("{place:?} has no address"))

@@ -7,6 +7,7 @@ use crate::config::locate;
 use anyhow::Result;
 use minimalt_client::MAX_LINE;
 use minimalt_proto::Identity;
+use minimalt_sodium::{Secret, SigningKey};
 use std::cell::RefCell;
 use std::convert::Infallible;
 use std::os::unix::fs::MetadataExt;
@@ -35,10 +36,9 @@ fn stamps(entries: &[String]) -> Stamps {
     entries.iter().filter_map(|entry| key_file(entry)).map(stamp).collect()
 }
 
-fn read(entries: &[String]) -> Result<Allow> {
-    let allow = Allow::parse(entries, Path::new(""))?;
+fn log_warnings(allow: Allow) -> Allow {
     allow.warnings.iter().for_each(|warning| tracing::warn!("{}", warning.on_one_line()));
-    Ok(allow)
+    allow
 }
 
 impl Allowed {
@@ -51,7 +51,7 @@ impl Allowed {
         let entries: Vec<_> = entries.iter().map(absolute).collect();
         Ok(Self {
             stamps: stamps(&entries).into(),
-            current: watch::Sender::new(read(&entries)?),
+            current: watch::Sender::new(log_warnings(Allow::parse(&entries, Path::new(""))?)),
             entries,
         })
     }
@@ -59,15 +59,18 @@ impl Allowed {
     /// For a LISTEN: the keys themselves, unless they would not fit in its line.
     pub fn for_daemon(&self) -> Vec<String> {
         let keys = self.current.borrow().entries();
-        if !keys.is_empty() && keys.join(",").len() < MAX_LINE - 100 {
+        if keys.is_empty() {
+            // A LISTEN cannot list no key, so it lists one that nobody holds.
+            vec![Identity::of(&SigningKey::from_seed(Secret::random())).to_string()]
+        } else if keys.join(",").len() < MAX_LINE - 100 {
             keys
         } else {
             self.entries.clone()
         }
     }
 
-    /// Takes up each change once it has lasted, since a file may be caught half written. One that
-    /// cannot be read changes nothing, and is tried again.
+    /// Takes up each change once it has lasted, since a file may be caught half written. A read that
+    /// fails for want of descriptors is tried again.
     pub async fn follow(&self) -> Infallible {
         let mut before = stamps(&self.entries);
         loop {
@@ -76,7 +79,7 @@ impl Allowed {
             if std::mem::replace(&mut before, now.clone()) != now || *self.stamps.borrow() == now {
                 continue;
             }
-            match read(&self.entries) {
+            match Allow::read_again(&self.entries, Path::new("")).map(log_warnings) {
                 Ok(allow) => {
                     self.stamps.replace(now);
                     self.current.send_if_modified(|held| {
@@ -98,7 +101,7 @@ impl Allowed {
     pub fn exclusion(&self, user: Option<Identity>) -> impl Future<Output = ()> + use<> {
         let excludes = move |allow: &Allow| !allow.admits(user.as_ref());
         let is_out = *self.stamps.borrow() != stamps(&self.entries)
-            && Allow::parse(&self.entries, Path::new("")).is_ok_and(|allow| excludes(&allow));
+            && Allow::read_again(&self.entries, Path::new("")).is_ok_and(|allow| excludes(&allow));
         let mut lists = self.current.subscribe();
         async move { drop(lists.wait_for(|allow| is_out || excludes(allow)).await) }
     }

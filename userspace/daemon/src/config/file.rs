@@ -1,6 +1,6 @@
 //! The configuration file, as written. `docs/configuration.md` explains each key.
 
-use super::forms::{Listener, Numeric, Uid};
+use super::forms::{Listener, Numeric, Uid, name_or_number};
 use super::lists::{list, optional_list};
 use crate::address::{HostAddress, StreamAddress};
 use minimalt_datapath::{AttachMode, Preference, PuzzleMode, PuzzleSender, SendMode, Sharing};
@@ -140,6 +140,7 @@ pub struct File {
     #[serde(deserialize_with = "keyword")]
     pub datapath: Preference,
     pub socket: Option<PathBuf>,
+    #[serde(deserialize_with = "name_or_number")]
     pub socket_group: Option<String>,
     #[serde(deserialize_with = "optional_list")]
     pub admin_uids: Option<Vec<Uid>>,
@@ -170,6 +171,7 @@ pub struct File {
     pub pad_packets: bool,
     #[serde(with = "humantime_serde")]
     pub spin: Duration,
+    #[serde(deserialize_with = "name_or_number")]
     pub run_as: Option<String>,
     pub metrics: Option<Parsed<Listener<METRICS_PORT>>>,
     #[serde(deserialize_with = "keyword")]

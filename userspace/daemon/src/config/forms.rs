@@ -42,7 +42,7 @@ impl<const PORT: u16> FromStr for Numeric<PORT> {
     }
 }
 
-/// As [`Numeric`], or `:PORT` for every address, or `NAME:PORT`, which is resolved once.
+/// As [`Numeric`], or `:PORT` for every address, or `NAME[:PORT]`, which is resolved once.
 #[derive(Debug)]
 pub struct Listener<const PORT: u16 = DEFAULT_PORT>(pub SocketAddr);
 
@@ -52,7 +52,12 @@ impl<const PORT: u16> FromStr for Listener<PORT> {
     fn from_str(text: &str) -> Result<Self, String> {
         let numeric = text.parse().ok().map(|Numeric::<PORT>(address)| address);
         let everywhere = || text.strip_prefix(':')?.parse().ok().map(wildcard);
-        let named = || text.to_socket_addrs().ok()?.min_by_key(SocketAddr::is_ipv6);
+        let named = || {
+            // A resolver would take a bare port for an IPv4 address.
+            let is_name = text.starts_with(char::is_alphabetic);
+            let bare = || is_name.then(|| (text, PORT).to_socket_addrs().ok())?;
+            text.to_socket_addrs().ok().or_else(bare)?.min_by_key(SocketAddr::is_ipv6)
+        };
         let address = numeric.or_else(everywhere).or_else(named).map(Self);
         address.ok_or_else(|| format!("invalid socket address; write one such as \"127.0.0.1:{PORT}\", or \":{PORT}\" for all"))
     }
@@ -78,6 +83,17 @@ impl<'de> Deserialize<'de> for Uid {
     }
 }
 
+/// The name of an account or a group, which may be written as its number.
+pub(super) fn name_or_number<'de, D: Deserializer<'de>>(
+    from: D,
+) -> Result<Option<String>, D::Error> {
+    match toml::Value::deserialize(from)? {
+        toml::Value::String(name) => Ok(Some(name)),
+        toml::Value::Integer(number) => Ok(Some(number.to_string())),
+        _ => Err(D::Error::custom("write one name or number, such as \"minimalt\" or 1000")),
+    }
+}
+
 /// A right form for the line that an error is on, where the error itself shows none.
 pub(super) fn hint(line: &str) -> Option<String> {
     let line = line.trim();
@@ -90,13 +106,18 @@ pub(super) fn hint(line: &str) -> Option<String> {
     let is_time = ["_timeout", "_interval", "_delay", "_lifetime", "spin"]
         .iter()
         .any(|end| key.ends_with(end));
+    let value = line.split_once('=')?.1.trim();
+    let (is_list, is_quoted) = (value.starts_with('['), value.starts_with(['"', '\'']));
     match key {
         _ if is_time => Some(
             "write a time in quotes, with its unit in lower case, such as \"30s\" or \"5m\"".into(),
         ),
-        "listen" | "metrics" if !line.contains(['"', '\'']) => {
-            Some("write an address in quotes, such as \":7400\"".into())
+        "listen" if !is_quoted => Some("write one address in quotes, such as \":7400\"".into()),
+        "metrics" if !is_quoted => Some("write one address in quotes, such as \":9740\"".into()),
+        "to" if !is_quoted => {
+            Some("write one target in quotes, such as \"tcp:127.0.0.1:22\"".into())
         }
+        "revoked" if is_list => Some("write the name of one file, which lists the keys".into()),
         _ => None,
     }
 }

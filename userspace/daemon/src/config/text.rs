@@ -55,10 +55,14 @@ pub fn normalise(mut bytes: Vec<u8>) -> Result<String> {
     })
 }
 
-/// The trimmed lines that are neither blank nor comments, with their numbers. Where files were
-/// joined, a line may start with a byte-order mark.
-pub fn lines(text: &str) -> impl Iterator<Item = (usize, &str)> {
+/// The trimmed lines that are not blank, with their numbers. Where files were joined, a line may
+/// start with a byte-order mark.
+pub fn lines_with_comments(text: &str) -> impl Iterator<Item = (usize, &str)> {
     (1..)
         .zip(text.lines().map(|line| line.trim_start_matches('\u{feff}').trim()))
-        .filter(|(_, line)| !line.is_empty() && !line.starts_with('#'))
+        .filter(|(_, line)| !line.is_empty())
+}
+
+pub fn lines(text: &str) -> impl Iterator<Item = (usize, &str)> {
+    lines_with_comments(text).filter(|(_, line)| !line.starts_with('#'))
 }

@@ -82,7 +82,7 @@ impl Control {
         let (config, lists) = files::read(move || {
             let config = Config::load(path, None)?;
             let read = |(service, entries): (_, Arc<[String]>)| {
-                (service, Allow::parse(&entries, &config.policy.folder), entries)
+                (service, Allow::read_again(&entries, &config.policy.folder), entries)
             };
             let lists: Vec<_> = offered.into_iter().map(read).collect();
             Ok((config, lists))
@@ -111,7 +111,7 @@ impl Control {
                 // It must not hold up the rest, such as a revocation.
                 Err(error) => warnings.push(Warning {
                     problem: format!("the LISTEN for {service} keeps its old list: {error:#}"),
-                    fix: "mend the file, and reload",
+                    fix: "reload again",
                 }),
             }
         }
