@@ -139,6 +139,23 @@ fn honest_client_and_admin_are_served_beside_a_remote_hog_a_local_one_and_a_hung
 }
 
 #[test]
+fn holder_of_all_descriptors_gives_way_to_callers_on_other_workers() {
+    let lab = direct();
+    let _backend = hang(&lab);
+    let pair = Pair::start(lab, Datapath::Udp, "socket_group = '60001'\nworkers = 4", HUNG);
+    let limit = format!("prlimit --pid {} --nofile=400:", pair.client.process.id());
+    pair.lab.client.run(&limit).unwrap();
+    // Its workers look at the limit once a second.
+    std::thread::sleep(std::time::Duration::from_millis(1100));
+    // The hog's sockets are all on one worker, and tunnels of their own go to each in turn.
+    for line in [&format!("CONNECT {} hung\n", pair.server.host()), ""] {
+        let _hog = local_hog(&pair.lab, &pair.client, 600, line);
+        let honest = Vec::from_iter((0..100).map(|_| pair.open("tunnel=own")));
+        honest.iter().for_each(check_still_echoes);
+    }
+}
+
+#[test]
 fn full_tunnel_and_silent_sockets_keep_no_other_uid_out() {
     let lab = direct();
     let _backend = hang(&lab);

@@ -7,6 +7,7 @@ mod cli;
 mod commands;
 pub mod config;
 mod control;
+mod descriptors;
 mod known;
 mod logging;
 pub mod request;

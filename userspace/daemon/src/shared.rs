@@ -2,6 +2,7 @@
 
 use crate::address::Host;
 use crate::config::Policy;
+use crate::descriptors::{Descriptors, Victim};
 use crate::known::{Known, KnownNames};
 use crate::request::{Connect, Mode, Order};
 use crate::roles::Directory;
@@ -30,6 +31,7 @@ pub struct Shared {
     pub names: KnownNames,
     pub directory: Directory,
     pub offers: Offers,
+    pub descriptors: Descriptors,
     /// The workers that shared tunnels have moved to.
     pub homes: RwLock<HashMap<Arc<Target>, usize>>,
     pub host_keys: ArcSwapOption<HostKeys>,
@@ -173,6 +175,8 @@ pub enum Mail {
     Accept(Caller, ServiceName, ConnectionKey),
     /// The service that a connection was waiting for has gone.
     Withdrawn(ConnectionKey),
+    /// A newcomer on another worker needs its descriptor.
+    Evict(Victim),
     Lookup(Arc<Target>, oneshot::Sender<Result<Box<Found>, Failure>>),
     Inquiry(Box<Inquiry>),
     Migration(Box<Migration>),

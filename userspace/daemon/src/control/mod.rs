@@ -228,6 +228,7 @@ impl Control {
             directory: Directory::new(now()),
             offers: Default::default(),
             homes: Default::default(),
+            descriptors: crate::descriptors::Descriptors::new(mailboxes.len()),
             host_keys: host_keys.map(Arc::new).into(),
             steering,
             mailboxes,

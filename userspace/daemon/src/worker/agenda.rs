@@ -49,9 +49,7 @@ impl Worker {
         if !session.max_delay.is_zero() {
             self.endpoint.set_max_delay(connection, session.max_delay);
         }
-        if !self.shares.census.is_stale(self.now) {
-            self.shares.census.add(session.claimant, connection);
-        }
+        self.count_holder(session.claimant, connection);
         let slot = self.slots.insert(Slot::Session(session));
         self.holders.insert(connection, Holder::Slot(slot));
         self.schedule(slot, Urgency::Now);
@@ -133,6 +131,7 @@ impl Worker {
 
     fn end_session(&mut self, slot: usize) {
         if let Slot::Session(session) = self.slots.remove(slot) {
+            self.shared.descriptors.remove((self.index, session.connection));
             self.release(session.connection);
             self.agenda.to_close.push(session.into_socket());
         }

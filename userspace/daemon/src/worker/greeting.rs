@@ -3,7 +3,7 @@
 
 use super::Grounds;
 use super::session::Session;
-use super::shares::{move_down, out_of_descriptors};
+use super::shares::{FEW_GREETINGS, move_down, out_of_descriptors};
 use super::{FIRST_SLOT_TOKEN, Slot, Worker};
 use crate::address::{Host, HostAddress};
 use crate::request::{Connect, Mode, Request};
@@ -74,6 +74,10 @@ impl Door {
         self.readable = true;
     }
 
+    fn has_spare_lines(&self) -> bool {
+        self.greetings.values().any(|own| own.len() > FEW_GREETINGS)
+    }
+
     fn accept(&self) -> io::Result<Socket> {
         self.listener.accept4(libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC).map(|(socket, _)| socket)
     }
@@ -133,6 +137,7 @@ impl Worker {
         if let Some(door) = &mut self.door {
             door.greetings.entry(greeting.uid).or_default().remove(&(greeting.expires, slot));
             door.greetings.retain(|_, own| !own.is_empty());
+            self.shared.descriptors.set_has_spare_lines(door.has_spare_lines());
         }
         // It cannot fail for a socket that is registered.
         let _ = self.poll.registry().deregister(&mut SourceFd(&greeting.socket.as_raw_fd()));
@@ -181,6 +186,7 @@ impl Worker {
             return;
         };
         door.greetings.entry(greeting.uid).or_default().insert((greeting.expires, slot));
+        self.shared.descriptors.set_has_spare_lines(door.has_spare_lines());
         self.slots.insert(Slot::Greeting(greeting));
     }
 

@@ -26,6 +26,7 @@ impl Worker {
                 self.accept_from_backlog(caller, service, connection)
             }
             Mail::Withdrawn(connection) => self.on_withdrawn(connection),
+            Mail::Evict(victim) => self.evict_for_another_worker(victim),
             Mail::Lookup(target, reply) => {
                 let ticket = Ticket(self.lookups.insert(reply) as u64);
                 self.endpoint.lookup(target, ticket);

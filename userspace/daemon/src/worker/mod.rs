@@ -367,7 +367,7 @@ impl Worker {
             }
         }
         self.orphans.retain(|(_, connection)| self.holders.contains_key(*connection));
-        self.shares.tidy(self.now);
+        self.tidy_shares();
         self.scratch.wipe();
         minimalt_sodium::wipe_stack();
     }
