@@ -138,9 +138,10 @@ fn connections_past_the_memory_limit_are_refused_as_busy() {
     );
     let flows = [(); 12].map(|()| sim.start(Plan { linger: seconds(1), ..Plan::exchange() }));
     sim.run_for(ms(500));
-    assert_eq!(sim.server.endpoint.memory().1, limit);
+    // Two of the ten places are kept for other sources.
+    assert_eq!(sim.server.endpoint.memory().1, limit / 10 * 8);
     let busy = Some(Outcome::Failed(Failure::Refused(ResetCode::Busy)));
-    assert_eq!(flows.iter().filter(|flow| sim.finish(**flow).outcome == busy).count(), 2);
+    assert_eq!(flows.iter().filter(|flow| sim.finish(**flow).outcome == busy).count(), 4);
 }
 
 #[test]

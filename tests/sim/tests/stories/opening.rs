@@ -189,6 +189,7 @@ fn source_that_fills_a_small_server_does_not_lock_others_out() {
     sim.run_for(RTT);
     sim.move_client(false);
     assert_eq!(sim.complete(Plan::exchange()).outcome, Some(Outcome::Clean));
+    sim.run_for(RTT);
     assert_eq!(sim.server.endpoint.counters().tunnels_evicted, 1);
 }
 
