@@ -224,8 +224,8 @@ impl Flows {
         }
     }
 
-    pub(crate) fn wake_at(&self, now: Time) -> Time {
-        self.alarms.iter().map(|(at, _)| *at).filter(|at| *at > now).min().unwrap_or(Time::NEVER)
+    pub(crate) fn wake_at(&self) -> Time {
+        self.alarms.iter().map(|(at, _)| *at).min().unwrap_or(Time::NEVER)
     }
 
     pub(crate) fn resume(&mut self, endpoint: &mut Endpoint, is_server: bool, now: Time) {

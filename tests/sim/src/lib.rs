@@ -141,7 +141,9 @@ impl Sim {
                 return true;
             }
             let wakes = [self.client.wake_at(), self.server.wake_at(), self.network.next_arrival()];
-            let next = wakes.into_iter().fold(self.flows.wake_at(self.now), Time::min);
+            // An application's alarm that passes during a suspend fires when the client wakes.
+            let alarm = self.flows.wake_at().max(self.client.asleep_until);
+            let next = wakes.into_iter().fold(alarm, Time::min);
             if next > end {
                 self.now = end;
                 return false;

@@ -96,7 +96,9 @@ pub fn run(seed: u64) -> Sim {
 
     sim.network.weather = Weather::default();
     let all_ended = |sim: &Sim| sim.flows.iter().all(|flow| flow.outcome.is_some());
-    assert!(sim.run_until(Duration::from_secs(200), all_ended), "a flow hangs on a clean network");
+    let ended = sim.run_until(Duration::from_secs(200), all_ended);
+    let hung = Vec::from_iter(sim.flows.iter().filter(|flow| flow.outcome.is_none()));
+    assert!(ended, "flows hang on a clean network: {hung:?}");
     let server = sim.server.endpoint.counters();
     for flow in sim.flows.iter() {
         let Some(Outcome::Failed(failure)) = flow.outcome else { continue };

@@ -11,3 +11,8 @@ fn a_seed_repeats_byte_for_byte() {
         assert!(scenario::run(seed).network.capture == scenario::run(seed).network.capture);
     }
 }
+
+#[test]
+fn answer_is_read_by_a_client_that_slept_through_the_end_of_its_last_tunnel() {
+    scenario::check(8197).unwrap();
+}
