@@ -5,6 +5,11 @@ use minimalt_proto::Time;
 use minimalt_proto::limits::{
     INITIAL_WINDOW, MAX_IDS_PER_TUNNEL, NEW_USER_BUDGET, UNPROVED_NEW_USERS,
 };
+use minimalt_sodium::Secret;
+use std::sync::Once;
+
+/// Far more than all simulations in one process hold at once.
+const POOLED_SECRETS: usize = 1 << 17;
 
 // What `max_memory` does not cover. Each is bounded by a limit of its own.
 const PER_ENDPOINT: u64 = 32 * 1024;
@@ -27,6 +32,13 @@ pub(crate) struct Costs {
     connections: u64,
     packets_in_flight: u64,
     has_proved_peer: bool,
+}
+
+/// The pool of secrets belongs to the process. If it grew during a run, the block would be charged
+/// to whichever endpoint asked next, in any thread.
+pub(crate) fn fill_secret_pool() {
+    static FILL: Once = Once::new();
+    FILL.call_once(|| drop(Vec::from_iter((0..POOLED_SECRETS).map(|_| Secret::zeroed()))));
 }
 
 /// Runs `act`, and returns by how many bytes it has grown the heap.

@@ -68,6 +68,7 @@ impl Sim {
     }
 
     pub fn new(seed: u64, client: Config, server: Config, versions: &[Version]) -> Self {
+        costs::fill_secret_pool();
         let mut rng = fastrand::Rng::with_seed(seed);
         let key = signing_key(&mut rng);
         let target = Target { identity: Identity::of(&key), addresses: vec![SERVER, SERVER_V6] };
