@@ -47,6 +47,10 @@ impl Descriptors {
         lock(&self.holders[worker]).remove(connection).is_some()
     }
 
+    pub fn count(&self, worker: usize) -> usize {
+        lock(&self.holders[worker]).len()
+    }
+
     pub fn census(&self, now: Time, workers: std::ops::Range<usize>) -> Census<Holding> {
         let of_worker = |worker: usize| -> Vec<_> {
             lock(&self.holders[worker]).iter().map(|(key, by)| (*by, (worker, key))).collect()

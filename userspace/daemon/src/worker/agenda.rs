@@ -129,9 +129,15 @@ impl Worker {
         }
     }
 
+    /// Takes it off this worker, whether it has ended or moves to another.
+    pub(super) fn remove_session(&mut self, slot: usize) -> Option<Session> {
+        let Slot::Session(session) = self.slots.remove(slot) else { return None };
+        self.shared.descriptors.remove((self.index, session.connection));
+        Some(session)
+    }
+
     fn end_session(&mut self, slot: usize) {
-        if let Slot::Session(session) = self.slots.remove(slot) {
-            self.shared.descriptors.remove((self.index, session.connection));
+        if let Some(session) = self.remove_session(slot) {
             self.release(session.connection);
             self.agenda.to_close.push(session.into_socket());
         }

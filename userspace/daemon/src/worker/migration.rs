@@ -1,7 +1,7 @@
 //! Moves a tunnel, with its applications' sockets, to the worker that reads its packets.
 
 use super::session::Session;
-use super::{Holder, Slot, Worker};
+use super::{Holder, Worker};
 use crate::config::Policy;
 use crate::shared::Mail;
 use minimalt_proto::{Migrant, Misplaced, ResetCode};
@@ -33,7 +33,7 @@ impl Worker {
         let mut sessions = Vec::new();
         for connection in tunnel.held_connections() {
             if let Some(Holder::Slot(slot)) = self.holders.remove(connection)
-                && let Slot::Session(mut session) = self.slots.remove(slot)
+                && let Some(mut session) = self.remove_session(slot)
             {
                 session.leave(self.poll.registry());
                 sessions.push(session);

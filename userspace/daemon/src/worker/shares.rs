@@ -63,6 +63,10 @@ pub(super) fn move_down(socket: &mut Socket) {
 impl Worker {
     /// The limit can be changed from outside.
     pub(super) fn tidy_shares(&mut self) {
+        debug_assert!(
+            self.shared.descriptors.count(self.index) <= self.holders.len(),
+            "a connection that has left this worker is still counted"
+        );
         let shares = &mut self.shares;
         shares.limit = getrlimit(Resource::RLIMIT_NOFILE).map_or(u64::MAX, |(soft, _)| soft);
         shares.descriptors.forget_if_stale(self.now);
