@@ -3,7 +3,7 @@
 use crate::Host;
 use minimalt_proto::Time;
 use minimalt_proto::limits::{
-    INITIAL_WINDOW, MAX_IDS_PER_TUNNEL, NEW_USER_BUDGET, UNPROVED_NEW_USERS,
+    INITIAL_WINDOW, MAX_IDS_PER_TUNNEL, MAX_UNVALIDATED_USERS, NEW_USER_RATE,
 };
 use minimalt_sodium::Secret;
 use std::sync::Once;
@@ -90,8 +90,9 @@ impl Host {
     fn check_work(&self, now: Time) {
         let counters = self.endpoint.counters();
         assert!(counters.handshakes <= self.costs.admitted, "a key agreement was not charged");
-        let earned = (now.as_nanos() + NEW_USER_BUDGET.burst_nanos) / NEW_USER_BUDGET.cost_nanos;
-        let each = if self.costs.has_proved_peer { earned + 1 } else { UNPROVED_NEW_USERS.into() };
+        let earned = (now.as_nanos() + NEW_USER_RATE.burst_nanos) / NEW_USER_RATE.cost_nanos;
+        let each =
+            if self.costs.has_proved_peer { earned + 1 } else { MAX_UNVALIDATED_USERS.into() };
         let paid_for = counters.tunnels_opened + counters.tolls_posed;
         assert!(counters.user_handshakes <= paid_for * each, "too many users were checked");
     }

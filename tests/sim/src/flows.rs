@@ -3,7 +3,7 @@
 
 use crate::costs::uncounted;
 use minimalt_proto::{
-    ConnectionKey, Delivery, Endpoint, Event, Failure, Framing, Identity, Incoming, Misplaced,
+    ConnectionKey, Delivery, Endpoint, Event, Failure, Framing, Identity, Incoming, MoveHint,
     Request, ResetCode, SendState, SessionId, Time,
 };
 use std::collections::{BTreeMap, BTreeSet};
@@ -199,21 +199,22 @@ impl Flows {
                 endpoint.release(incoming.connection);
             }
             Event::Changed(key) => self.pump(endpoint, is_server, key, now),
-            Event::Misplaced(tunnel) => self.migrate(endpoint, is_server, tunnel, now),
-            Event::Impostor { .. } => {}
+            Event::MoveHint(tunnel) => self.migrate(endpoint, is_server, tunnel, now),
+            Event::AuthenticationFailed { .. } => {}
             other => panic!("unexpected {other:?}"),
         }
     }
 
     /// The tunnel comes back to the same endpoint, under new keys.
-    fn migrate(&mut self, endpoint: &mut Endpoint, is_server: bool, tunnel: Misplaced, now: Time) {
+    fn migrate(&mut self, endpoint: &mut Endpoint, is_server: bool, tunnel: MoveHint, now: Time) {
         let side = usize::from(is_server);
-        let Some(migrant) = endpoint.depart(tunnel, |key| self.ends[side].contains_key(&key))
+        let Some(migrant) =
+            endpoint.export_tunnel(tunnel, |key| self.ends[side].contains_key(&key))
         else {
             return;
         };
         let held: Vec<_> = migrant.held_connections().collect();
-        let renamed = endpoint.arrive(migrant);
+        let renamed = endpoint.import_tunnel(migrant);
         for (_, key) in self.alarms.iter_mut().filter(|_| !is_server) {
             *key = *renamed.get(key).unwrap_or(key);
         }
@@ -279,7 +280,7 @@ impl Flows {
             }
             None if end.finished
                 && end.saw_end
-                && endpoint.send_state(key) == SendState::Flushed =>
+                && endpoint.poll_flush(key) == SendState::Flushed =>
             {
                 Outcome::Clean
             }
@@ -387,7 +388,7 @@ impl End {
         }
         let total = if is_server { plan.response } else { plan.request };
         while self.written < total {
-            let Some(room) = endpoint.send_space(key).checked_sub(7) else { return };
+            let Some(room) = endpoint.poll_send_space(key).checked_sub(7) else { return };
             let len =
                 room.min(total - self.written).min(1 + (id * 7919 + self.written) % 30_000 + 1200);
             let bytes: Vec<_> =

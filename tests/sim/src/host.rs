@@ -8,14 +8,12 @@ use minimalt_proto::wire::boxing::Version;
 use minimalt_proto::wire::header::{FirstFields, GateKey, Header};
 use minimalt_proto::wire::puzzle::Solution;
 use minimalt_proto::wire::record::Record;
-use minimalt_proto::wire::token::{Slot, Token, TokenKeys};
+use minimalt_proto::wire::token::{Token, TokenKeys, TunnelIndex};
 use minimalt_proto::{Config, Endpoint, HostKeys, PacketSink, Path, Platform, Received, Time};
 use minimalt_sodium::{Secret, SigningKey};
-use std::cell::RefCell;
 use std::collections::HashMap;
 use std::net::{IpAddr, SocketAddr};
-use std::rc::Rc;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 /// Keeps what an endpoint sends.
@@ -27,7 +25,7 @@ pub struct Collector {
 
 impl PacketSink for Collector {
     fn reserve(&mut self, path: Path, len: usize) -> &mut [u8] {
-        let lags = |sender: &Shared| sender.0.borrow().unpublished;
+        let lags = |sender: &Shared| sender.lock().unpublished;
         assert!(
             !self.sender.as_ref().is_some_and(lags),
             "a packet left before the gate knew an ID"
@@ -56,51 +54,57 @@ struct Surroundings {
 }
 
 #[derive(Clone)]
-struct Shared(Rc<RefCell<Surroundings>>);
+struct Shared(Arc<Mutex<Surroundings>>);
+
+impl Shared {
+    fn lock(&self) -> MutexGuard<'_, Surroundings> {
+        self.0.lock().expect("a panic ends the simulation")
+    }
+}
 
 impl Platform for Shared {
     fn fill_random(&mut self, bytes: &mut [u8]) {
-        let mut surroundings = self.0.borrow_mut();
+        let mut surroundings = self.lock();
         surroundings.rng.fill(bytes);
         uncounted(|| surroundings.secrets.extend(<[u8; 32]>::try_from(&*bytes)));
     }
 
     fn host_keys(&self) -> Option<Arc<HostKeys>> {
-        self.0.borrow().keys.clone()
+        self.lock().keys.clone()
     }
 
     fn source_for(&mut self, remote: SocketAddr) -> Option<IpAddr> {
-        self.0.borrow().addresses.iter().copied().find(|own| own.is_ipv6() == remote.is_ipv6())
+        self.lock().addresses.iter().copied().find(|own| own.is_ipv6() == remote.is_ipv6())
     }
 
     fn claim(&mut self, key: GateKey, peer: SocketAddr) -> bool {
-        self.0.borrow_mut().unpublished = true;
-        let ids = &mut self.0.borrow_mut().ids;
+        self.lock().unpublished = true;
+        let ids = &mut self.lock().ids;
         !ids.contains_key(&key) && uncounted(|| ids.insert(key, peer)).is_none()
     }
 
     fn publish(&mut self) {
-        self.0.borrow_mut().unpublished = false;
+        self.lock().unpublished = false;
     }
 
     fn update(&mut self, key: GateKey, peer: SocketAddr, _: bool) {
-        *self.0.borrow_mut().ids.get_mut(&key).expect("only a claimed ID is updated") = peer;
+        *self.lock().ids.get_mut(&key).expect("only a claimed ID is updated") = peer;
     }
 
     fn release(&mut self, key: GateKey) {
-        assert!(self.0.borrow_mut().ids.remove(&key).is_some(), "an unclaimed ID was released");
+        assert!(self.lock().ids.remove(&key).is_some(), "an unclaimed ID was released");
     }
 
     fn max_packet(&mut self, _: Path) -> usize {
-        self.0.borrow().max_packet
+        self.lock().max_packet
     }
 
     fn token_keys(&self) -> Option<TokenKeys> {
-        self.0.borrow().tokens.as_ref().map(|gate| gate.keys)
+        self.lock().tokens.as_ref().map(|gate| gate.keys)
     }
 
-    fn new_slot(&mut self) -> Option<Slot> {
-        uncounted(|| self.0.borrow_mut().tokens.as_mut().map(TokenGate::new_slot))
+    fn new_tunnel_index(&mut self) -> Option<TunnelIndex> {
+        uncounted(|| self.lock().tokens.as_mut().map(TokenGate::new_tunnel_index))
     }
 }
 
@@ -158,7 +162,7 @@ impl Host {
             secrets: Vec::new(),
         };
         surroundings.restart(&config, Time::ZERO);
-        let shared = Shared(Rc::new(RefCell::new(surroundings)));
+        let shared = Shared(Arc::new(Mutex::new(surroundings)));
         Self {
             endpoint: Endpoint::new(config.clone(), Box::new(shared.clone()), Time::ZERO),
             config,
@@ -200,8 +204,7 @@ impl Host {
 
     pub fn secrets(&self) -> Vec<Secret> {
         self.shared
-            .0
-            .borrow()
+            .lock()
             .secrets
             .iter()
             .map(|drawn| Secret::filled_by(|bytes| *bytes = *drawn))
@@ -216,7 +219,7 @@ impl Host {
 
     /// Makes every token that it has issued worthless.
     pub fn lose_token_keys(&mut self) {
-        let Surroundings { tokens, rng, .. } = &mut *self.shared.0.borrow_mut();
+        let Surroundings { tokens, rng, .. } = &mut *self.shared.lock();
         let gate = tokens.as_mut().expect("it uses one-time IDs");
         gate.rotate(rng);
         gate.rotate(rng);
@@ -227,7 +230,7 @@ impl Host {
     }
 
     pub fn claimed_ids(&self) -> usize {
-        self.shared.0.borrow().ids.len()
+        self.shared.lock().ids.len()
     }
 
     pub fn wake_at(&self) -> Time {
@@ -242,18 +245,18 @@ impl Host {
 
     /// One that it can send from, but that nothing reaches.
     pub fn add_address(&mut self, address: IpAddr) {
-        self.shared.0.borrow_mut().addresses.push(address);
+        self.shared.lock().addresses.push(address);
     }
 
     /// Changes the MTU of its link.
     pub fn set_max_packet(&mut self, len: usize, now: Time) {
-        self.shared.0.borrow_mut().max_packet = len;
+        self.shared.lock().max_packet = len;
         self.endpoint_at(now).network_changed(false);
     }
 
     pub fn move_to(&mut self, address: SocketAddr, now: Time) {
         self.address = address;
-        self.shared.0.borrow_mut().addresses = vec![address.ip()];
+        self.shared.lock().addresses = vec![address.ip()];
         self.endpoint_at(now).network_changed(false);
     }
 
@@ -277,19 +280,19 @@ impl Host {
             _ => None,
         };
         if std::mem::take(&mut self.restarting) && now > Time::ZERO {
-            self.shared.0.borrow_mut().restart(&self.config, clock);
+            self.shared.lock().restart(&self.config, clock);
             self.costs = Costs::default();
             self.endpoint =
                 Endpoint::new(self.config.clone(), Box::new(self.shared.clone()), clock);
         }
         self.endpoint.set_time(clock);
         if let Some(keys) = keys {
-            self.shared.0.borrow_mut().keys = Some(Arc::new(keys));
+            self.shared.lock().keys = Some(Arc::new(keys));
             self.tidy_at = now;
         }
         if now >= self.tidy_at {
-            self.costs.heap += heap_growth(|| self.endpoint.tidy());
-            let Surroundings { tokens, rng, .. } = &mut *self.shared.0.borrow_mut();
+            self.costs.heap += heap_growth(|| self.endpoint.maintain());
+            let Surroundings { tokens, rng, .. } = &mut *self.shared.lock();
             tokens.iter_mut().for_each(|gate| gate.tick(rng, clock));
             self.tidy_at = now + Duration::from_secs(1);
         }
@@ -298,16 +301,17 @@ impl Host {
 
     /// Returns the gate's puzzle, if it poses one.
     pub fn receive(&mut self, packet: &Packet, now: Time) -> Option<Packet> {
-        if !self.tick(now) || !self.shared.0.borrow_mut().admits(packet) {
+        if !self.tick(now) || !self.shared.lock().admits(packet) {
             return None;
         }
         let (path, mut bytes) =
             (Path { local: packet.to.ip(), remote: packet.from }, packet.bytes.clone());
-        let (reader, mut is_new) = (self.migrates.then_some(1), self.endpoint.is_costly(&bytes));
+        let (reader, mut is_new) =
+            (self.migrates.then_some(1), self.endpoint.needs_key_agreement(&bytes));
         if !is_new {
             self.costs.heap += heap_growth(|| {
-                is_new =
-                    self.endpoint.receive_read_by(reader, path, &mut bytes) == Received::Contested;
+                is_new = self.endpoint.receive_read_by(reader, path, &mut bytes)
+                    == Received::IdCollision;
             });
         }
         let header = Header::parse(&bytes).filter(|_| is_new)?;

@@ -175,7 +175,7 @@ impl Sim {
                 }
                 self.flows.resume(&mut host.endpoint, is_server, now);
                 host.endpoint.poll(&mut sent);
-                host.endpoint.prepare();
+                host.endpoint.precompute();
             });
             self.promises.check_erasure(host, now);
             host.check_costs(heap, now);

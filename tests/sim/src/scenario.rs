@@ -65,7 +65,7 @@ fn config(rng: &mut fastrand::Rng) -> Config {
         idle_timeout: span(rng, 500.0, 20_000.0),
         peer_timeout: Duration::from_secs(300),
         preferred_version: Version::ALL[rng.usize(..2)],
-        toll_bits: 6,
+        tunnel_puzzle_bits: 6,
         ..Config::default()
     }
 }

@@ -3,7 +3,7 @@
 use minimalt_proto::Time;
 use minimalt_proto::limits::TOKEN_KEY_PERIOD;
 use minimalt_proto::wire::header::GateKey;
-use minimalt_proto::wire::token::{Slot, Token, TokenKey, TokenKeys, WINDOW_WORDS};
+use minimalt_proto::wire::token::{Token, TokenKey, TokenKeys, TunnelIndex, WINDOW_WORDS};
 use std::collections::HashMap;
 use std::net::SocketAddr;
 
@@ -39,9 +39,9 @@ impl TokenGate {
         self.keys.rotate(new_key(rng));
     }
 
-    pub fn new_slot(&mut self) -> Slot {
+    pub fn new_tunnel_index(&mut self) -> TunnelIndex {
         self.slots_given += 1;
-        Slot(self.slots_given)
+        TunnelIndex(self.slots_given)
     }
 
     pub fn admits(
@@ -51,7 +51,7 @@ impl TokenGate {
         peers: &HashMap<GateKey, SocketAddr>,
     ) -> bool {
         let Some(stub) = self.keys.open(token) else { return false };
-        let key = stub.slot.gate_key();
+        let key = stub.tunnel.gate_key();
         let word = &mut self.windows.entry(key).or_default()[stub.window_index()];
         let Some((spent, peer)) = stub.spend(*word).zip(peers.get(&key)) else { return false };
         if *peer == source {

@@ -1,7 +1,7 @@
 //! Who holds the process's descriptors. All workers draw on one limit, so a newcomer on one worker
 //! may have to take the place of a connection on another.
 
-use minimalt_proto::{Census, Claimant, ConnectionKey, Time};
+use minimalt_proto::{ConnectionKey, Holder, Holdings, Time};
 use slotmap::SecondaryMap;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -18,7 +18,7 @@ pub enum Victim {
 
 pub struct Descriptors {
     /// One for each worker, so that they contend only during a census.
-    holders: Vec<Mutex<SecondaryMap<ConnectionKey, Claimant>>>,
+    holders: Vec<Mutex<SecondaryMap<ConnectionKey, Holder>>>,
     /// Some uid has more unfinished lines than a slow caller would.
     has_spare_lines: AtomicBool,
     /// Keep the numbers that victims on other workers have freed, so that a hog cannot take them back.
@@ -38,7 +38,7 @@ impl Descriptors {
         }
     }
 
-    pub fn add(&self, (worker, connection): Holding, claimant: Claimant) {
+    pub fn add(&self, (worker, connection): Holding, claimant: Holder) {
         lock(&self.holders[worker]).insert(connection, claimant);
     }
 
@@ -51,11 +51,11 @@ impl Descriptors {
         lock(&self.holders[worker]).len()
     }
 
-    pub fn census(&self, now: Time, workers: std::ops::Range<usize>) -> Census<Holding> {
+    pub fn census(&self, now: Time, workers: std::ops::Range<usize>) -> Holdings<Holding> {
         let of_worker = |worker: usize| -> Vec<_> {
             lock(&self.holders[worker]).iter().map(|(key, by)| (*by, (worker, key))).collect()
         };
-        Census::take(now, workers.flat_map(of_worker))
+        Holdings::snapshot(now, workers.flat_map(of_worker))
     }
 
     pub fn has_spare_lines(&self) -> bool {

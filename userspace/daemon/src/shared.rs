@@ -15,7 +15,7 @@ use minimalt_datapath::{Arrival, NextHop, PortCounters, Steering};
 use minimalt_directory::{Answer, Question};
 use minimalt_proto::wire::puzzle::Solution;
 use minimalt_proto::{
-    ConnectionKey, Counters, Failure, Found, HostKeys, Identity, Inquiry, Path, PuzzleJob,
+    ConnectionKey, Counters, Failure, Found, HostKeys, Identity, Path, PendingProbe, PuzzleJob,
     ResetCode, ServiceName, Target, TunnelInfo,
 };
 use minimalt_sodium::SigningKey;
@@ -178,7 +178,7 @@ pub enum Mail {
     /// A newcomer on another worker needs its descriptor.
     Evict(Victim),
     Lookup(Arc<Target>, oneshot::Sender<Result<Box<Found>, Failure>>),
-    Inquiry(Box<Inquiry>),
+    Inquiry(Box<PendingProbe>),
     Migration(Box<Migration>),
     /// One that reached another worker while its tunnel was opening or moving.
     Packet(Arrival, Box<[u8]>),

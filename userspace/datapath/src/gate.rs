@@ -12,7 +12,7 @@ use minimalt_proto::wire::header::{
 };
 use minimalt_proto::wire::puzzle::{Solution, address_bytes};
 use minimalt_proto::wire::token::{Token, WINDOW_WORDS};
-use minimalt_proto::{Budget, Time};
+use minimalt_proto::{RateLimiter, Time};
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -137,7 +137,7 @@ pub(crate) fn prefix(address: [u8; 16], length: u8) -> u128 {
     u128::from_be_bytes(address).unbounded_shr(128 - u32::from(length))
 }
 
-fn take(budget: &Budget, repaid: &AtomicU64, now: Time) -> bool {
+fn take(budget: &RateLimiter, repaid: &AtomicU64, now: Time) -> bool {
     let spend = |nanos| {
         let mut time = Time::from_nanos(nanos);
         budget.take(&mut time, now).then(|| time.as_nanos())
@@ -260,7 +260,7 @@ impl Gate {
             return (Counter::DroppedTokenForged, Decision::Drop);
         };
         let (key, tunnels, windows) =
-            (stub.slot.gate_key(), self.tunnels.pin(), self.windows.pin());
+            (stub.tunnel.gate_key(), self.tunnels.pin(), self.windows.pin());
         let Some((route, window)) = tunnels.get(&key).zip(windows.get(&key)) else {
             return (Counter::DroppedUnknown, Decision::Drop);
         };

@@ -1,6 +1,6 @@
 //! The structs of `bpf/maps.h`. The Rust gate uses the same ones.
 
-use minimalt_proto::Budget;
+use minimalt_proto::RateLimiter;
 use minimalt_proto::limits::MAX_JUMBO_PACKET;
 use minimalt_proto::wire::header::{KnockKey, TunnelId};
 use minimalt_proto::wire::puzzle::address_bytes;
@@ -34,15 +34,15 @@ pub struct Settings {
     pub puzzle_mode: PuzzleMode,
     pub puzzle_bits: u8,
     /// Unsolved first packets, past which puzzles begin.
-    pub first_budget: Budget,
-    pub solved_budget: Budget,
+    pub first_budget: RateLimiter,
+    pub solved_budget: RateLimiter,
     /// For each ID: packets from elsewhere than its peer, and all while it is throttled.
-    pub stray_budget: Budget,
+    pub stray_budget: RateLimiter,
     /// Without it, a token is an unknown kind.
     pub one_time_ids: bool,
     /// For each CPU and device: first packets that the XDP gate hands up for the daemon to pose
     /// their puzzles.
-    pub hand_up_budget: Budget,
+    pub hand_up_budget: RateLimiter,
     /// The longest packet that every AF_XDP socket takes.
     pub max_packet: usize,
 }
@@ -50,7 +50,7 @@ pub struct Settings {
 impl Settings {
     pub fn new(serving: bool, workers: u8, first_packets_per_second: u32) -> Self {
         let burst = (first_packets_per_second / 20).max(16);
-        let budget = Budget::per_second(first_packets_per_second, burst);
+        let budget = RateLimiter::per_second(first_packets_per_second, burst);
         Self {
             port: 0,
             addresses: Vec::new(),
@@ -60,9 +60,9 @@ impl Settings {
             puzzle_bits: 0,
             first_budget: budget,
             solved_budget: budget,
-            stray_budget: Budget::per_second(200, 64),
+            stray_budget: RateLimiter::per_second(200, 64),
             one_time_ids: false,
-            hand_up_budget: Budget::per_second(50_000, 256),
+            hand_up_budget: RateLimiter::per_second(50_000, 256),
             max_packet: MAX_JUMBO_PACKET,
         }
     }

@@ -7,7 +7,7 @@ use crate::filter::Filter;
 use crate::maps::TunnelValue;
 use crate::program::WindowMap;
 use minimalt_proto::wire::header::GateKey;
-use minimalt_proto::wire::token::{Slot, TokenKeys, WINDOW_WORDS};
+use minimalt_proto::wire::token::{TokenKeys, TunnelIndex, WINDOW_WORDS};
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -53,7 +53,7 @@ impl TunnelTable {
                 self.claim_route(key, peer)
             }
         };
-        if claimed && Slot::owns(key) && !self.open_window(key) {
+        if claimed && TunnelIndex::owns(key) && !self.open_window(key) {
             self.release(key);
             return false;
         }
@@ -127,7 +127,7 @@ impl TunnelTable {
     /// Only for an ID that this table has claimed. It stays taken until [`Self::settle`], so that a
     /// late removal cannot undo another worker's claim.
     pub fn release(&mut self, key: GateKey) {
-        if Slot::owns(key) {
+        if TunnelIndex::owns(key) {
             if let Some(maps) = &mut self.kernel {
                 let _ = maps.windows.remove(&{ key.0 });
             }
@@ -160,8 +160,8 @@ impl TunnelTable {
         rules.settings.one_time_ids.then(|| rules.secrets.tokens)
     }
 
-    pub fn new_slot(&self) -> Slot {
-        Slot(self.steering.next_slot.fetch_add(1, Relaxed))
+    pub fn new_tunnel_index(&self) -> TunnelIndex {
+        TunnelIndex(self.steering.next_slot.fetch_add(1, Relaxed))
     }
 
     /// The worker that has claimed an ID.

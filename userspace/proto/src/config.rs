@@ -1,4 +1,4 @@
-use crate::Budget;
+use crate::RateLimiter;
 use crate::wire::boxing::Version;
 use std::time::Duration;
 
@@ -33,9 +33,9 @@ pub struct Config {
     /// A client gives up on harder puzzles.
     pub max_puzzle_bits: u8,
     /// New connections on one tunnel. Past it, the tunnel pays with a puzzle.
-    pub connection_budget: Budget,
+    pub connection_rate: RateLimiter,
     /// The difficulty of that puzzle.
-    pub toll_bits: u8,
+    pub tunnel_puzzle_bits: u8,
 }
 
 impl Config {
@@ -69,8 +69,8 @@ impl Default for Config {
             max_replay_entries: 7_000_000,
             max_memory: 2 << 30,
             max_puzzle_bits: 24,
-            connection_budget: Budget::per_second(100_000, 100_000),
-            toll_bits: 18,
+            connection_rate: RateLimiter::per_second(100_000, 100_000),
+            tunnel_puzzle_bits: 18,
         }
     }
 }

@@ -3,7 +3,7 @@
 use crate::context::TunnelKey;
 use crate::stream::{Account, Datagrams, Memory, RecvStream, RpcReader, SendStream};
 use crate::wire::rpc::{Create, RpcHeader};
-use crate::{Claimant, Counters, Failure, Identity, ServiceName, SessionId, Target, Time};
+use crate::{Counters, Failure, Holder, Identity, ServiceName, SessionId, Target, Time};
 use minimalt_sodium::SigningKey;
 use std::sync::Arc;
 use std::time::Duration;
@@ -64,7 +64,7 @@ pub(crate) struct Connection {
     pub id: Option<u64>,
     pub session: SessionId,
     /// At a server, once it has read the create.
-    pub claimant: Claimant,
+    pub claimant: Holder,
     pub send: SendStream,
     pub recv: RecvStream,
     pub reader: RpcReader,
@@ -95,7 +95,7 @@ impl Connection {
             tunnel: None,
             id: None,
             session: SessionId::default(),
-            claimant: Claimant::default(),
+            claimant: Holder::default(),
             send: SendStream::new(),
             recv: RecvStream::new(now),
             reader: RpcReader::default(),

@@ -2,7 +2,7 @@
 
 use crate::connection::Connection;
 use crate::records::Records;
-use crate::shares::Census;
+use crate::shares::Holdings;
 use crate::stream::{Account, Datagrams, Memory};
 use crate::transport::Outcome;
 use crate::users::UserSecrets;
@@ -49,7 +49,7 @@ pub(crate) struct Context {
     pub ids: HashMap<GateKey, Owner>,
     pub connections: SlotMap<ConnectionKey, Connection>,
     pub memory: Memory,
-    pub census: Census<ConnectionKey>,
+    pub census: Holdings<ConnectionKey>,
     /// The packet in hand has proved a new tunnel's address.
     pub just_proved: Option<(IpAddr, TunnelKey)>,
     pub records: Records,
@@ -59,7 +59,7 @@ pub(crate) struct Context {
     pub counters: Counters,
     /// Scratch space between loss recovery and the owners of what was sent.
     pub outcomes: Vec<Outcome>,
-    /// The serial of this host's newest ephemeral key, as of the last tidy.
+    /// The serial of this host's newest ephemeral key, as of the last maintain.
     pub key_serial: u64,
     pub tunnel_count: usize,
     pub draining: bool,
@@ -77,7 +77,7 @@ impl Context {
             platform,
             ids: HashMap::default(),
             connections: SlotMap::default(),
-            census: Census::default(),
+            census: Holdings::default(),
             just_proved: None,
             records: Records::default(),
             users: UserSecrets::default(),

@@ -5,7 +5,7 @@ use crate::wire::boxing::Version;
 use crate::wire::header::{Role, TunnelId};
 use crate::wire::puzzle::Puzzle;
 use crate::wire::record::Record;
-use crate::{ConnectionKey, Identity, Inquiry, ResetCode, ServiceName, SessionId};
+use crate::{ConnectionKey, Identity, PendingProbe, ResetCode, ServiceName, SessionId};
 use std::net::SocketAddr;
 use std::time::Duration;
 
@@ -16,25 +16,25 @@ pub enum Event {
     /// The connection has a new status, bytes or datagrams to read, or the room or flush that was waited for.
     Changed(ConnectionKey),
     /// A connection was refused because its user's authenticator did not hold.
-    Impostor {
+    AuthenticationFailed {
         service: ServiceName,
         claimed: Identity,
         peer: SocketAddr,
     },
-    Found(Ticket, Result<Box<Found>, Failure>),
+    Found(LookupId, Result<Box<Found>, Failure>),
     /// Solve this away from the packet path, then call `solved`.
     Solve(PuzzleJob),
     /// A probe about a tunnel of another worker. Hand it to that endpoint's `answer`.
-    Inquiry {
+    ForwardProbe {
         worker: usize,
-        inquiry: Box<Inquiry>,
+        probe: Box<PendingProbe>,
     },
-    /// Another worker reads this tunnel's packets. It may be given to `depart`, or ignored.
-    Misplaced(Misplaced),
+    /// Another worker reads this tunnel's packets. It may be given to `export_tunnel`, or ignored.
+    MoveHint(MoveHint),
 }
 
 #[derive(Debug, Clone, Copy)]
-pub struct Misplaced {
+pub struct MoveHint {
     pub(crate) tunnel: TunnelKey,
     pub worker: u8,
 }
@@ -51,7 +51,7 @@ pub struct Incoming {
 
 /// The caller's name for a lookup.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub struct Ticket(pub u64);
+pub struct LookupId(pub u64);
 
 #[derive(Debug, Clone)]
 pub struct Found {
@@ -186,7 +186,7 @@ counters! {
     connections_resent,
     datagrams_sent,
     datagrams_received,
-    /// By this end: a queue was full, a piece was missing, or the connection had ended.
+    /// By this end: a queue was full, a fragment was missing, or the connection had ended.
     datagrams_dropped,
     rekeys,
     moves,

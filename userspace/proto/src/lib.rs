@@ -3,7 +3,6 @@
 
 #![forbid(unsafe_code)]
 
-mod budget;
 mod config;
 mod connection;
 mod context;
@@ -16,6 +15,7 @@ pub mod limits;
 mod platform;
 mod probe;
 mod ranges;
+mod rate_limiter;
 mod records;
 mod rekey;
 mod seen_tokens;
@@ -29,17 +29,17 @@ mod tunnel;
 mod users;
 pub mod wire;
 
-pub use budget::Budget;
 pub use config::Config;
 pub use connection::{ConnectionKey, Request, SendState, Status};
-pub use endpoint::{Delivery, Endpoint, Inquiry, Ledger, Migrant, Received};
+pub use endpoint::{Delivery, Endpoint, MovedTunnel, PendingProbe, Received, SharedState};
 pub use event::{
-    Counters, Event, Failure, Found, Incoming, Misplaced, PuzzleJob, Ticket, TunnelInfo,
+    Counters, Event, Failure, Found, Incoming, LookupId, MoveHint, PuzzleJob, TunnelInfo,
 };
 pub use host_keys::HostKeys;
 pub use identity::{Identity, IdentityError, ServiceName, ServiceNameError, SessionId, Target};
 pub use platform::{PacketSink, Path, Platform};
-pub use shares::{Census, Claimant, Contest};
+pub use rate_limiter::RateLimiter;
+pub use shares::{Admission, Holder, Holdings};
 pub use stream::Framing;
 pub use time::Time;
 pub use wire::rpc::ResetCode;

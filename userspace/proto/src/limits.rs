@@ -1,6 +1,6 @@
 //! Fixed sizes and caps. `docs/limits.md` lists them for users.
 
-use crate::Budget;
+use crate::RateLimiter;
 use std::time::Duration;
 
 // Part of the protocol: both ends must agree on these.
@@ -24,7 +24,7 @@ pub const MAX_SERVICE_NAME: usize = 64;
 /// How far past the server's chain key an announced generation may lie.
 pub const MAX_GENERATION_LEAP: u64 = 64;
 /// A holder uses a token for at most twice this after it came.
-pub const TOKEN_TURN: Duration = Duration::from_secs(30);
+pub const TOKEN_HOLD_PERIOD: Duration = Duration::from_secs(30);
 /// An issuer honours a token for at least this long, so it makes a new key no more often.
 pub const TOKEN_KEY_PERIOD: Duration = Duration::from_secs(120);
 
@@ -49,7 +49,7 @@ pub const MAX_ANNOUNCED_IDS: usize = 4;
 /// A server's current ID and those announced. A client has two in use, two announced, and a probe's.
 pub const MAX_IDS_PER_TUNNEL: usize = 1 + MAX_ANNOUNCED_IDS;
 /// Key agreements for users, after which a tunnel's new connections wait until it proves its address.
-pub const UNPROVED_NEW_USERS: u8 = 2;
+pub const MAX_UNVALIDATED_USERS: u8 = 2;
 /// Tokens that one tunnel holds, and that it owes.
 pub const MAX_TOKENS: usize = 65_536;
 pub const MAX_CACHED_RECORDS: usize = 65_536;
@@ -60,10 +60,10 @@ pub const MAX_TOMBSTONES: usize = 262_144;
 pub const TOMBSTONE_LIFETIME: Duration = Duration::from_secs(60);
 /// How long a tunnel outlives a silent peer whose host says that its port is closed.
 pub const CLOSED_PORT_TIMEOUT: Duration = Duration::from_secs(60);
-pub const ANNOUNCEMENT_BUDGET: Budget = Budget::per_second(20, 40);
+pub const ANNOUNCEMENT_RATE: RateLimiter = RateLimiter::per_second(20, 40);
 /// Key agreements for users not seen before. Past it, the tunnel pays with a puzzle.
-pub const NEW_USER_BUDGET: Budget = Budget::per_second(50, 100);
+pub const NEW_USER_RATE: RateLimiter = RateLimiter::per_second(50, 100);
 /// Forged or replayed packets from a tunnel's own address. Past it, the ID is throttled and left behind.
-pub const GARBAGE_BUDGET: Budget = Budget::per_second(200, 400);
+pub const INVALID_PACKET_RATE: RateLimiter = RateLimiter::per_second(200, 400);
 /// Records that a server pushes, or that answer one probe. Each costs a signature check.
-pub const RECORD_BUDGET: Budget = Budget::per_second(2, 8);
+pub const RECORD_RATE: RateLimiter = RateLimiter::per_second(2, 8);

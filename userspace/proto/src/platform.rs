@@ -3,7 +3,8 @@
 use crate::HostKeys;
 use crate::limits::MAX_PACKET;
 use crate::wire::header::GateKey;
-use crate::wire::token::{Slot, TokenKeys};
+use crate::wire::token::{TokenKeys, TunnelIndex};
+use std::any::Any;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
@@ -15,7 +16,7 @@ pub struct Path {
     pub remote: SocketAddr,
 }
 
-pub trait Platform {
+pub trait Platform: Any + Send {
     fn fill_random(&mut self, bytes: &mut [u8]);
 
     /// `None` on a host that only connects. All workers must see a rotation at the same instant:
@@ -47,7 +48,7 @@ pub trait Platform {
     }
 
     /// A slot to claim, for which no live token exists.
-    fn new_slot(&mut self) -> Option<Slot> {
+    fn new_tunnel_index(&mut self) -> Option<TunnelIndex> {
         None
     }
 }

@@ -1,7 +1,7 @@
 //! The client's side of the exchange under a server's long-term key (§5.1), and of gate puzzles.
 
 use crate::context::{Context, Owner};
-use crate::limits::{BASE_PACKET, RECORD_BUDGET};
+use crate::limits::{BASE_PACKET, RECORD_RATE};
 use crate::records::Known;
 use crate::transport::{INITIAL_RTT, max_backoff};
 use crate::wire::boxing::Version;
@@ -214,7 +214,7 @@ impl Probe {
             cx.counters.dropped_forged += 1;
             return None;
         };
-        if !RECORD_BUDGET.take(&mut self.answers_repaid_at, cx.now) {
+        if !RECORD_RATE.take(&mut self.answers_repaid_at, cx.now) {
             cx.counters.dropped_over_cap += 1;
             return None;
         }

@@ -67,8 +67,8 @@ impl RangeSet {
         }
         let kept = [range.end..self.0[to - 1].end, self.0[from].start..range.start];
         self.0.drain(from..to);
-        for piece in kept.into_iter().filter(|piece| !piece.is_empty()) {
-            self.0.insert(from, piece);
+        for fragment in kept.into_iter().filter(|fragment| !fragment.is_empty()) {
+            self.0.insert(from, fragment);
         }
     }
 

@@ -23,9 +23,9 @@ pub(crate) fn reserve_of(limit: u64) -> u64 {
 
 /// A source or a local uid, then a user, then a service.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub struct Claimant([u64; LEVELS]);
+pub struct Holder([u64; LEVELS]);
 
-impl Claimant {
+impl Holder {
     /// An IPv6 host can use any address of its /64.
     pub fn remote(address: IpAddr) -> Self {
         let source = match address.to_canonical() {
@@ -85,7 +85,7 @@ impl<T> Tree<T> {
         })
     }
 
-    fn add(&mut self, claimant: Claimant, holding: T) {
+    fn add(&mut self, claimant: Holder, holding: T) {
         self.group(claimant.group(LEVELS)).holdings.push(holding);
         for depth in 0..LEVELS {
             let (parent, child) = (claimant.group(depth), claimant.group(depth + 1));
@@ -104,7 +104,7 @@ impl<T> Tree<T> {
     }
 
     /// A sibling of one of the claimant's groups that would still be no smaller after giving way.
-    fn bigger_than(&self, claimant: Claimant, depth: usize) -> Option<GroupKey> {
+    fn bigger_than(&self, claimant: Holder, depth: usize) -> Option<GroupKey> {
         let biggest = self.0.get(&claimant.group(depth))?.biggest?;
         (self.count(biggest) > self.count(claimant.group(depth + 1)) + 1).then_some(biggest)
     }
@@ -119,13 +119,13 @@ impl<T> Tree<T> {
             (self.group(key).biggest, key) = (Some(part), part);
         }
         let holding = self.group(key).holdings.pop()?;
-        (1..=LEVELS).for_each(|depth| self.group(Claimant(key.1).group(depth)).count -= 1);
+        (1..=LEVELS).for_each(|depth| self.group(Holder(key.1).group(depth)).count -= 1);
         Some(holding)
     }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Contest<T> {
+pub enum Admission<T> {
     /// This gives way to the newcomer.
     Evict(T),
     /// Nobody has much more, and the newcomer's source has nothing.
@@ -133,14 +133,14 @@ pub enum Contest<T> {
     Refuse,
 }
 
-pub struct Census<T> {
+pub struct Holdings<T> {
     by_source: Tree<T>,
     /// For a service that holds a little of each of many sources.
     by_service: Tree<T>,
     expires: Time,
 }
 
-impl<T> Default for Census<T> {
+impl<T> Default for Holdings<T> {
     fn default() -> Self {
         Self {
             by_source: Tree(HashMap::default()),
@@ -150,8 +150,8 @@ impl<T> Default for Census<T> {
     }
 }
 
-impl<T: Copy> Census<T> {
-    pub fn take(now: Time, holdings: impl Iterator<Item = (Claimant, T)>) -> Self {
+impl<T: Copy> Holdings<T> {
+    pub fn snapshot(now: Time, holdings: impl Iterator<Item = (Holder, T)>) -> Self {
         let mut census = Self { expires: now + CENSUS_LIFETIME, ..Self::default() };
         holdings.for_each(|(claimant, holding)| census.add(claimant, holding));
         census
@@ -168,32 +168,32 @@ impl<T: Copy> Census<T> {
     }
 
     /// For a newcomer that has been admitted.
-    pub fn add(&mut self, claimant: Claimant, holding: T) {
+    pub fn add(&mut self, claimant: Holder, holding: T) {
         self.by_source.add(claimant, holding);
         self.by_service.add(claimant.by_service(), holding);
     }
 
-    fn held_by_source(&self, claimant: Claimant) -> usize {
+    fn held_by_source(&self, claimant: Holder) -> usize {
         self.by_source.count(claimant.group(1))
     }
 
-    /// As [`Self::contest`] would, for a newcomer that may take from nobody yet.
-    pub(crate) fn refuses(&self, newcomer: Claimant) -> bool {
+    /// As [`Self::admit`] would, for a newcomer that may take from nobody yet.
+    pub(crate) fn refuses(&self, newcomer: Holder) -> bool {
         self.held_by_source(newcomer) > 0
             && (0..LEVELS).all(|depth| self.by_source.bigger_than(newcomer, depth).is_none())
     }
 
     /// Passes over holdings that have ended since the census.
-    pub fn contest(&mut self, newcomer: Claimant, is_held: impl Fn(T) -> bool) -> Contest<T> {
+    pub fn admit(&mut self, newcomer: Holder, is_held: impl Fn(T) -> bool) -> Admission<T> {
         loop {
             match self.contest_once(newcomer) {
-                Contest::Evict(victim) if !is_held(victim) => {}
+                Admission::Evict(victim) if !is_held(victim) => {}
                 outcome => return outcome,
             }
         }
     }
 
-    fn contest_once(&mut self, newcomer: Claimant) -> Contest<T> {
+    fn contest_once(&mut self, newcomer: Holder) -> Admission<T> {
         let is_stranger = self.held_by_source(newcomer) == 0;
         let by_source = (0..LEVELS).find_map(|depth| self.by_source.bigger_than(newcomer, depth));
         let by_service =
@@ -201,9 +201,9 @@ impl<T: Copy> Census<T> {
         let victim = match (by_source, by_service) {
             (Some(group), _) => self.by_source.take(group),
             (None, Some(group)) => self.by_service.take(group),
-            (None, None) => return if is_stranger { Contest::Admit } else { Contest::Refuse },
+            (None, None) => return if is_stranger { Admission::Admit } else { Admission::Refuse },
         };
-        victim.map_or(Contest::Admit, Contest::Evict)
+        victim.map_or(Admission::Admit, Admission::Evict)
     }
 }
 
@@ -211,17 +211,19 @@ impl<T: Copy> Census<T> {
 mod tests {
     use super::*;
 
-    fn caller(source: u8, user: u8, service: &str) -> Claimant {
-        Claimant::remote([10, 0, 0, source].into())
+    fn caller(source: u8, user: u8, service: &str) -> Holder {
+        Holder::remote([10, 0, 0, source].into())
             .calling(Some(&Identity([user; 32])), &service.parse().unwrap())
     }
 
     /// How many of a newcomer's calls get in before one is refused.
-    fn gains(holders: impl Iterator<Item = Claimant>, newcomer: Claimant) -> usize {
-        let mut census = Census::take(Time::ZERO, holders.map(|holder| (holder, holder)));
-        let mut wins = || match census.contest(newcomer, |_| true) {
-            Contest::Evict(victim) => (victim != newcomer).then(|| census.add(newcomer, newcomer)),
-            Contest::Admit | Contest::Refuse => None,
+    fn gains(holders: impl Iterator<Item = Holder>, newcomer: Holder) -> usize {
+        let mut census = Holdings::snapshot(Time::ZERO, holders.map(|holder| (holder, holder)));
+        let mut wins = || match census.admit(newcomer, |_| true) {
+            Admission::Evict(victim) => {
+                (victim != newcomer).then(|| census.add(newcomer, newcomer))
+            }
+            Admission::Admit | Admission::Refuse => None,
         };
         std::iter::from_fn(&mut wins).count()
     }
@@ -255,14 +257,15 @@ mod tests {
 
     #[test]
     fn holdings_that_have_ended_make_no_room() {
-        let mut census = Census::take(Time::ZERO, (0..100).map(|index| (caller(1, 1, "a"), index)));
-        assert_eq!(census.contest(caller(2, 1, "a"), |index| index < 90), Contest::Evict(89));
+        let mut census =
+            Holdings::snapshot(Time::ZERO, (0..100).map(|index| (caller(1, 1, "a"), index)));
+        assert_eq!(census.admit(caller(2, 1, "a"), |index| index < 90), Admission::Evict(89));
     }
 
     #[test]
     fn new_name_wins_a_hog_nothing_from_other_sources() {
         let holders = (0..100).map(|index| caller(1 + u8::from(index < 10), 1, "a"));
-        let mut census = Census::take(Time::ZERO, holders.map(|holder| (holder, holder)));
-        assert_eq!(census.contest(caller(1, 9, "b"), |_| true), Contest::Evict(caller(1, 1, "a")));
+        let mut census = Holdings::snapshot(Time::ZERO, holders.map(|holder| (holder, holder)));
+        assert_eq!(census.admit(caller(1, 9, "b"), |_| true), Admission::Evict(caller(1, 1, "a")));
     }
 }

@@ -4,7 +4,7 @@
 //! lost grant needs no repeating: the next one shows the gap, and the count moves on by that too.
 
 use crate::Time;
-use crate::limits::{MAX_TOKENS, TOKEN_TURN};
+use crate::limits::{MAX_TOKENS, TOKEN_HOLD_PERIOD};
 use crate::seen_tokens::SeenTokens;
 use crate::stream::Memory;
 use crate::wire::token::{TOKEN_LEN, Token};
@@ -50,7 +50,7 @@ impl TokenPool {
             generation: 0,
             tokens: VecDeque::new(),
             old: 0,
-            turn_at: now + TOKEN_TURN,
+            turn_at: now + TOKEN_HOLD_PERIOD,
             issued: 0,
             received: 0,
             target: MIN_POOL,
@@ -148,9 +148,9 @@ impl TokenPool {
 
     /// Drops tokens before their issuer's key can go. Call it at [`Self::turn_at`].
     pub fn turn(&mut self, now: Time, memory: &mut Memory, tunnel_growth: &mut u64) {
-        self.turn_at = self.turn_at + TOKEN_TURN;
+        self.turn_at = self.turn_at + TOKEN_HOLD_PERIOD;
         if now >= self.turn_at {
-            self.turn_at = now + TOKEN_TURN;
+            self.turn_at = now + TOKEN_HOLD_PERIOD;
             return self.clear(memory, tunnel_growth);
         }
         self.drop_unused(self.old);

@@ -3,14 +3,14 @@
 use data_encoding::HEXLOWER;
 use minimalt_proto::wire::boxing::Version;
 use minimalt_proto::wire::codec::Writer;
-use minimalt_proto::wire::frame::{Ack, Announcement, Frame, Piece};
+use minimalt_proto::wire::frame::{Ack, Announcement, Fragment, Frame};
 use minimalt_proto::wire::header::*;
 use minimalt_proto::wire::probe::{Answer, Question, Verdict};
 use minimalt_proto::wire::puzzle::Solution;
 use minimalt_proto::wire::record::{FreshRecord, Record};
 use minimalt_proto::wire::rpc::{Create, RpcHeader};
 use minimalt_proto::wire::schedule::{ChainKey, authenticator};
-use minimalt_proto::wire::token::{Slot, Stub, TokenKey};
+use minimalt_proto::wire::token::{TokenContent, TokenKey, TunnelIndex};
 use minimalt_proto::*;
 use minimalt_sodium::{Secret, SigningKey, agree, agreement_key, public_key};
 use std::net::{IpAddr, SocketAddr};
@@ -177,12 +177,13 @@ fn compute() -> Vec<(String, Vec<u8>)> {
         &packet(Version::Salsa, &chain.server_key(), Kind::Answer, 0, None, &gone),
     );
 
-    let token = TokenKey { tag: [7; 16], mask: [8; 16] }.seal(Stub { slot: Slot(9), counter: 70 });
+    let token = TokenKey { tag: [7; 16], mask: [8; 16] }
+        .seal(TokenContent { tunnel: TunnelIndex(9), counter: 70 });
     let frames = written(|out| {
         Frame::WantTokens { up_to: 134, urgent: false }.write(out.varint(71));
         Frame::Tokens { first: 70, tokens: &[token.0] }.write(out);
-        let piece = Piece { number: 5, function: 7, len: 2000, offset: 1997 };
-        Frame::Datagram { connection: 1, piece, bytes: b"abc" }.write(out);
+        let fragment = Fragment { number: 5, function: 7, len: 2000, offset: 1997 };
+        Frame::Datagram { connection: 1, fragment, bytes: b"abc" }.write(out);
     });
     let mut by_token = [&token.0[..], &[0; 16], &frames].concat();
     Version::Salsa.seal(&first_chain(Version::Salsa).server_key(), &mut by_token, 32);

@@ -9,7 +9,7 @@ use minimalt_proto::limits::MAX_PACKET;
 use minimalt_proto::wire::header::GateKey;
 use minimalt_proto::{Config, Delivery, Endpoint, Event, Framing, HostKeys, Identity, PacketSink};
 use minimalt_proto::{
-    Failure, Path, Platform, Request, ResetCode, ServiceName, Target, Ticket, Time,
+    Failure, LookupId, Path, Platform, Request, ResetCode, ServiceName, Target, Time,
 };
 use minimalt_sodium::SigningKey;
 use minimalt_workload::{PATIENCE, Sample, Stopwatch};
@@ -143,7 +143,7 @@ impl Cohort {
     }
 
     fn learn_record(&mut self, server: Target) -> Result<()> {
-        self.endpoint.lookup(server.into(), Ticket(0));
+        self.endpoint.lookup(server.into(), LookupId(0));
         self.advance().and_then(|()| self.flush())?;
         self.clock.0 = self.clock.0 + QUEUE_ALLOWANCE;
         self.socket.set_read_timeout(Some(PATIENCE))?;

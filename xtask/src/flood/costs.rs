@@ -12,7 +12,7 @@ use minimalt_lab::{
 };
 use minimalt_proto::wire::header::{ClientKey, Kind, KnockKey, Role, TunnelId};
 use minimalt_proto::wire::puzzle::Solution;
-use minimalt_proto::wire::token::{Slot, Stub, TOKEN_LEN, Token, TokenKey};
+use minimalt_proto::wire::token::{TOKEN_LEN, Token, TokenContent, TokenKey, TunnelIndex};
 use std::cell::Cell;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
@@ -106,7 +106,7 @@ impl FullGate {
         let mut claim =
             |_| tunnels.claim(TunnelId::of(&random_key()).at(Role::Server), (CLIENT, 1).into());
         ensure!((0..TUNNELS).all(&mut claim), "the map is full");
-        let claim = |slot| tunnels.claim(Slot(slot).gate_key(), peer(slot));
+        let claim = |slot| tunnels.claim(TunnelIndex(slot).gate_key(), peer(slot));
         ensure!((0..slots).all(claim), "the map is full");
         steering.rotate_token_keys()?;
         Ok(Self {
@@ -121,7 +121,7 @@ impl FullGate {
 
     fn token_frame(&self, verdict: Counter, key: &TokenKey, slot: u32, to: IpAddr) -> Vec<u8> {
         let counter = self.tokens_issued.replace(self.tokens_issued.get() + 1);
-        let Token(mut token) = key.seal(Stub { slot: Slot(slot), counter });
+        let Token(mut token) = key.seal(TokenContent { tunnel: TunnelIndex(slot), counter });
         token[TOKEN_LEN - 1] ^= u8::from(verdict == Counter::DroppedTokenForged);
         udp_frame(peer(slot), SocketAddr::new(to, PORT), &[&token[..], &[0; 48]].concat())
     }

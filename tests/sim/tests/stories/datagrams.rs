@@ -2,7 +2,7 @@
 
 use crate::*;
 use minimalt_proto::limits::{MAX_DATAGRAM, MAX_DATAGRAM_QUEUE, MAX_PARTIAL_DATAGRAMS};
-use minimalt_proto::wire::frame::{Frame, Piece};
+use minimalt_proto::wire::frame::{Fragment, Frame};
 use minimalt_proto::{ConnectionKey, Endpoint, ResetCode};
 use minimalt_sim::{Spy, Weather};
 
@@ -101,8 +101,10 @@ fn reader_that_stalls_holds_one_queue_and_keeps_what_it_declines() {
     let (mut spy, key) = (Spy::new(&sim), sim.flows.key(flow));
     sim.network.weather = Weather::outage();
     for number in 0..2000 {
-        let piece = Piece { number, function: number as u16, len: 1020, offset: 0 };
-        sim.deliver(spy.say(false, &[Frame::Datagram { connection: 1, piece, bytes: &[7; 1020] }]));
+        let fragment = Fragment { number, function: number as u16, len: 1020, offset: 0 };
+        sim.deliver(
+            spy.say(false, &[Frame::Datagram { connection: 1, fragment, bytes: &[7; 1020] }]),
+        );
     }
     let mut offered = Vec::new();
     for stop in [2, u16::MAX] {
@@ -122,12 +124,12 @@ fn repeated_frame_is_delivered_once_and_stray_pieces_are_capped_and_expire() {
     let flow = hold_open(&mut sim, seconds(60));
     let (mut spy, bytes) = (Spy::new(&sim), &sim.flows.datagram(flow, 0));
     sim.network.weather = Weather::outage();
-    let piece = Piece { number: 0, function: 0, len: bytes.len(), offset: 0 };
-    let whole = Frame::Datagram { connection: 1, piece, bytes };
+    let fragment = Fragment { number: 0, function: 0, len: bytes.len(), offset: 0 };
+    let whole = Frame::Datagram { connection: 1, fragment, bytes };
     sim.deliver(spy.say(true, &[whole, whole]));
     for number in 1..500 {
-        let piece = Piece { number: 2 * number, len: MAX_DATAGRAM, offset: 1000, ..piece };
-        sim.deliver(spy.say(true, &[Frame::Datagram { connection: 1, piece, bytes }, whole]));
+        let fragment = Fragment { number: 2 * number, len: MAX_DATAGRAM, offset: 1000, ..fragment };
+        sim.deliver(spy.say(true, &[Frame::Datagram { connection: 1, fragment, bytes }, whole]));
     }
     assert_eq!(received(&sim, flow), [0, 1]);
     assert_eq!(sim.server.endpoint.memory().0, (MAX_PARTIAL_DATAGRAMS * MAX_DATAGRAM) as u64);
@@ -200,13 +202,13 @@ fn peer_that_has_not_proved_its_address_gets_little_room_for_datagrams() {
     sim.run_for(RTT);
     let mut spy = Spy::new(&sim);
     for connection in 2..100 {
-        let piece = |number| Piece { number, function: 0, len: MAX_DATAGRAM, offset: 0 };
-        let pieces = [0, 1, 2, 3].map(|number| Frame::Datagram {
+        let fragment = |number| Fragment { number, function: 0, len: MAX_DATAGRAM, offset: 0 };
+        let fragments = [0, 1, 2, 3].map(|number| Frame::Datagram {
             connection,
-            piece: piece(number),
+            fragment: fragment(number),
             bytes: b"x",
         });
-        sim.deliver(spy.say(true, &pieces));
+        sim.deliver(spy.say(true, &fragments));
     }
     assert!(sim.server.endpoint.memory().0 < 256 * 1024);
 }

@@ -8,7 +8,7 @@ use minimalt_proto::wire::frame::{Ack, Announcement, Frame};
 use minimalt_proto::wire::header::{ClientKey, FirstFields, Header, TunnelId};
 use minimalt_proto::wire::record::Record;
 use minimalt_proto::wire::rpc::{Create, GIVE_CERT, RpcHeader};
-use minimalt_proto::{Budget, Config, Counters, Failure, Identity, ResetCode};
+use minimalt_proto::{Config, Counters, Failure, Identity, RateLimiter, ResetCode};
 use minimalt_sim::{Packet, Spy, VICTIM, Weather};
 
 /// A validated tunnel with connection 1 open, whose real client has been cut off.
@@ -124,7 +124,7 @@ fn new_users_wait_for_the_proof_of_an_address() {
         sim.deliver(spy.say(true, &[data(id, 0, &impostor)]));
     }
     // Each that has been checked has been refused.
-    assert_eq!(tunnel(&sim.server).connections, 49 - UNPROVED_NEW_USERS as usize);
+    assert_eq!(tunnel(&sim.server).connections, 49 - MAX_UNVALIDATED_USERS as usize);
 }
 
 #[test]
@@ -194,8 +194,8 @@ fn inventing_users_stops_at_a_puzzle() {
 #[test]
 fn honest_client_that_opens_connections_too_fast_pays_and_goes_on() {
     let mut sim = Sim::with(Config {
-        connection_budget: Budget::per_second(10, 10),
-        toll_bits: 8,
+        connection_rate: RateLimiter::per_second(10, 10),
+        tunnel_puzzle_bits: 8,
         ..Config::default()
     });
     let flows = [(); 100].map(|()| sim.start(Plan::exchange()));

@@ -4,14 +4,14 @@ use crate::config::file::LogFormat;
 use crate::control::raise_descriptor_limit;
 use crate::logging;
 use anyhow::Result;
-use minimalt_proto::{Budget, Time};
+use minimalt_proto::{RateLimiter, Time};
 use std::cell::Cell;
 use std::time::Duration;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::task::JoinHandle;
 
 pub(super) const RETRY_PAUSE: Duration = Duration::from_millis(100);
-const LOG_BUDGET: Budget = Budget::per_second(5, 50);
+const LOG_BUDGET: RateLimiter = RateLimiter::per_second(5, 50);
 
 pub(super) fn warn(error: &anyhow::Error) {
     thread_local!(static REPAID_AT: Cell<Time> = const { Cell::new(Time::ZERO) });

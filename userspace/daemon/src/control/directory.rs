@@ -5,7 +5,7 @@ use crate::roles::Registration;
 use foldhash::HashMap;
 use minimalt_datapath::now;
 use minimalt_directory::{Answer, Date, MAX_NAMES, MAX_RECORD, Name, Question, ServiceRecord};
-use minimalt_proto::{Budget, Identity, Time};
+use minimalt_proto::{Identity, RateLimiter, Time};
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 use std::rc::Rc;
@@ -19,8 +19,8 @@ const MAX_DNS_LIFE: Duration = Duration::from_secs(60);
 const NO_DNS_RECORD_LIFE: Duration = Duration::from_secs(2);
 const MAX_PUBLISHERS: usize = 8;
 const PUBLISH_PAUSE: Duration = Duration::from_secs(1);
-const REFUSAL_BUDGET: Budget = Budget::per_second(20, 200);
-const LOG_BUDGET: Budget = Budget::per_second(1, 50);
+const REFUSAL_BUDGET: RateLimiter = RateLimiter::per_second(20, 200);
+const LOG_BUDGET: RateLimiter = RateLimiter::per_second(1, 50);
 
 type Withdrawn = Option<Arc<[u8]>>;
 

@@ -34,7 +34,7 @@ use anyhow::{Context, Result};
 use defence::Defence;
 use futures_util::{FutureExt, StreamExt};
 use minimalt_datapath::{Datapath, Netlink, Routes, SetupError, now};
-use minimalt_proto::{HostKeys, Ledger, Time};
+use minimalt_proto::{HostKeys, SharedState, Time};
 use minimalt_sodium::Secret;
 use resolver::Resolver;
 use sd_notify::NotifyState;
@@ -243,7 +243,7 @@ impl Control {
         let mut protocol = config.protocol;
         protocol.max_tunnels = protocol.max_tunnels.div_ceil(count);
         protocol.max_memory /= count as u64;
-        let ledger = Arc::new(Ledger::new(&protocol, count, datapath.bound_at));
+        let ledger = Arc::new(SharedState::new(&protocol, count, datapath.bound_at));
         let (mut door, mut workers) = (Some(door), Vec::new());
         let parts = ports.into_iter().zip(inboxes).zip(equipment);
         for (index, (((port, poll, _), mail), (routes, table))) in parts.enumerate() {

@@ -2,7 +2,7 @@
 //! crowd at a time.
 
 use super::session::{Session, Step};
-use super::{FIRST_SLOT_TOKEN, Holder, Slot, Worker};
+use super::{ConnectionOwner, FIRST_SLOT_TOKEN, Slot, Worker};
 use minimalt_proto::{ConnectionKey, Time};
 use mio::Token;
 use socket2::Socket;
@@ -51,7 +51,7 @@ impl Worker {
         }
         self.count_holder(session.claimant, connection);
         let slot = self.slots.insert(Slot::Session(session));
-        self.holders.insert(connection, Holder::Slot(slot));
+        self.holders.insert(connection, ConnectionOwner::Slot(slot));
         self.schedule(slot, Urgency::Now);
     }
 

@@ -1,6 +1,6 @@
 //! Connections whose application is the daemon itself: one message to a directory, and one back.
 
-use super::{Holder, Worker};
+use super::{ConnectionOwner, Worker};
 use crate::shared::{Errand, Route, Wish, refusal_for};
 use minimalt_client::frame::{HEADER_LEN, Header};
 use minimalt_client::{Code, Refusal};
@@ -39,7 +39,7 @@ fn only_message(bytes: &[u8]) -> Option<(u16, &[u8])> {
 
 impl Worker {
     fn begin_call(&mut self, connection: ConnectionKey, part: Part) {
-        self.holders.insert(connection, Holder::Call);
+        self.holders.insert(connection, ConnectionOwner::Call);
         self.calls.insert(
             connection,
             Call { part, received: Vec::new(), expires: self.now + CALL_TIMEOUT },

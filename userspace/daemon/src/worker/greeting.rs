@@ -9,7 +9,7 @@ use crate::address::{Host, HostAddress};
 use crate::request::{Connect, Mode, Request};
 use crate::shared::{Caller, Errand, Mail, Plaintext, Route, Wish, overloaded, refusal_for, say};
 use minimalt_client::{Code, MAX_LINE, Refusal};
-use minimalt_proto::{Claimant, ConnectionKey, Identity, Time};
+use minimalt_proto::{ConnectionKey, Holder, Identity, Time};
 use mio::unix::SourceFd;
 use mio::{Interest, Token};
 use nix::sys::socket::{getsockopt, sockopt};
@@ -330,7 +330,7 @@ impl Worker {
             return;
         }
         let grounds = Grounds::Calling { uid: caller.uid, user, name };
-        let claimant = Claimant::local(caller.uid).calling(user.as_ref(), &wish.service);
+        let claimant = Holder::local(caller.uid).calling(user.as_ref(), &wish.service);
         match self
             .make_room(&mut caller.socket, claimant, true)
             .and_then(|()| self.dial(&route, wish))

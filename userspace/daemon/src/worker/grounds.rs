@@ -1,6 +1,6 @@
 //! Why each connection was allowed, so that a reload can end those that no longer are.
 
-use super::{Holder, Slot, Worker};
+use super::{ConnectionOwner, Slot, Worker};
 use crate::config::Policy;
 use crate::known::Known;
 use crate::services::Offers;
@@ -70,21 +70,21 @@ impl Worker {
         };
         for (connection, holder) in &self.holders {
             let (holds, code) = match *holder {
-                Holder::Slot(slot) => match &self.slots[slot] {
+                ConnectionOwner::Slot(slot) => match &self.slots[slot] {
                     Slot::Session(session) => (
                         session.grounds.hold(policy, &self.shared.offers, &mut is_trusted),
                         ResetCode::Aborted,
                     ),
                     Slot::Greeting(_) | Slot::Listener(_) => continue,
                 },
-                Holder::Backlog(Incoming { service, user, .. }, uid) => {
+                ConnectionOwner::Backlog(Incoming { service, user, .. }, uid) => {
                     let grounds = Grounds::Serving { service, user, uids: Some((uid, uid)) };
                     (
                         grounds.hold(policy, &self.shared.offers, &mut is_trusted),
                         ResetCode::NotAllowed,
                     )
                 }
-                Holder::Call => continue,
+                ConnectionOwner::Call => continue,
             };
             if !holds {
                 self.endpoint.reset(connection, code);

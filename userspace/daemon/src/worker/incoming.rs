@@ -1,20 +1,22 @@
 //! From a peer's new connection to a service.
 
 use super::session::Session;
-use super::{Grounds, Holder, Worker, proxy};
+use super::{ConnectionOwner, Grounds, Worker, proxy};
 use crate::address::StreamAddress;
 use crate::services::Queued;
 use crate::services::WARM;
 use crate::shared::{Caller, Mail, overloaded, say};
-use minimalt_proto::{Budget, Claimant, ConnectionKey, Failure, Incoming, ResetCode, ServiceName};
+use minimalt_proto::{
+    ConnectionKey, Failure, Holder, Incoming, RateLimiter, ResetCode, ServiceName,
+};
 use socket2::{SockAddr, Socket, Type};
 use std::io;
 use std::time::Duration;
 
-const LOG_BUDGET: Budget = Budget::per_second(20, 200);
+const LOG_BUDGET: RateLimiter = RateLimiter::per_second(20, 200);
 
-fn claimant(Incoming { peer, user, service, .. }: &Incoming) -> Claimant {
-    Claimant::remote(peer.ip()).calling(user.as_ref(), service)
+fn claimant(Incoming { peer, user, service, .. }: &Incoming) -> Holder {
+    Holder::remote(peer.ip()).calling(user.as_ref(), service)
 }
 
 /// `admit` may refuse the socket before the target hears of it.
@@ -110,7 +112,7 @@ impl Worker {
                     }
                 }
                 (uid, None) => {
-                    self.holders.insert(connection, Holder::Backlog(incoming, uid));
+                    self.holders.insert(connection, ConnectionOwner::Backlog(incoming, uid));
                     return Ok(());
                 }
             }
@@ -139,8 +141,8 @@ impl Worker {
 
     fn in_backlog(&self, connection: ConnectionKey) -> Option<(Incoming, u32)> {
         match self.holders.get(connection)? {
-            Holder::Backlog(incoming, uid) => Some((*incoming, *uid)),
-            Holder::Slot(_) | Holder::Call => None,
+            ConnectionOwner::Backlog(incoming, uid) => Some((*incoming, *uid)),
+            ConnectionOwner::Slot(_) | ConnectionOwner::Call => None,
         }
     }
 

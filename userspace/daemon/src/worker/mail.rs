@@ -1,9 +1,10 @@
 //! What other threads ask of a worker.
 
 use super::Worker;
+use super::platform::WorkerPlatform;
 use crate::shared::{Mail, Report};
 use minimalt_datapath::CountingAllocator;
-use minimalt_proto::{Ticket, Time};
+use minimalt_proto::{LookupId, Time};
 
 const MAIL_PER_TURN: usize = 256;
 
@@ -28,10 +29,10 @@ impl Worker {
             Mail::Withdrawn(connection) => self.on_withdrawn(connection),
             Mail::Evict(victim) => self.evict_for_another_worker(victim),
             Mail::Lookup(target, reply) => {
-                let ticket = Ticket(self.lookups.insert(reply) as u64);
+                let ticket = LookupId(self.lookups.insert(reply) as u64);
                 self.endpoint.lookup(target, ticket);
             }
-            Mail::Inquiry(inquiry) => self.endpoint.answer(inquiry),
+            Mail::Inquiry(inquiry) => self.endpoint.answer_probe(inquiry),
             Mail::Migration(migration) => self.take_tunnel(*migration),
             Mail::Packet(arrival, mut packet) => self.on_forwarded_packet(arrival, &mut packet),
             Mail::Solved(job, solution) => self.endpoint.solved(&job, solution),
@@ -67,7 +68,7 @@ impl Worker {
     }
 
     fn on_network_changed(&mut self) {
-        self.sources.borrow_mut().clear();
+        self.endpoint.platform_mut::<WorkerPlatform>().sources.clear();
         self.port.on_network_changed();
         if self.endpoint.network_changed(false) && self.may_change_port {
             match self.port.change_port() {

@@ -1,14 +1,14 @@
 //! Moves a tunnel, with its applications' sockets, to the worker that reads its packets.
 
 use super::session::Session;
-use super::{Holder, Worker};
+use super::{ConnectionOwner, Worker};
 use crate::config::Policy;
 use crate::shared::Mail;
-use minimalt_proto::{Migrant, Misplaced, ResetCode};
+use minimalt_proto::{MoveHint, MovedTunnel, ResetCode};
 use std::sync::Arc;
 
 pub struct Migration {
-    tunnel: Migrant,
+    tunnel: MovedTunnel,
     sessions: Vec<Session>,
     /// What its connections were last checked against.
     policy: Arc<Policy>,
@@ -18,7 +18,8 @@ impl Worker {
     /// Call when no session waits to be watched or closed.
     pub(super) fn migrate(&mut self) {
         let crowding = &self.shared.steering.crowding;
-        crowding.set(self.index as u8, self.endpoint.is_crowded() || self.handshakes.has_backlog());
+        crowding
+            .set(self.index as u8, self.endpoint.is_nearly_full() || self.handshakes.has_backlog());
         while let Some(misplaced) = self.misplaced.pop() {
             if !self.shared.steering.crowding.is_crowded(misplaced.worker) {
                 self.send_tunnel(misplaced);
@@ -26,13 +27,14 @@ impl Worker {
         }
     }
 
-    fn send_tunnel(&mut self, misplaced: Misplaced) {
+    fn send_tunnel(&mut self, misplaced: MoveHint) {
         // Other threads know a connection in a backlog or a call by its worker.
-        let can_move = |connection| matches!(self.holders.get(connection), Some(Holder::Slot(_)));
-        let Some(tunnel) = self.endpoint.depart(misplaced, can_move) else { return };
+        let can_move =
+            |connection| matches!(self.holders.get(connection), Some(ConnectionOwner::Slot(_)));
+        let Some(tunnel) = self.endpoint.export_tunnel(misplaced, can_move) else { return };
         let mut sessions = Vec::new();
         for connection in tunnel.held_connections() {
-            if let Some(Holder::Slot(slot)) = self.holders.remove(connection)
+            if let Some(ConnectionOwner::Slot(slot)) = self.holders.remove(connection)
                 && let Some(mut session) = self.remove_session(slot)
             {
                 session.leave(self.poll.registry());
@@ -54,7 +56,7 @@ impl Worker {
 
     pub(super) fn take_tunnel(&mut self, Migration { tunnel, sessions, policy }: Migration) {
         self.stragglers.on_arrival(&tunnel.gate_keys());
-        let renamed = self.endpoint.arrive(tunnel);
+        let renamed = self.endpoint.import_tunnel(tunnel);
         for mut session in sessions {
             session.connection = renamed[&session.connection];
             // News of a reload, or of a forward's end, may have missed it on its way.

@@ -36,18 +36,17 @@ use grounds::Grounds;
 use handshakes::Handshakes;
 use minimalt_datapath::{Port, Routes, TunnelTable, now};
 use minimalt_proto::{
-    Config, ConnectionKey, Endpoint, Event, Failure, Found, Incoming, Ledger, Misplaced, ResetCode,
-    Time,
+    Config, ConnectionKey, Endpoint, Event, Failure, Found, Incoming, MoveHint, ResetCode,
+    SharedState, Time,
 };
 use mio::unix::SourceFd;
 use mio::{Events, Interest, Poll, Token};
 use packets::Stragglers;
-use platform::{SharedTable, SourceCache, WorkerPlatform};
+use platform::WorkerPlatform;
 use session::Session;
 use shares::Shares;
 use slab::Slab;
 use slotmap::SecondaryMap;
-use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::io;
 use std::os::fd::AsRawFd;
@@ -73,7 +72,7 @@ enum Slot {
 
 /// Where a connection that this worker holds has got to.
 #[derive(Clone, Copy)]
-enum Holder {
+enum ConnectionOwner {
     Slot(usize),
     /// With the uid that offers its service.
     Backlog(Incoming, u32),
@@ -93,7 +92,7 @@ pub struct Setup {
     pub index: usize,
     pub shared: Arc<Shared>,
     pub config: Config,
-    pub ledger: Arc<Ledger>,
+    pub ledger: Arc<SharedState>,
     pub routes: Routes,
     pub table: TunnelTable,
     pub port: Port,
@@ -116,15 +115,13 @@ pub struct Worker {
     mail: Receiver<Box<Mail>>,
     door: Option<Door>,
     may_change_port: bool,
-    sources: SourceCache,
     handshakes: Handshakes,
     /// Tunnels to move at the end of this turn.
-    misplaced: Vec<Misplaced>,
+    misplaced: Vec<MoveHint>,
     stragglers: Stragglers,
     slots: Slab<Slot>,
-    holders: SecondaryMap<ConnectionKey, Holder>,
+    holders: SecondaryMap<ConnectionKey, ConnectionOwner>,
     agenda: Agenda,
-    table: SharedTable,
     /// Connections to reset if they have not ended by then.
     doomed: VecDeque<(Time, ConnectionKey)>,
     orphans: VecDeque<(Time, ConnectionKey)>,
@@ -171,16 +168,7 @@ impl Worker {
                 Interest::READABLE,
             )?;
         }
-        let sources = SourceCache::default();
-
-        let table = SharedTable::new(RefCell::new(table));
-        let platform = WorkerPlatform::new(
-            shared.clone(),
-            table.clone(),
-            port.address().ip(),
-            routes,
-            sources.clone(),
-        );
+        let platform = WorkerPlatform::new(shared.clone(), table, port.address().ip(), routes);
         let mut worker = Self {
             endpoint: Endpoint::for_worker(
                 config,
@@ -202,14 +190,12 @@ impl Worker {
             mail,
             door,
             may_change_port,
-            sources,
             handshakes: Handshakes::new(),
             misplaced: Vec::new(),
             stragglers: Stragglers::default(),
             slots: Slab::new(),
             holders: SecondaryMap::new(),
             agenda: Agenda::default(),
-            table,
             doomed: VecDeque::new(),
             orphans: VecDeque::new(),
             shares: Shares::default(),
@@ -227,7 +213,7 @@ impl Worker {
         let (mut events, mut busy, mut spin) =
             (Events::with_capacity(1024), true, spin::Spin::new(spin));
         while busy || !worker.stopping {
-            let awake = busy || worker.endpoint.prepare() || spin.pause(worker.now);
+            let awake = busy || worker.endpoint.precompute() || spin.pause(worker.now);
             let retry_at =
                 if worker.port.is_stalled() { worker.flushed_at + SEND_RETRY } else { Time::NEVER };
             let wake_at = worker.endpoint.deadline().min(worker.tidy_at).min(retry_at);
@@ -280,7 +266,7 @@ impl Worker {
         self.flushed_at = self.now;
         self.tend_sockets();
         self.migrate();
-        self.table.borrow_mut().settle();
+        self.endpoint.platform_mut::<WorkerPlatform>().table.settle();
         self.ask_for_next_hops();
         if self.now >= self.tidy_at {
             self.tidy();
@@ -311,15 +297,15 @@ impl Worker {
     fn on_event(&mut self, event: Event) {
         match event {
             Event::Incoming(incoming) => self.on_incoming(incoming),
-            Event::Impostor { service, claimed, peer } => {
+            Event::AuthenticationFailed { service, claimed, peer } => {
                 if self.may_log() {
                     tracing::info!(%service, %peer, %claimed, "refused: {}", Failure::Refused(ResetCode::BadAuthenticator));
                 }
             }
             Event::Changed(connection) => match self.holders.get(connection) {
-                Some(Holder::Slot(slot)) => self.on_session_changed(*slot),
-                Some(Holder::Backlog(incoming, _)) => self.on_backlog_changed(*incoming),
-                Some(Holder::Call) => self.advance_call(connection),
+                Some(ConnectionOwner::Slot(slot)) => self.on_session_changed(*slot),
+                Some(ConnectionOwner::Backlog(incoming, _)) => self.on_backlog_changed(*incoming),
+                Some(ConnectionOwner::Call) => self.advance_call(connection),
                 None => {}
             },
             Event::Found(ticket, result) => {
@@ -330,9 +316,9 @@ impl Worker {
                     self.endpoint.solved(&job, None);
                 }
             }
-            Event::Misplaced(tunnel) => self.misplaced.push(tunnel),
+            Event::MoveHint(tunnel) => self.misplaced.push(tunnel),
             // If the mailbox is full the probe is lost, and its sender tries again.
-            Event::Inquiry { worker, inquiry } => {
+            Event::ForwardProbe { worker, probe: inquiry } => {
                 drop(self.shared.mailboxes[worker].try_send(Mail::Inquiry(inquiry)))
             }
         }
@@ -348,7 +334,7 @@ impl Worker {
 
     fn tidy(&mut self) {
         self.tidy_at = self.now + TIDY_INTERVAL;
-        self.endpoint.tidy();
+        self.endpoint.maintain();
         let closed = Arc::new(self.port.take_closed_ports());
         // ICMP comes to any worker's socket.
         for worker in (0..self.shared.mailboxes.len()).filter(|_| !closed.is_empty()) {

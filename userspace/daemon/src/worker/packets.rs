@@ -2,6 +2,7 @@
 
 use super::Worker;
 use super::handshakes::Handshakes;
+use super::platform::WorkerPlatform;
 use crate::shared::{Mail, Shared};
 use foldhash::HashMap;
 use minimalt_datapath::{Arrival, PortCounters};
@@ -67,12 +68,12 @@ struct Dispatch<'a> {
 
 impl Dispatch<'_> {
     fn take(&mut self, arrival: Arrival, packet: &mut [u8]) {
-        if self.endpoint.is_costly(packet) {
+        if self.endpoint.needs_key_agreement(packet) {
             self.handshakes.defer(arrival, packet);
         } else if let Some(worker) = self.stragglers.new_home(self.endpoint, packet) {
             self.stragglers.forward(self.shared, worker, arrival, packet);
         } else if self.endpoint.receive_read_by(arrival.reader, arrival.path, packet)
-            == Received::Contested
+            == Received::IdCollision
         {
             // The gate took it for a known tunnel's, and has charged nothing.
             self.handshakes.defer(Arrival { may_open: false, ..arrival }, packet);
@@ -103,7 +104,12 @@ impl Worker {
     fn run_handshakes(&mut self) -> bool {
         self.handshakes.run_some(|arrival, packet| {
             if let Some(id) = self.endpoint.unknown_id(packet) {
-                let owner = self.table.borrow().owner(id).filter(|owner| *owner != self.index);
+                let owner = self
+                    .endpoint
+                    .platform::<WorkerPlatform>()
+                    .table
+                    .owner(id)
+                    .filter(|owner| *owner != self.index);
                 if let Some(worker) = self.stragglers.new_home(&self.endpoint, packet).or(owner) {
                     return self.stragglers.forward(&self.shared, worker, arrival, packet);
                 }
@@ -112,7 +118,7 @@ impl Worker {
                 }
             }
             if self.endpoint.receive_read_by(arrival.reader, arrival.path, packet)
-                == Received::Contested
+                == Received::IdCollision
                 && self.port.admits_as_new(arrival.path, packet)
             {
                 self.endpoint.receive_first(arrival.reader, arrival.path, packet);

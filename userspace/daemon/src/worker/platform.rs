@@ -5,40 +5,29 @@ use foldhash::HashMap;
 use minimalt_datapath::{Routes, TunnelTable};
 use minimalt_proto::limits::MAX_PACKET;
 use minimalt_proto::wire::header::GateKey;
-use minimalt_proto::wire::token::{Slot, TokenKeys};
+use minimalt_proto::wire::token::{TokenKeys, TunnelIndex};
 use minimalt_proto::{HostKeys, Path, Platform};
-use std::cell::RefCell;
 use std::net::{IpAddr, SocketAddr};
-use std::rc::Rc;
 use std::sync::Arc;
 
 const MAX_POOLED_DRAW: usize = 16;
 const MAX_CACHED_SOURCES: usize = 65_536;
 
-/// The local address for each remote one. The worker clears it when the network changes.
-pub(super) type SourceCache = Rc<RefCell<HashMap<SocketAddr, IpAddr>>>;
-
-/// The worker settles it once each turn's packets have left.
-pub(super) type SharedTable = Rc<RefCell<TunnelTable>>;
-
 pub(super) struct WorkerPlatform {
     shared: Arc<Shared>,
-    table: SharedTable,
+    /// The worker settles it once each turn's packets have left.
+    pub table: TunnelTable,
     bound: IpAddr,
     routes: Routes,
-    sources: SourceCache,
+    /// The local address for each remote one. The worker clears it when the network changes.
+    pub sources: HashMap<SocketAddr, IpAddr>,
     random: [u8; 256],
     random_left: usize,
 }
 
 impl WorkerPlatform {
-    pub fn new(
-        shared: Arc<Shared>,
-        table: SharedTable,
-        bound: IpAddr,
-        routes: Routes,
-        sources: SourceCache,
-    ) -> Self {
+    pub fn new(shared: Arc<Shared>, table: TunnelTable, bound: IpAddr, routes: Routes) -> Self {
+        let sources = HashMap::default();
         Self { table, shared, bound, routes, sources, random: [0; 256], random_left: 0 }
     }
 }
@@ -64,7 +53,7 @@ impl Platform for WorkerPlatform {
     }
 
     fn source_for(&mut self, remote: SocketAddr) -> Option<IpAddr> {
-        let mut sources = self.sources.borrow_mut();
+        let sources = &mut self.sources;
         if let Some(source) = sources.get(&remote) {
             return Some(*source);
         }
@@ -78,19 +67,19 @@ impl Platform for WorkerPlatform {
     }
 
     fn claim(&mut self, key: GateKey, peer: SocketAddr) -> bool {
-        self.table.borrow_mut().claim(key, peer)
+        self.table.claim(key, peer)
     }
 
     fn publish(&mut self) {
-        self.table.borrow_mut().publish();
+        self.table.publish();
     }
 
     fn update(&mut self, key: GateKey, peer: SocketAddr, throttled: bool) {
-        self.table.borrow_mut().update(key, peer, throttled);
+        self.table.update(key, peer, throttled);
     }
 
     fn release(&mut self, key: GateKey) {
-        self.table.borrow_mut().release(key);
+        self.table.release(key);
     }
 
     fn max_packet(&mut self, path: Path) -> usize {
@@ -98,10 +87,10 @@ impl Platform for WorkerPlatform {
     }
 
     fn token_keys(&self) -> Option<TokenKeys> {
-        self.table.borrow().token_keys()
+        self.table.token_keys()
     }
 
-    fn new_slot(&mut self) -> Option<Slot> {
-        Some(self.table.borrow().new_slot())
+    fn new_tunnel_index(&mut self) -> Option<TunnelIndex> {
+        Some(self.table.new_tunnel_index())
     }
 }

@@ -1,11 +1,11 @@
 //! When descriptors, or memory for local calls, run short, the caller that holds most gives way.
 
 use super::agenda::Urgency;
-use super::{Holder, Worker};
+use super::{ConnectionOwner, Worker};
 use crate::descriptors::{Holding, Victim};
 use crate::shared::{Mail, refusal_for};
 use minimalt_client::{Code, Refusal};
-use minimalt_proto::{Census, Claimant, ConnectionKey, Contest, ResetCode};
+use minimalt_proto::{Admission, ConnectionKey, Holder, Holdings, ResetCode};
 use nix::sys::resource::{Resource, getrlimit};
 use socket2::Socket;
 use std::os::fd::AsRawFd;
@@ -21,9 +21,9 @@ const DOOR_WORKER: usize = 0;
 pub(super) struct Shares {
     limit: u64,
     /// Of all workers' connections.
-    descriptors: Census<Holding>,
+    descriptors: Holdings<Holding>,
     /// Of this worker's connections.
-    memory: Census<Holding>,
+    memory: Holdings<Holding>,
     pub evicted: u64,
 }
 
@@ -79,7 +79,7 @@ impl Worker {
         }
     }
 
-    pub(super) fn count_holder(&mut self, claimant: Claimant, connection: ConnectionKey) {
+    pub(super) fn count_holder(&mut self, claimant: Holder, connection: ConnectionKey) {
         self.shared.descriptors.add((self.index, connection), claimant);
         for census in [&mut self.shares.descriptors, &mut self.shares.memory] {
             if !census.is_stale(self.now) {
@@ -92,7 +92,7 @@ impl Worker {
     pub(super) fn make_room(
         &mut self,
         socket: &mut Socket,
-        claimant: Claimant,
+        claimant: Holder,
         local: bool,
     ) -> Result<(), Refusal> {
         if self.shares.is_in_reserve(socket) {
@@ -103,19 +103,15 @@ impl Worker {
         if self.shares.memory.is_stale(self.now) {
             self.shares.memory = descriptors.census(self.now, self.index..self.index + 1);
         }
-        match self.shares.memory.contest(claimant, |victim| descriptors.remove(victim)) {
-            Contest::Evict((_, victim)) => self.evict(Victim::Connection(victim)),
-            Contest::Admit => {}
-            Contest::Refuse => return Err(refusal_for(shortage)),
+        match self.shares.memory.admit(claimant, |victim| descriptors.remove(victim)) {
+            Admission::Evict((_, victim)) => self.evict(Victim::Connection(victim)),
+            Admission::Admit => {}
+            Admission::Refuse => return Err(refusal_for(shortage)),
         }
         Ok(())
     }
 
-    fn contest_descriptor(
-        &mut self,
-        socket: &mut Socket,
-        claimant: Claimant,
-    ) -> Result<(), Refusal> {
+    fn contest_descriptor(&mut self, socket: &mut Socket, claimant: Holder) -> Result<(), Refusal> {
         let descriptors = &self.shared.descriptors;
         let victim = if descriptors.has_spare_lines() {
             Some((DOOR_WORKER, Victim::UnfinishedLine))
@@ -124,10 +120,10 @@ impl Worker {
                 let workers = 0..self.shared.mailboxes.len();
                 self.shares.descriptors = descriptors.census(self.now, workers);
             }
-            match self.shares.descriptors.contest(claimant, |victim| descriptors.remove(victim)) {
-                Contest::Evict((worker, victim)) => Some((worker, Victim::Connection(victim))),
-                Contest::Admit => None,
-                Contest::Refuse => return Err(out_of_descriptors()),
+            match self.shares.descriptors.admit(claimant, |victim| descriptors.remove(victim)) {
+                Admission::Evict((worker, victim)) => Some((worker, Victim::Connection(victim))),
+                Admission::Admit => None,
+                Admission::Refuse => return Err(out_of_descriptors()),
             }
         };
         match victim {
@@ -156,7 +152,7 @@ impl Worker {
             self.drop_greeting(FEW_GREETINGS);
             return;
         };
-        if let Some(&Holder::Slot(slot)) = self.holders.get(victim) {
+        if let Some(&ConnectionOwner::Slot(slot)) = self.holders.get(victim) {
             self.shares.evicted += 1;
             self.endpoint.reset(victim, ResetCode::Busy);
             self.schedule(slot, Urgency::Now);

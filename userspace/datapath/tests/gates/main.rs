@@ -13,7 +13,7 @@ use minimalt_proto::wire::header::{
     ClientKey, FirstFields, Kind, KnockKey, LONG_TERM_SLOT, Role, TunnelId,
 };
 use minimalt_proto::wire::puzzle::{Puzzle, Solution};
-use minimalt_proto::{Budget, Time};
+use minimalt_proto::{RateLimiter, Time};
 use std::net::SocketAddr;
 use std::sync::Arc;
 
@@ -21,9 +21,9 @@ const KNOCK: KnockKey = KnockKey([9; 16]);
 const WORKERS: u8 = 5;
 
 /// So slow to refill that no test depends on the time.
-fn only(packets: u64) -> Budget {
+fn only(packets: u64) -> RateLimiter {
     let cost_nanos = 1_000_000_000_000;
-    Budget { cost_nanos, burst_nanos: cost_nanos * packets }
+    RateLimiter { cost_nanos, burst_nanos: cost_nanos * packets }
 }
 
 struct Gates {

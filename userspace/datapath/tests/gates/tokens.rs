@@ -1,21 +1,25 @@
 //! One-time tokens.
 
 use super::*;
-use minimalt_proto::wire::token::{Slot, Stub, TOKEN_LEN};
+use minimalt_proto::wire::token::{TOKEN_LEN, TokenContent, TunnelIndex};
 
 impl Gates {
-    fn claim_slot(&self, worker: u8) -> Slot {
+    fn claim_slot(&self, worker: u8) -> TunnelIndex {
         self.configure(|settings| settings.one_time_ids = true);
         let mut table = self.steering.table(worker).unwrap();
-        let slot = table.new_slot();
+        let slot = table.new_tunnel_index();
         assert!(table.claim(slot.gate_key(), self.peer));
         slot
     }
 
     /// A packet under a token that the daemon would issue now.
-    fn by_token(&self, slot: Slot, counter: u32, len: usize) -> Vec<u8> {
+    fn by_token(&self, slot: TunnelIndex, counter: u32, len: usize) -> Vec<u8> {
         let keys = self.steering.table(0).unwrap().token_keys().unwrap();
-        [&keys.newest().seal(Stub { slot, counter }).0[..], &vec![0; len - TOKEN_LEN]].concat()
+        [
+            &keys.newest().seal(TokenContent { tunnel: slot, counter }).0[..],
+            &vec![0; len - TOKEN_LEN],
+        ]
+        .concat()
     }
 }
 
@@ -28,7 +32,7 @@ fn table_of_tokens() {
             (two, 0, 1452, Steered, Some(3)),
             (one, 0, 100, DroppedTokenSpent, None),
             (one, 1, 32, DroppedMalformed, None),
-            (Slot(99), 1, 100, DroppedUnknown, None),
+            (TunnelIndex(99), 1, 100, DroppedUnknown, None),
             // Out of order within the window, and then behind it.
             (one, 1023, 100, Steered, Some(1)),
             (one, 1, 100, Steered, Some(1)),
@@ -97,7 +101,7 @@ fn token_outlives_one_new_key_and_a_full_map_of_slots_keeps_no_half_claim() {
             gates.steering.rotate_token_keys().unwrap();
         }
         let mut table = gates.steering.table(0).unwrap();
-        assert!(!table.claim(table.new_slot().gate_key(), gates.peer));
+        assert!(!table.claim(table.new_tunnel_index().gate_key(), gates.peer));
         table.settle();
         assert_eq!(gates.steering.tunnel_ids(), 2);
     });

@@ -19,7 +19,7 @@ use minimalt_sodium::{Secret, agree};
 
 /// An authentic probe that is yet to be answered.
 #[derive(Debug)]
-pub struct Inquiry {
+pub struct PendingProbe {
     from: Path,
     id: TunnelId,
     key: Secret,
@@ -136,25 +136,30 @@ impl Endpoint {
         minimalt_sodium::wipe(text);
         let question = question.map_err(|_| MALFORMED)?;
         self.take_id_from_impostor(header);
-        self.answer(Box::new(Inquiry { from, id: header.id, key: chain.server_key(), question }));
+        self.answer_probe(Box::new(PendingProbe {
+            from,
+            id: header.id,
+            key: chain.server_key(),
+            question,
+        }));
         Ok(())
     }
 
     /// Answers a probe in the next poll.
-    pub fn answer(&mut self, inquiry: Box<Inquiry>) {
-        self.inquiries.push_back(inquiry);
+    pub fn answer_probe(&mut self, probe: Box<PendingProbe>) {
+        self.pending_probes.push_back(probe);
     }
 
-    pub(super) fn answer_inquiries(&mut self, sink: &mut dyn PacketSink) {
-        while let Some(inquiry) = self.inquiries.pop_front() {
-            let verdict = match inquiry
+    pub(super) fn answer_probes(&mut self, sink: &mut dyn PacketSink) {
+        while let Some(probe) = self.pending_probes.pop_front() {
+            let verdict = match probe
                 .question
-                .map(|question| self.judge(&question, inquiry.from))
+                .map(|question| self.judge(&question, probe.from))
                 .transpose()
             {
                 Ok(verdict) => verdict,
                 Err(Home::At { worker, .. }) => {
-                    self.cx.events.push_back(Event::Inquiry { worker: worker.into(), inquiry });
+                    self.cx.events.push_back(Event::ForwardProbe { worker: worker.into(), probe });
                     continue;
                 }
                 // The client asks again.
@@ -165,9 +170,9 @@ impl Endpoint {
             };
             let Some(keys) = self.cx.platform.host_keys() else { continue };
             // No probe is shorter than this. It can be replayed, so the nonce is random.
-            let packet = self.cx.reserve(sink, inquiry.from, BASE_PACKET);
+            let packet = self.cx.reserve(sink, probe.from, BASE_PACKET);
             let nonce = u64::from_ne_bytes(self.cx.random());
-            Header { kind: Kind::Answer, id: inquiry.id, nonce }.write(packet);
+            Header { kind: Kind::Answer, id: probe.id, nonce }.write(packet);
             packet[32..ANSWER_HEADER].copy_from_slice(&self.cx.random::<16>());
             let mut out = Writer::new(&mut packet[ANSWER_HEADER..]);
             Answer { record: keys.record(self.cx.now), verdict }.write(&mut out);
@@ -175,7 +180,7 @@ impl Endpoint {
                 out.pad_to(BASE_PACKET - ANSWER_HEADER);
             }
             let len = ANSWER_HEADER + out.written();
-            Version::Salsa.seal(&inquiry.key, &mut packet[..len], ANSWER_HEADER);
+            Version::Salsa.seal(&probe.key, &mut packet[..len], ANSWER_HEADER);
             sink.commit(len);
             self.cx.counters.probes_answered += 1;
             self.cx.counters.packets_sent += 1;

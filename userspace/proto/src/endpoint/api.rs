@@ -74,7 +74,7 @@ impl Endpoint {
     }
 
     /// Bytes that may be written now, headers included. After a zero, an event announces more.
-    pub fn send_space(&mut self, key: ConnectionKey) -> usize {
+    pub fn poll_send_space(&mut self, key: ConnectionKey) -> usize {
         let connection = &mut self.cx.connections[key];
         if !connection.is_writable() {
             return 0;
@@ -167,7 +167,7 @@ impl Endpoint {
     }
 
     /// After [`SendState::InFlight`], an event announces the flush.
-    pub fn send_state(&mut self, key: ConnectionKey) -> SendState {
+    pub fn poll_flush(&mut self, key: ConnectionKey) -> SendState {
         let connection = &mut self.cx.connections[key];
         connection.wants_flush = !connection.send.is_flushed();
         if connection.wants_flush { SendState::InFlight } else { SendState::Flushed }

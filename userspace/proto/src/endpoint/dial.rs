@@ -12,7 +12,7 @@ use crate::wire::header::{Header, Kind};
 use crate::wire::puzzle::{Puzzle, Solution};
 use crate::wire::record::Record;
 use crate::{
-    ConnectionKey, Event, Failure, Found, Identity, PacketSink, Path, PuzzleJob, Target, Ticket,
+    ConnectionKey, Event, Failure, Found, Identity, LookupId, PacketSink, Path, PuzzleJob, Target,
     Time,
 };
 use std::collections::VecDeque;
@@ -22,7 +22,7 @@ use std::time::Duration;
 #[derive(Debug, Clone, Copy)]
 enum Waiter {
     Connection(ConnectionKey),
-    Ticket(Ticket),
+    LookupId(LookupId),
 }
 
 /// A probe for a server's record, and all who wait for it.
@@ -36,8 +36,8 @@ pub(super) struct Lookup {
 
 impl Endpoint {
     /// Asks the server for its record, whatever is cached. The result comes as [`Event::Found`].
-    pub fn lookup(&mut self, target: Arc<Target>, ticket: Ticket) {
-        let waiter = Waiter::Ticket(ticket);
+    pub fn lookup(&mut self, target: Arc<Target>, ticket: LookupId) {
+        let waiter = Waiter::LookupId(ticket);
         if let Err(failure) = self.wait_for_record(target, waiter, self.cx.now) {
             self.disappoint(waiter, failure);
         }
@@ -244,7 +244,9 @@ impl Endpoint {
 
     fn disappoint(&mut self, waiter: Waiter, failure: Failure) {
         match waiter {
-            Waiter::Ticket(ticket) => self.cx.events.push_back(Event::Found(ticket, Err(failure))),
+            Waiter::LookupId(ticket) => {
+                self.cx.events.push_back(Event::Found(ticket, Err(failure)))
+            }
             Waiter::Connection(key) if self.cx.connections.contains_key(key) => {
                 self.cx.fail(key, failure)
             }
@@ -294,7 +296,7 @@ impl Endpoint {
         for (_, waiter) in self.end_lookup(key) {
             match waiter {
                 Waiter::Connection(connection) => self.dispatch(connection, Some(known)),
-                Waiter::Ticket(ticket) => {
+                Waiter::LookupId(ticket) => {
                     let found = Found {
                         record: known.record.clone(),
                         remaining: known.usable_until - self.cx.now,

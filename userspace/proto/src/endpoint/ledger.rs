@@ -15,7 +15,7 @@ use std::time::Duration;
 /// A shard is locked through a key agreement, so there are enough that workers seldom meet.
 const SHARDS_PER_WORKER: usize = 16;
 
-pub struct Ledger {
+pub struct SharedState {
     shards: Box<[Mutex<Shard>]>,
     hasher: foldhash::quality::RandomState,
 }
@@ -38,7 +38,7 @@ pub(super) enum Home {
     InTransit,
 }
 
-impl Ledger {
+impl SharedState {
     /// The limits are for each worker. `now` must be no earlier than when this daemon took its port.
     pub fn new(config: &Config, workers: usize, now: Time) -> Self {
         let per_worker = if workers > 1 { SHARDS_PER_WORKER } else { 1 };
@@ -59,7 +59,7 @@ impl Ledger {
     }
 
     /// Each worker tidies its share of the shards.
-    pub(super) fn tidy(&self, worker: u8, now: Time, oldest_key_serial: u64) {
+    pub(super) fn maintain(&self, worker: u8, now: Time, oldest_key_serial: u64) {
         let own = self.shards.chunks(SHARDS_PER_WORKER).nth(worker.into()).unwrap_or_default();
         for mut shard in own.iter().map(|shard| lock(shard, now)) {
             shard.replays.forget_before(oldest_key_serial);

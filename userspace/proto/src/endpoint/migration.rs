@@ -8,13 +8,13 @@ use crate::records::Entry;
 use crate::stream::Holding;
 use crate::tunnel::{Side, Tunnel};
 use crate::wire::header::GateKey;
-use crate::{ConnectionKey, Misplaced, Target, Time};
+use crate::{ConnectionKey, MoveHint, Target, Time};
 use foldhash::HashMap;
 use std::sync::Arc;
 
-/// A tunnel between two endpoints. It must be given to [`Endpoint::arrive`], if only back to the one
+/// A tunnel between two endpoints. It must be given to [`Endpoint::import_tunnel`], if only back to the one
 /// that it left.
-pub struct Migrant {
+pub struct MovedTunnel {
     tunnel: Box<Tunnel>,
     connections: Vec<(ConnectionKey, Connection)>,
     holding: Holding,
@@ -23,7 +23,7 @@ pub struct Migrant {
     left_at: Time,
 }
 
-impl Migrant {
+impl MovedTunnel {
     /// The gate steers these to the old endpoint until the tunnel has arrived.
     pub fn gate_keys(&self) -> Vec<GateKey> {
         self.tunnel.link.gate_keys()
@@ -45,7 +45,7 @@ impl Migrant {
 
 impl Endpoint {
     /// Whether it should be given no more tunnels while another worker has room.
-    pub fn is_crowded(&self) -> bool {
+    pub fn is_nearly_full(&self) -> bool {
         self.cx.draining
             || self.cx.memory.is_scarce()
             || 4 * self.tunnels.len() >= 3 * self.cx.config.max_tunnels
@@ -53,11 +53,11 @@ impl Endpoint {
 
     /// Takes the tunnel out, if it can move now and the application can move every connection that
     /// it holds on it. Those keys are void from then on.
-    pub fn depart(
+    pub fn export_tunnel(
         &mut self,
-        Misplaced { tunnel: key, .. }: Misplaced,
+        MoveHint { tunnel: key, .. }: MoveHint,
         can_move: impl Fn(ConnectionKey) -> bool,
-    ) -> Option<Migrant> {
+    ) -> Option<MovedTunnel> {
         let cx = &mut self.cx;
         let tunnel = self.tunnels.get(key).filter(|tunnel| tunnel.can_move() && !cx.draining)?;
         let (connections, keys) = (&tunnel.link.connections, tunnel.link.connections.keys());
@@ -96,13 +96,13 @@ impl Endpoint {
                 None
             }
         };
-        Some(Migrant { tunnel, connections, holding, records, left_at: cx.now })
+        Some(MovedTunnel { tunnel, connections, holding, records, left_at: cx.now })
     }
 
     /// Returns each connection's new key, by its old one. Any of them may have changed meanwhile
     /// with no event.
-    pub fn arrive(&mut self, migrant: Migrant) -> HashMap<ConnectionKey, ConnectionKey> {
-        let Migrant { tunnel, connections, holding, records, left_at } = migrant;
+    pub fn import_tunnel(&mut self, migrant: MovedTunnel) -> HashMap<ConnectionKey, ConnectionKey> {
+        let MovedTunnel { tunnel, connections, holding, records, left_at } = migrant;
         self.set_time(left_at);
         let (key, cx) = (self.tunnels.insert(tunnel), &mut self.cx);
         cx.tunnel_count = self.tunnels.len();

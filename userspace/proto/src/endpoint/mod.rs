@@ -7,10 +7,10 @@ mod ledger;
 mod migration;
 mod pressure;
 
-pub use accept::Inquiry;
+pub use accept::PendingProbe;
 pub use api::Delivery;
-pub use ledger::Ledger;
-pub use migration::Migrant;
+pub use ledger::SharedState;
+pub use migration::MovedTunnel;
 
 use crate::context::{Context, LookupKey, Owner, TunnelKey};
 use crate::limits::MAX_PACKET;
@@ -19,7 +19,7 @@ use crate::wire::header::{GateKey, Header, Kind};
 use crate::wire::puzzle::Solution;
 use crate::wire::token::Token;
 use crate::{
-    Census, Config, Counters, Event, PacketSink, Path, Platform, PuzzleJob, Target, Time,
+    Config, Counters, Event, Holdings, PacketSink, Path, Platform, PuzzleJob, Target, Time,
     TunnelInfo,
 };
 use arrayvec::ArrayVec;
@@ -27,6 +27,7 @@ use dial::Lookup;
 use foldhash::{HashMap, HashSet};
 use ledger::Life;
 use slotmap::SlotMap;
+use std::any::Any;
 use std::collections::{BTreeSet, VecDeque};
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -43,7 +44,7 @@ pub enum Received {
     Done,
     /// It is a first packet, for an ID that a tunnel has announced, and not that tunnel's. It is
     /// unchanged. If the gate would admit it as a new one, give it to [`Endpoint::receive_first`].
-    Contested,
+    IdCollision,
 }
 
 pub struct Endpoint {
@@ -56,17 +57,23 @@ pub struct Endpoint {
     shared_tunnels: HashMap<Arc<Target>, TunnelKey>,
     lookups: SlotMap<LookupKey, Lookup>,
     lookups_by_target: HashMap<Arc<Target>, LookupKey>,
-    ledger: Arc<Ledger>,
-    tunnel_census: Census<TunnelKey>,
+    ledger: Arc<SharedState>,
+    tunnel_census: Holdings<TunnelKey>,
     /// As of that census.
     client_tunnels: usize,
-    inquiries: VecDeque<Box<Inquiry>>,
+    pending_probes: VecDeque<Box<PendingProbe>>,
 }
 
+// An owner may keep its endpoint in a mutex.
+const _: () = {
+    const fn assert_send<T: Send>() {}
+    assert_send::<Endpoint>();
+};
+
 impl Endpoint {
-    /// A host's only endpoint. `now` is as for [`Ledger::new`].
+    /// A host's only endpoint. `now` is as for [`SharedState::new`].
     pub fn new(config: Config, platform: Box<dyn Platform>, now: Time) -> Self {
-        let ledger = Arc::new(Ledger::new(&config, 1, now));
+        let ledger = Arc::new(SharedState::new(&config, 1, now));
         Self::for_worker(config, platform, now, ledger, 0)
     }
 
@@ -74,7 +81,7 @@ impl Endpoint {
         config: Config,
         platform: Box<dyn Platform>,
         now: Time,
-        ledger: Arc<Ledger>,
+        ledger: Arc<SharedState>,
         worker: u8,
     ) -> Self {
         Self {
@@ -86,10 +93,20 @@ impl Endpoint {
             lookups: SlotMap::default(),
             lookups_by_target: HashMap::default(),
             ledger,
-            tunnel_census: Census::default(),
+            tunnel_census: Holdings::default(),
             client_tunnels: 0,
-            inquiries: VecDeque::new(),
+            pending_probes: VecDeque::new(),
         }
+    }
+
+    /// The platform that this endpoint was made with. Panics if it is not a `P`.
+    pub fn platform<P: Platform>(&self) -> &P {
+        (&*self.cx.platform as &dyn Any).downcast_ref().expect("the platform has this type")
+    }
+
+    /// As [`Self::platform`].
+    pub fn platform_mut<P: Platform>(&mut self) -> &mut P {
+        (&mut *self.cx.platform as &mut dyn Any).downcast_mut().expect("the platform has this type")
     }
 
     /// Sets the time for the calls that follow.
@@ -98,7 +115,7 @@ impl Endpoint {
     }
 
     /// Whether [`Self::receive`] would spend a key agreement on this packet.
-    pub fn is_costly(&self, packet: &[u8]) -> bool {
+    pub fn needs_key_agreement(&self, packet: &[u8]) -> bool {
         Header::parse(packet).is_some_and(|header| {
             header.kind == Kind::First && !self.cx.ids.contains_key(&header.gate_key())
         })
@@ -107,7 +124,7 @@ impl Endpoint {
     /// The ID that a packet is for, if this endpoint does not have it.
     pub fn unknown_id(&self, packet: &[u8]) -> Option<GateKey> {
         let by_token =
-            || Some(self.cx.platform.token_keys()?.open(&Token::of(packet)?)?.slot.gate_key());
+            || Some(self.cx.platform.token_keys()?.open(&Token::of(packet)?)?.tunnel.gate_key());
         let id = Header::parse(packet).map(|header| header.gate_key()).or_else(by_token);
         id.filter(|id| !self.cx.ids.contains_key(id))
     }
@@ -134,7 +151,7 @@ impl Endpoint {
 
     /// For a first packet that the gate has charged a key agreement for.
     pub fn receive_first(&mut self, reader: Option<u8>, from: Path, packet: &mut [u8]) {
-        if self.receive_read_by(reader, from, packet) == Received::Contested
+        if self.receive_read_by(reader, from, packet) == Received::IdCollision
             && let Some(header) = Header::parse(packet)
         {
             self.on_first_packet(&header, from, packet);
@@ -159,7 +176,7 @@ impl Endpoint {
                 self.with_tunnel(key, |tunnel, cx| {
                     opened = tunnel.receive(cx, &header, from, &mut copy)
                 });
-                return if opened { Received::Done } else { Received::Contested };
+                return if opened { Received::Done } else { Received::IdCollision };
             }
             (Some(Owner::Tunnel(key)), _) => {
                 self.with_tunnel(key, |tunnel, cx| _ = tunnel.receive(cx, &header, from, packet));
@@ -176,7 +193,7 @@ impl Endpoint {
         let Some((token, keys)) = Token::of(packet).zip(self.cx.platform.token_keys()) else {
             return self.cx.counters.dropped_malformed += 1;
         };
-        match keys.open(&token).and_then(|stub| self.cx.ids.get(&stub.slot.gate_key())) {
+        match keys.open(&token).and_then(|stub| self.cx.ids.get(&stub.tunnel.gate_key())) {
             Some(&Owner::Tunnel(key)) => {
                 self.with_tunnel(key, |tunnel, cx| tunnel.receive_by_token(cx, from, packet));
             }
@@ -203,7 +220,7 @@ impl Endpoint {
     /// at-most-once rests on it. Call it again while [`Self::deadline`] is not in the future.
     pub fn poll(&mut self, sink: &mut dyn PacketSink) {
         let stop_at = self.cx.counters.packets_sent + POLL_QUOTA;
-        self.answer_inquiries(sink);
+        self.answer_probes(sink);
         for _ in 0..TIMERS_PER_POLL {
             let Some(&(_, owner)) = self.timers.first().filter(|(due, _)| *due <= self.cx.now)
             else {
@@ -275,7 +292,7 @@ impl Endpoint {
     }
 
     pub fn deadline(&self) -> Time {
-        if self.busy.is_empty() && self.inquiries.is_empty() && self.cx.events.is_empty() {
+        if self.busy.is_empty() && self.pending_probes.is_empty() && self.cx.events.is_empty() {
             self.timers.first().map_or(Time::NEVER, |(due, _)| *due)
         } else {
             Time::ZERO
@@ -306,16 +323,16 @@ impl Endpoint {
     }
 
     /// Does ahead of time what the next tunnel will likely need. Call it when there is nothing else to do. True if it did anything.
-    pub fn prepare(&mut self) -> bool {
+    pub fn precompute(&mut self) -> bool {
         self.cx.prepare_spare()
     }
 
     /// Frees what has expired. Call it about once a second, and when the host's keys rotate.
-    pub fn tidy(&mut self) {
+    pub fn maintain(&mut self) {
         let now = self.cx.now;
         if let Some(keys) = self.cx.platform.host_keys() {
             self.cx.key_serial = keys.serial();
-            self.ledger.tidy(self.cx.worker, now, keys.serial().saturating_sub(1));
+            self.ledger.maintain(self.cx.worker, now, keys.serial().saturating_sub(1));
         }
         self.cx.records.forget_expired(now);
         self.cx.memory.trim();
@@ -381,7 +398,7 @@ impl Endpoint {
         self.cx.memory.connections()
     }
 
-    /// Bytes of free buffers, which [`Self::tidy`] gives back once they go unused.
+    /// Bytes of free buffers, which [`Self::maintain`] gives back once they go unused.
     pub fn pooled_bytes(&self) -> u64 {
         self.cx.memory.pooled()
     }

@@ -2,15 +2,15 @@
 
 use super::Endpoint;
 use crate::connection::Connection;
-use crate::shares::{Census, Claimant, Contest, reserve_of};
+use crate::shares::{Admission, Holder, Holdings, reserve_of};
 use crate::tunnel::{Side, Tunnel};
 use crate::{ConnectionKey, Failure, ResetCode, Target};
 use std::net::IpAddr;
 
 const EVICTED: &str = "this end was full, and the caller held more than its share";
 
-fn source(tunnel: &Tunnel) -> Option<Claimant> {
-    matches!(tunnel.side, Side::Server(_)).then(|| Claimant::remote(tunnel.link.peer().ip()))
+fn source(tunnel: &Tunnel) -> Option<Holder> {
+    matches!(tunnel.side, Side::Server(_)).then(|| Holder::remote(tunnel.link.peer().ip()))
 }
 
 impl Endpoint {
@@ -51,7 +51,7 @@ impl Endpoint {
     pub(super) fn is_full_for(&self, address: IpAddr) -> bool {
         self.cx.draining
             || self.tunnels.len() >= self.cx.config.max_tunnels
-            || (self.is_short_of_tunnels() && self.tunnel_census.refuses(Claimant::remote(address)))
+            || (self.is_short_of_tunnels() && self.tunnel_census.refuses(Holder::remote(address)))
     }
 
     /// Call before each packet.
@@ -63,7 +63,8 @@ impl Endpoint {
         let served =
             || self.tunnels.iter().filter_map(|(key, tunnel)| Some((source(tunnel)?, key, tunnel)));
         if self.is_short_of_tunnels() && self.tunnel_census.is_stale(now) {
-            self.tunnel_census = Census::take(now, served().map(|(source, key, _)| (source, key)));
+            self.tunnel_census =
+                Holdings::snapshot(now, served().map(|(source, key, _)| (source, key)));
         }
         if self.cx.memory.is_tight() && self.cx.census.is_stale(now) {
             let all = served().flat_map(|(source, _, tunnel)| {
@@ -71,7 +72,7 @@ impl Endpoint {
             });
             let claims =
                 all.map(|(source, key)| (self.cx.connections[key].claimant.from(source), key));
-            self.cx.census = Census::take(now, claims);
+            self.cx.census = Holdings::snapshot(now, claims);
         }
     }
 
@@ -89,10 +90,10 @@ impl Endpoint {
     pub(super) fn make_room_for_proved_tunnel(&mut self) {
         let Some((address, key)) = self.cx.just_proved.take() else { return };
         if self.is_short_of_tunnels() {
-            let source = Claimant::remote(address);
+            let source = Holder::remote(address);
             let is_held =
                 |key| self.tunnels.get(key).is_some_and(|tunnel| tunnel.link.fate.is_none());
-            if let Contest::Evict(victim) = self.tunnel_census.contest(source, is_held) {
+            if let Admission::Evict(victim) = self.tunnel_census.admit(source, is_held) {
                 self.cx.counters.tunnels_evicted += 1;
                 self.with_tunnel(victim, |tunnel, _| tunnel.link.close(EVICTED));
             }
@@ -117,8 +118,8 @@ impl Endpoint {
             |call: &&Connection| call.tunnel.is_some_and(|key| self.tunnels[key].link.is_proved());
         let Some(claimant) = accepted.filter(is_proved).map(|call| call.claimant) else { return };
         let tunnel_of = |key| self.cx.connections.get(key).and_then(|call| call.tunnel);
-        if let Contest::Evict(victim) =
-            self.cx.census.contest(claimant, |key| tunnel_of(key).is_some())
+        if let Admission::Evict(victim) =
+            self.cx.census.admit(claimant, |key| tunnel_of(key).is_some())
             && let Some(tunnel) = tunnel_of(victim)
         {
             self.cx.counters.connections_evicted += 1;

@@ -14,8 +14,8 @@ pub(super) struct Buffer {
 }
 
 impl Buffer {
-    /// The chunk index and the place within it of each piece of a range.
-    fn pieces(&self, range: Range<u64>) -> impl Iterator<Item = (usize, Range<usize>)> + use<> {
+    /// The chunk index and the place within it of each fragment of a range.
+    fn fragments(&self, range: Range<u64>) -> impl Iterator<Item = (usize, Range<usize>)> + use<> {
         let (mut at, end) = ((range.start - self.base) as usize, (range.end - self.base) as usize);
         std::iter::from_fn(move || {
             let (index, from) = (at / CHUNK, at % CHUNK);
@@ -27,12 +27,13 @@ impl Buffer {
 
     pub fn write(&mut self, memory: &mut Memory, offset: u64, mut bytes: &[u8]) {
         let end = offset + bytes.len() as u64;
-        for (index, place) in self.pieces(offset..end) {
+        for (index, place) in self.fragments(offset..end) {
             if self.chunks.len() <= index {
                 self.chunks.resize_with(index + 1, || None);
             }
-            let (piece, rest) = bytes.split_at(place.len());
-            self.chunks[index].get_or_insert_with(|| memory.take())[place].copy_from_slice(piece);
+            let (fragment, rest) = bytes.split_at(place.len());
+            self.chunks[index].get_or_insert_with(|| memory.take())[place]
+                .copy_from_slice(fragment);
             bytes = rest;
             self.end = self.end.max(end);
         }
@@ -40,21 +41,21 @@ impl Buffer {
 
     /// The range must have been written and not released.
     pub fn slices(&self, range: Range<u64>) -> impl Iterator<Item = &[u8]> {
-        self.pieces(range).map(|(index, place)| {
+        self.fragments(range).map(|(index, place)| {
             &self.chunks[index].as_ref().expect("written bytes have a chunk")[place]
         })
     }
 
     pub fn read(&self, offset: u64, mut out: &mut [u8]) {
-        for piece in self.slices(offset..offset + out.len() as u64) {
-            let (to, rest) = out.split_at_mut(piece.len());
-            to.copy_from_slice(piece);
+        for fragment in self.slices(offset..offset + out.len() as u64) {
+            let (to, rest) = out.split_at_mut(fragment.len());
+            to.copy_from_slice(fragment);
             out = rest;
         }
     }
 
     pub fn release(&mut self, memory: &mut Memory, up_to: u64) {
-        for (index, place) in self.pieces(self.start..up_to) {
+        for (index, place) in self.fragments(self.start..up_to) {
             if let Some(chunk) = &mut self.chunks[index] {
                 minimalt_sodium::wipe(&mut chunk[place]);
             }

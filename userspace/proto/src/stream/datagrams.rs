@@ -8,7 +8,7 @@ use crate::limits::{
 };
 use crate::ranges::RangeSet;
 use crate::wire::codec::Writer;
-use crate::wire::frame::Piece;
+use crate::wire::frame::Fragment;
 use crate::{Counters, Time};
 use minimalt_sodium::wipe;
 
@@ -98,10 +98,10 @@ impl Queue {
     }
 }
 
-/// A datagram of which some pieces have come.
+/// A datagram of which some fragments have come.
 struct Partial {
-    /// The first piece to come, which the others must agree with.
-    like: Piece,
+    /// The first fragment to come, which the others must agree with.
+    like: Fragment,
     bytes: Chunk,
     arrived: RangeSet,
     expires: Time,
@@ -171,7 +171,7 @@ impl Datagrams {
         self.outgoing.count > 0
     }
 
-    /// Writes the next datagram, or a piece of one that no packet holds whole. False if it must
+    /// Writes the next datagram, or a fragment of one that no packet holds whole. False if it must
     /// wait for the next packet. With `keep`, it stays for [`Self::resend_kept`].
     pub fn write(
         &mut self,
@@ -181,14 +181,14 @@ impl Datagrams {
         out: &mut Writer,
     ) -> bool {
         let Some((function, len)) = self.outgoing.front() else { return false };
-        let piece = Piece { number: self.next_number, function, len, offset: self.sent };
-        let (overhead, left) = (piece.overhead(connection), len - self.sent);
+        let fragment = Fragment { number: self.next_number, function, len, offset: self.sent };
+        let (overhead, left) = (fragment.overhead(connection), len - self.sent);
         let fits_a_packet = PREAMBLE + overhead + left <= out.written() + out.room();
         if overhead + left > out.room() && (fits_a_packet || overhead >= out.room()) {
             return false;
         }
         let taken = left.min(out.room() - overhead);
-        piece.write(out, connection, taken, |to| self.outgoing.read_front(self.sent, to));
+        fragment.write(out, connection, taken, |to| self.outgoing.read_front(self.sent, to));
         self.sent += taken;
         if self.sent == len {
             (self.next_number, self.sent) = (self.next_number + 1, 0);
@@ -225,39 +225,41 @@ impl Datagrams {
     }
 
     /// True if there is a new datagram to take.
-    pub fn on_piece(
+    pub fn on_fragment(
         &mut self,
         account: &mut Account,
         now: Time,
-        piece: Piece,
+        fragment: Fragment,
         bytes: &[u8],
     ) -> bool {
-        if piece.number < self.floor || self.seen.contains(piece.number) {
+        if fragment.number < self.floor || self.seen.contains(fragment.number) {
             return false;
         }
-        if bytes.len() == piece.len {
-            return self.on_whole(account, piece, bytes);
+        if bytes.len() == fragment.len {
+            return self.on_whole(account, fragment, bytes);
         }
-        let found = self.partial.iter().position(|held| held.like.number == piece.number);
-        let Some(index) = found.or_else(|| self.begin(account, now, piece)) else { return false };
+        let found = self.partial.iter().position(|held| held.like.number == fragment.number);
+        let Some(index) = found.or_else(|| self.begin(account, now, fragment)) else {
+            return false;
+        };
         let held = &mut self.partial[index];
-        if held.like.len != piece.len || held.arrived.len() >= MAX_DATAGRAM_GAPS {
+        if held.like.len != fragment.len || held.arrived.len() >= MAX_DATAGRAM_GAPS {
             return false;
         }
-        let place = piece.offset..piece.offset + bytes.len();
+        let place = fragment.offset..fragment.offset + bytes.len();
         held.arrived.insert(place.start as u64..place.end as u64);
         held.bytes[place].copy_from_slice(bytes);
-        if held.arrived.first() != Some(0..piece.len as u64) {
+        if held.arrived.first() != Some(0..fragment.len as u64) {
             return false;
         }
         let whole = self.partial.remove(index);
-        let queued = self.on_whole(account, whole.like, &whole.bytes[..piece.len]);
+        let queued = self.on_whole(account, whole.like, &whole.bytes[..fragment.len]);
         whole.free(account.memory);
         self.release_unused(account);
         queued
     }
 
-    fn begin(&mut self, account: &mut Account, now: Time, like: Piece) -> Option<usize> {
+    fn begin(&mut self, account: &mut Account, now: Time, like: Fragment) -> Option<usize> {
         if self.partial.len() >= MAX_PARTIAL_DATAGRAMS {
             self.give_up(account, 0);
         }
@@ -286,12 +288,12 @@ impl Datagrams {
         }
     }
 
-    fn on_whole(&mut self, account: &mut Account, piece: Piece, payload: &[u8]) -> bool {
-        self.mark_seen(piece.number);
+    fn on_whole(&mut self, account: &mut Account, fragment: Fragment, payload: &[u8]) -> bool {
+        self.mark_seen(fragment.number);
         let cost = self.incoming.cost_of(payload.len());
         let fits = cost.is_some_and(|cost| self.reserve(account, cost));
         if fits {
-            self.incoming.push(account.memory, piece.function, payload);
+            self.incoming.push(account.memory, fragment.function, payload);
             account.counters.datagrams_received += 1;
         } else {
             account.counters.datagrams_dropped += 1;

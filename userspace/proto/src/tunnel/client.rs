@@ -6,7 +6,7 @@ use super::receive::Arrival;
 use super::{Link, Side, Tunnel};
 use crate::connection::Stage;
 use crate::context::{Context, Owner, Reject, TunnelKey};
-use crate::limits::RECORD_BUDGET;
+use crate::limits::RECORD_RATE;
 use crate::probe::{GatePuzzle, Probe};
 use crate::records::Known;
 use crate::rekey::{Generation, KeyChain, OpenedBy, Progress};
@@ -174,7 +174,7 @@ impl Client {
             let key = link.connections.live[&id];
             if id == CONTROL {
                 while let Some((_, body)) = link.connections.next_control(cx, key, &[GIVE_CERT])? {
-                    if !RECORD_BUDGET.take(&mut self.records_repaid_at, cx.now) {
+                    if !RECORD_RATE.take(&mut self.records_repaid_at, cx.now) {
                         continue;
                     }
                     let fresh = FreshRecord::read(Reader(&body))?;

@@ -42,7 +42,7 @@ pub(crate) struct Connections {
     pub(super) resets_due: Lazy<BTreeSet<u64>>,
     /// Bytes by which their windows and buffers have grown.
     pub growth: u64,
-    /// When to look for connections that have waited too long for a verdict, or for a piece.
+    /// When to look for connections that have waited too long for a verdict, or for a fragment.
     pub(super) sweep_at: Time,
     pub(super) last_busy: Time,
     /// The client has yet to prove any address. Its connections count against the strangers' share.

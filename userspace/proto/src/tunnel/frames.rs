@@ -6,7 +6,7 @@ use crate::context::{Context, Reject};
 use crate::stream::Account;
 use crate::transport::{Item, Outcome, Recovery};
 use crate::wire::codec::Writer;
-use crate::wire::frame::{Frame, MAX_SMALL_FRAME, Piece, data_overhead, write_data};
+use crate::wire::frame::{Fragment, Frame, MAX_SMALL_FRAME, data_overhead, write_data};
 use crate::wire::header::Role;
 use crate::wire::rpc::CRITICAL;
 use crate::{ConnectionKey, Failure, ResetCode, Time};
@@ -61,23 +61,23 @@ impl Connections {
         &mut self,
         cx: &mut Context,
         id: u64,
-        piece: Piece,
+        fragment: Fragment,
         bytes: &[u8],
     ) -> Result<(), Reject> {
         if id == CONTROL {
             return Err(Reject::Violation);
         }
         let Some(key) = self.find_or_create(cx, id)? else {
-            cx.counters.datagrams_dropped += u64::from(piece.offset == 0);
+            cx.counters.datagrams_dropped += u64::from(fragment.offset == 0);
             return Ok(());
         };
         if self.unproved && (self.growth >= UNPROVED_GROWTH || cx.memory.has_many_strangers()) {
-            cx.counters.datagrams_dropped += u64::from(piece.offset == 0);
+            cx.counters.datagrams_dropped += u64::from(fragment.offset == 0);
             return Ok(());
         }
         let now = cx.now;
         let (datagrams, mut account) = cx.datagrams(key, &mut self.growth);
-        let arrived = datagrams.on_piece(&mut account, now, piece, bytes);
+        let arrived = datagrams.on_fragment(&mut account, now, fragment, bytes);
         self.sweep_at = self.sweep_at.min(datagrams.deadline());
         if arrived && cx.connections[key].is_open() {
             cx.notify(key);

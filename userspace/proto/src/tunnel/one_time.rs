@@ -12,7 +12,7 @@ use crate::token_pool::{MIN_POOL, TokenPool};
 use crate::wire::codec::{ELEMENT_HEADER, Writer};
 use crate::wire::frame::{Frame, MAX_SMALL_FRAME, write_tokens};
 use crate::wire::header::Role;
-use crate::wire::token::{Slot, Stub, TOKEN_LEN, Token};
+use crate::wire::token::{TOKEN_LEN, Token, TokenContent, TunnelIndex};
 use std::net::SocketAddr;
 
 /// What a packet grants when the peer may have none, or when room is precious.
@@ -24,7 +24,7 @@ const KEPT_ROOM: usize = 3 * MAX_SMALL_FRAME;
 const SUSPICIOUS_TIMEOUTS: u32 = 5;
 
 pub(super) struct OneTime {
-    slot: Slot,
+    slot: TunnelIndex,
     pool: TokenPool,
     /// Tokens issued to the peer, and the count that it has asked for.
     issued: u64,
@@ -63,7 +63,9 @@ impl OneTime {
         if !counters.is_empty()
             && let Some(keys) = cx.platform.token_keys()
         {
-            let seal = |count| keys.newest().seal(Stub { slot: self.slot, counter: count as u32 });
+            let seal = |count| {
+                keys.newest().seal(TokenContent { tunnel: self.slot, counter: count as u32 })
+            };
             write_tokens(out, self.issued, counters.clone().map(seal));
             self.issued = counters.end;
         }
@@ -74,7 +76,8 @@ impl Link {
     /// False if the gate has no room. The slot is there before any token for it exists.
     pub(super) fn start_one_time_ids(&mut self, cx: &mut Context) -> bool {
         let (owner, peer) = (self.owner(), self.paths.peer());
-        let slot = cx.platform.new_slot().filter(|slot| cx.claim(slot.gate_key(), owner, peer));
+        let slot =
+            cx.platform.new_tunnel_index().filter(|slot| cx.claim(slot.gate_key(), owner, peer));
         let Some(slot) = slot else { return false };
         self.one_time = Some(Box::new(OneTime {
             slot,
@@ -117,7 +120,7 @@ impl Link {
         }
     }
 
-    pub(super) fn slot(&self) -> Option<Slot> {
+    pub(super) fn slot(&self) -> Option<TunnelIndex> {
         self.one_time.as_ref().map(|one_time| one_time.slot)
     }
 

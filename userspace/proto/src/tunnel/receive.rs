@@ -4,7 +4,7 @@ use super::liveness::Liveness;
 use super::{Fate, Side, Tunnel};
 use crate::Path;
 use crate::context::{Context, Reject};
-use crate::limits::{GARBAGE_BUDGET, MAX_JUMBO_PACKET};
+use crate::limits::{INVALID_PACKET_RATE, MAX_JUMBO_PACKET};
 use crate::rekey::OpenedBy;
 use crate::wire::codec::Reader;
 use crate::wire::frame::Frame;
@@ -58,8 +58,10 @@ impl Tunnel {
         // A failed try may destroy the packet.
         let mut sealed = ArrayVec::<u8, MAX_JUMBO_PACKET>::new();
         sealed.try_extend_from_slice(packet).expect("no longer packet has a token");
-        for (id, is_costly) in self.link.keys.candidates() {
-            if is_costly && !GARBAGE_BUDGET.take(&mut self.link.garbage_repaid_at, cx.now) {
+        for (id, needs_key_agreement) in self.link.keys.candidates() {
+            if needs_key_agreement
+                && !INVALID_PACKET_RATE.take(&mut self.link.garbage_repaid_at, cx.now)
+            {
                 break;
             }
             if let Some((text, opened_by)) = self.link.keys.open(cx, id, SHORT_HEADER, packet) {
@@ -95,7 +97,7 @@ impl Tunnel {
         let link = &mut self.link;
         let peer = link.paths.peer();
         if from.remote != peer
-            || GARBAGE_BUDGET.take(&mut link.garbage_repaid_at, cx.now)
+            || INVALID_PACKET_RATE.take(&mut link.garbage_repaid_at, cx.now)
             || !link.keys.throttle(header.id)
         {
             return;
@@ -162,8 +164,8 @@ impl Tunnel {
                     Side::Server(server) => server.read_openings(link, cx)?,
                 }
             }
-            (Frame::Datagram { connection, piece, bytes }, side) => {
-                link.connections.on_datagram(cx, connection, piece, bytes)?;
+            (Frame::Datagram { connection, fragment, bytes }, side) => {
+                link.connections.on_datagram(cx, connection, fragment, bytes)?;
                 if let Side::Client(client) = side {
                     client.expect_more(cx);
                 }

@@ -3,7 +3,7 @@
 use super::{Link, Side, Tunnel};
 use crate::context::{Context, TunnelKey};
 use crate::wire::header::GateKey;
-use crate::{Event, Misplaced, Path, Time};
+use crate::{Event, MoveHint, Path, Time};
 use std::time::Duration;
 
 /// Authentic packets in a row from one other worker, after which the tunnel should go there.
@@ -34,7 +34,7 @@ impl Link {
         residence.streak += 1;
         if residence.streak == STREAK {
             residence.streak = -REST_AFTER_ASKING;
-            cx.events.push_back(Event::Misplaced(Misplaced { tunnel: self.key, worker: reader }));
+            cx.events.push_back(Event::MoveHint(MoveHint { tunnel: self.key, worker: reader }));
         }
     }
 

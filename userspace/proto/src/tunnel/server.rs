@@ -7,7 +7,7 @@ use super::receive::Arrival;
 use super::{Link, Side, Tunnel};
 use crate::connection::Stage;
 use crate::context::{Context, Reject, TunnelKey};
-use crate::limits::{ANNOUNCEMENT_BUDGET, MAX_CONTROL_RPC, NEW_USER_BUDGET, UNPROVED_NEW_USERS};
+use crate::limits::{ANNOUNCEMENT_RATE, MAX_CONTROL_RPC, MAX_UNVALIDATED_USERS, NEW_USER_RATE};
 use crate::rekey::{KeyChain, OpenedBy};
 use crate::transport::{INITIAL_RTT, Item, Outcome};
 use crate::users::Claim;
@@ -18,7 +18,7 @@ use crate::wire::probe::{Question, Verdict};
 use crate::wire::puzzle::Solution;
 use crate::wire::rpc::{CREATE, CREATE_AUTH, Create, GIVE_CERT};
 use crate::wire::schedule::ChainKey;
-use crate::{Claimant, ConnectionKey, Event, Failure, Incoming, Path, ResetCode, Time};
+use crate::{ConnectionKey, Event, Failure, Holder, Incoming, Path, ResetCode, Time};
 
 /// A puzzle inside the tunnel (§5.7), repeated until it is solved.
 struct Toll {
@@ -159,7 +159,7 @@ impl Server {
 
     fn makes_openings_wait(&self, link: &Link) -> bool {
         self.toll.as_ref().is_some_and(|toll| toll.blocking)
-            || (link.connections.unproved && self.new_users >= UNPROVED_NEW_USERS)
+            || (link.connections.unproved && self.new_users >= MAX_UNVALIDATED_USERS)
     }
 
     /// Turns whole create RPCs into events, for as long as the peer's budgets last.
@@ -189,7 +189,7 @@ impl Server {
     fn on_create(&mut self, link: &mut Link, cx: &mut Context, key: ConnectionKey, create: Create) {
         let session = cx.connections[key].session;
         let mut within_budget =
-            cx.config.connection_budget.take(&mut self.connections_repaid_at, cx.now);
+            cx.config.connection_rate.take(&mut self.connections_repaid_at, cx.now);
         let mut refusal = cx.draining.then_some(ResetCode::Busy);
         if let Some((user, proof)) = create.user {
             let verified = cx.platform.host_keys().is_some_and(|keys| {
@@ -202,21 +202,21 @@ impl Server {
                 if !cx.users.knows(user, claim.server) {
                     self.new_users = self.new_users.saturating_add(1);
                     cx.counters.user_handshakes += 1;
-                    within_budget &= NEW_USER_BUDGET.take(&mut self.users_repaid_at, cx.now);
+                    within_budget &= NEW_USER_RATE.take(&mut self.users_repaid_at, cx.now);
                 }
                 cx.users.verify(&claim, &keys.long_term, &proof)
             });
             if !verified {
                 let (service, peer) = (create.service, link.paths.peer());
-                cx.events.push_back(Event::Impostor { service, claimed: user, peer });
+                cx.events.push_back(Event::AuthenticationFailed { service, claimed: user, peer });
                 refusal.get_or_insert(ResetCode::BadAuthenticator);
             }
         }
         if !within_budget {
-            self.pose(cx, cx.config.toll_bits, true);
+            self.pose(cx, cx.config.tunnel_puzzle_bits, true);
         }
         let user = create.user.map(|(user, _)| user);
-        let claimant = Claimant::remote(link.peer().ip()).calling(user.as_ref(), &create.service);
+        let claimant = Holder::remote(link.peer().ip()).calling(user.as_ref(), &create.service);
         if cx.memory.connections_in_reserve() > 0 && cx.census.refuses(claimant) {
             refusal.get_or_insert(ResetCode::Busy);
         }
@@ -248,7 +248,7 @@ impl Server {
         cx: &mut Context,
         announcement: Announcement,
     ) -> bool {
-        ANNOUNCEMENT_BUDGET.take(&mut self.announcements_repaid_at, cx.now)
+        ANNOUNCEMENT_RATE.take(&mut self.announcements_repaid_at, cx.now)
             && link.keys.hold(cx, announcement, link.owner(), link.paths.peer())
     }
 
@@ -347,7 +347,7 @@ impl Server {
         if cx.now >= self.liveness_check_at(link, cx) {
             // Holding idle tunnels open costs work once they are scarce.
             let crowded = cx.tunnel_count > cx.config.max_tunnels * 3 / 4;
-            self.pose(cx, if crowded { cx.config.toll_bits } else { 0 }, false);
+            self.pose(cx, if crowded { cx.config.tunnel_puzzle_bits } else { 0 }, false);
         }
         if cx.now >= self.toll_expires_at(cx) {
             match self.toll.take() {

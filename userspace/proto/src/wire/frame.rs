@@ -39,7 +39,7 @@ pub struct Announcement {
 
 /// Where a frame's bytes belong in a datagram.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Piece {
+pub struct Fragment {
     /// Counts the datagrams of one direction of a connection.
     pub number: u64,
     pub function: u16,
@@ -53,7 +53,7 @@ pub enum Frame<'a> {
     Ping,
     Ack(Ack<'a>),
     Data { connection: u64, offset: u64, bytes: &'a [u8], end: bool },
-    Datagram { connection: u64, piece: Piece, bytes: &'a [u8] },
+    Datagram { connection: u64, fragment: Fragment, bytes: &'a [u8] },
     Reset { connection: u64, code: ResetCode },
     Window { connection: u64, limit: u64 },
     Credit { highest: u64 },
@@ -79,8 +79,8 @@ impl<'a> Frame<'a> {
                     Self::Data { connection, offset, bytes: body.0, end: kind == CLOSE }
                 }
                 DATAGRAM => {
-                    let (connection, piece) = (body.varint()?, Piece::read(&mut body)?);
-                    Self::Datagram { connection, piece, bytes: body.0 }
+                    let (connection, fragment) = (body.varint()?, Fragment::read(&mut body)?);
+                    Self::Datagram { connection, fragment, bytes: body.0 }
                 }
                 RESET => {
                     let connection = body.varint()?;
@@ -143,8 +143,8 @@ impl<'a> Frame<'a> {
                     to.copy_from_slice(bytes)
                 })
             }
-            Self::Datagram { connection, piece, bytes } => {
-                piece.write(out, connection, bytes.len(), |to| to.copy_from_slice(bytes))
+            Self::Datagram { connection, fragment, bytes } => {
+                fragment.write(out, connection, bytes.len(), |to| to.copy_from_slice(bytes))
             }
             Self::Reset { connection, code } => {
                 out.element(RESET, |body| body.varint(connection).bytes(&[code as u8]));
@@ -183,14 +183,14 @@ impl Announcement {
     }
 }
 
-impl Piece {
+impl Fragment {
     /// The rest of `body` is its bytes.
     fn read(body: &mut Reader) -> Result<Self, Malformed> {
         let (number, function) = (body.varint()?, u16::from_be_bytes(body.array()?));
         let (len, offset) = (body.varint()?, body.varint()?);
         let fits = len <= MAX_DATAGRAM as u64 && offset + body.0.len() as u64 <= len;
-        let piece = Self { number, function, len: len as usize, offset: offset as usize };
-        fits.then_some(piece).ok_or(Malformed)
+        let fragment = Self { number, function, len: len as usize, offset: offset as usize };
+        fits.then_some(fragment).ok_or(Malformed)
     }
 
     pub fn overhead(&self, connection: u64) -> usize {

@@ -33,9 +33,9 @@ impl Token {
 
 /// A host's own name for one end of a tunnel. It never appears in the clear.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Slot(pub u32);
+pub struct TunnelIndex(pub u32);
 
-impl Slot {
+impl TunnelIndex {
     pub fn gate_key(self) -> GateKey {
         GateKey(SLOT_KEYS | u64::from(self.0))
     }
@@ -47,12 +47,12 @@ impl Slot {
 
 /// What a token says to the host that issued it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Stub {
-    pub slot: Slot,
+pub struct TokenContent {
+    pub tunnel: TunnelIndex,
     pub counter: u32,
 }
 
-impl Stub {
+impl TokenContent {
     pub fn window_index(&self) -> usize {
         (self.counter / 32) as usize % WINDOW_WORDS
     }
@@ -81,18 +81,19 @@ fn keyed(key: &[u8; 16], word: u64) -> u64 {
 }
 
 impl TokenKey {
-    pub fn seal(&self, stub: Stub) -> Token {
-        let message = u64::from(stub.slot.0) << 32 | u64::from(stub.counter);
+    pub fn seal(&self, stub: TokenContent) -> Token {
+        let message = u64::from(stub.tunnel.0) << 32 | u64::from(stub.counter);
         let tag = keyed(&self.tag, message) | MARK;
         let masked = message ^ keyed(&self.mask, tag);
         Token((u128::from(tag) << 64 | u128::from(masked)).to_be_bytes())
     }
 
-    fn open(&self, token: &Token) -> Option<Stub> {
+    fn open(&self, token: &Token) -> Option<TokenContent> {
         let both = u128::from_be_bytes(token.0);
         let tag = (both >> 64) as u64;
         let message = both as u64 ^ keyed(&self.mask, tag);
-        let stub = Stub { slot: Slot((message >> 32) as u32), counter: message as u32 };
+        let stub =
+            TokenContent { tunnel: TunnelIndex((message >> 32) as u32), counter: message as u32 };
         (keyed(&self.tag, message) | MARK == tag).then_some(stub)
     }
 }
@@ -121,7 +122,7 @@ impl TokenKeys {
         &self.keys[self.newest as usize & 1]
     }
 
-    pub fn open(&self, token: &Token) -> Option<Stub> {
+    pub fn open(&self, token: &Token) -> Option<TokenContent> {
         self.newest().open(token).or_else(|| self.keys[!self.newest as usize & 1].open(token))
     }
 }
@@ -141,7 +142,7 @@ mod tests {
             let mut window = [u64::from(start & !31) << 32; WINDOW_WORDS];
             let (mut seen, mut highest) = (HashSet::new(), 0);
             for offset in offsets {
-                let stub = Stub { slot: Slot(0), counter: start.wrapping_add(offset) };
+                let stub = TokenContent { tunnel: TunnelIndex(0), counter: start.wrapping_add(offset) };
                 let word = &mut window[stub.window_index()];
                 let passed = stub.spend(*word).map(|spent| *word = spent).is_some();
                 let is_new = seen.insert(offset);

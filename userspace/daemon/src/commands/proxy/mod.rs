@@ -9,14 +9,14 @@ pub(super) use dialler::Dialler;
 use super::local::Local;
 use anyhow::{Context, Result, bail};
 use minimalt_client::{Client, Dial};
-use minimalt_proto::{Budget, Time};
+use minimalt_proto::{RateLimiter, Time};
 use seen::Seen;
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-const PLAIN_LOG_BUDGET: Budget = Budget::per_second(100, 1000);
+const PLAIN_LOG_BUDGET: RateLimiter = RateLimiter::per_second(100, 1000);
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)

@@ -12,7 +12,7 @@ use crate::shared::{Caller, Forward, Plaintext, refusal_for};
 use datagrams::Partial;
 use minimalt_client::frame::{HEADER_LEN, Header, Kind};
 use minimalt_proto::{
-    Claimant, ConnectionKey, Endpoint, Failure, Framing, Identity, ResetCode, SendState,
+    ConnectionKey, Endpoint, Failure, Framing, Holder, Identity, ResetCode, SendState,
 };
 use mio::event::Event;
 use mio::unix::SourceFd;
@@ -57,7 +57,7 @@ pub(super) struct Session {
     pub connection: ConnectionKey,
     pub urgency: Urgency,
     pub grounds: Grounds,
-    pub claimant: Claimant,
+    pub claimant: Holder,
     pub max_delay: Duration,
     pub via: Option<Arc<Forward>>,
     wants_datagrams: bool,
@@ -96,7 +96,7 @@ impl Session {
     fn new(socket: Socket, connection: ConnectionKey, phase: Phase, grounds: Grounds) -> Self {
         Self {
             grounds,
-            claimant: Claimant::default(),
+            claimant: Holder::default(),
             max_delay: Duration::ZERO,
             via: None,
             wants_datagrams: false,
@@ -174,7 +174,7 @@ impl Session {
         Self::new(socket, connection, Phase::Relaying, grounds)
     }
 
-    pub fn of(self, claimant: Claimant) -> Self {
+    pub fn of(self, claimant: Holder) -> Self {
         Self { claimant, ..self }
     }
 
@@ -247,7 +247,7 @@ impl Session {
         if endpoint.status(key).failure.is_some() {
             return self.fail(endpoint, None);
         }
-        let mut flushed = || endpoint.send_state(key) == SendState::Flushed;
+        let mut flushed = || endpoint.poll_flush(key) == SendState::Flushed;
         let both_ended = [self.from_app, self.to_app] == [Direction::Ended; 2];
         if both_ended && self.owes_confirmation && flushed() {
             self.owes_confirmation = false;
@@ -310,7 +310,9 @@ impl Session {
         self.forward(endpoint, &early.0)?;
         let room = match (self.from_app, self.framing) {
             _ if !self.readable => 0,
-            (Direction::Open, _) => endpoint.send_space(self.connection).saturating_sub(HEADER_LEN),
+            (Direction::Open, _) => {
+                endpoint.poll_send_space(self.connection).saturating_sub(HEADER_LEN)
+            }
             // A reset may follow the end.
             (Direction::Ended, Framing::Framed) => HEADER_LEN,
             _ => 0,
