@@ -1,10 +1,9 @@
 //! Whatever its peer sends, an endpoint's real memory, IDs and work stay within what it is charged.
 
-use crate::Host;
-use minimalt_proto::Time;
 use minimalt_proto::limits::{
     INITIAL_WINDOW, MAX_IDS_PER_TUNNEL, MAX_UNVALIDATED_USERS, NEW_USER_RATE,
 };
+use minimalt_proto::{Config, Endpoint, Time};
 use minimalt_sodium::Secret;
 use std::sync::Once;
 
@@ -31,7 +30,7 @@ pub(crate) struct Costs {
     tunnels: u64,
     connections: u64,
     packets_in_flight: u64,
-    has_proved_peer: bool,
+    has_validated_peer: bool,
 }
 
 /// The pool of secrets belongs to the process. If it grew during a run, the block would be charged
@@ -53,46 +52,38 @@ pub(crate) fn uncounted<T>(act: impl FnOnce() -> T) -> T {
     result.expect("it has run")
 }
 
-impl Host {
-    /// `heap` is what the calls since the last check have allocated.
-    pub(crate) fn check_costs(&mut self, heap: i64, now: Time) {
-        let (costs, endpoint) = (&mut self.costs, &self.endpoint);
+impl Costs {
+    pub fn check(&mut self, endpoint: &Endpoint, config: &Config, claimed_ids: usize, now: Time) {
         let in_flight = endpoint.tunnels().map(|tunnel| tunnel.packets_in_flight as u64).sum();
-        costs.heap += heap;
-        costs.tunnels = costs.tunnels.max(endpoint.tunnel_count() as u64);
-        costs.connections = costs.connections.max(endpoint.connection_count() as u64);
-        costs.packets_in_flight = costs.packets_in_flight.max(in_flight);
-        costs.has_proved_peer |= endpoint.tunnels().any(|tunnel| tunnel.validated);
-        self.check_ids();
-        self.check_memory();
-        self.check_work(now);
+        self.tunnels = self.tunnels.max(endpoint.tunnel_count() as u64);
+        self.connections = self.connections.max(endpoint.connection_count() as u64);
+        self.packets_in_flight = self.packets_in_flight.max(in_flight);
+        self.has_validated_peer |= endpoint.tunnels().any(|tunnel| tunnel.validated);
+        self.check_memory(endpoint, config);
+        self.check_work(endpoint, now);
+        let per_tunnel = MAX_IDS_PER_TUNNEL + usize::from(config.uses_one_time_ids());
+        let allowed = endpoint.tunnel_count() * per_tunnel + endpoint.lookup_count();
+        assert!(claimed_ids <= allowed, "too many IDs");
     }
 
-    fn check_ids(&self) {
-        let per_tunnel = MAX_IDS_PER_TUNNEL + usize::from(self.config.uses_one_time_ids());
-        let allowed = self.endpoint.tunnel_count() * per_tunnel + self.endpoint.lookup_count();
-        assert!(self.claimed_ids() <= allowed, "too many IDs");
-    }
-
-    fn check_memory(&self) {
-        let (costs, reserved) = (&self.costs, self.endpoint.memory().1);
-        assert!(reserved <= self.config.max_memory, "too much memory is promised");
+    fn check_memory(&self, endpoint: &Endpoint, config: &Config) {
+        let reserved = endpoint.memory().1;
+        assert!(reserved <= config.max_memory, "too much memory is promised");
         let allowed = reserved
-            + self.endpoint.pooled_bytes()
+            + endpoint.pooled_bytes()
             + PER_ENDPOINT
-            + PER_TUNNEL * costs.tunnels
-            + PER_CONNECTION * costs.connections
-            + PER_PACKET_IN_FLIGHT * costs.packets_in_flight
-            + PER_ENDED_TUNNEL * self.endpoint.counters().tunnels_opened;
-        assert!(costs.heap <= allowed as i64, "{} bytes are held, {allowed} charged", costs.heap);
+            + PER_TUNNEL * self.tunnels
+            + PER_CONNECTION * self.connections
+            + PER_PACKET_IN_FLIGHT * self.packets_in_flight
+            + PER_ENDED_TUNNEL * endpoint.counters().tunnels_opened;
+        assert!(self.heap <= allowed as i64, "{} bytes are held, {allowed} charged", self.heap);
     }
 
-    fn check_work(&self, now: Time) {
-        let counters = self.endpoint.counters();
-        assert!(counters.handshakes <= self.costs.admitted, "a key agreement was not charged");
+    fn check_work(&self, endpoint: &Endpoint, now: Time) {
+        let counters = endpoint.counters();
+        assert!(counters.handshakes <= self.admitted, "a key agreement was not charged");
         let earned = (now.as_nanos() + NEW_USER_RATE.burst_nanos) / NEW_USER_RATE.cost_nanos;
-        let each =
-            if self.costs.has_proved_peer { earned + 1 } else { MAX_UNVALIDATED_USERS.into() };
+        let each = if self.has_validated_peer { earned + 1 } else { MAX_UNVALIDATED_USERS.into() };
         let paid_for = counters.tunnels_opened + counters.tolls_posed;
         assert!(counters.user_handshakes <= paid_for * each, "too many users were checked");
     }

@@ -208,13 +208,12 @@ impl Flows {
     /// The tunnel comes back to the same endpoint, under new keys.
     fn migrate(&mut self, endpoint: &mut Endpoint, is_server: bool, tunnel: MoveHint, now: Time) {
         let side = usize::from(is_server);
-        let Some(migrant) =
-            endpoint.export_tunnel(tunnel, |key| self.ends[side].contains_key(&key))
+        let Some(moved) = endpoint.export_tunnel(tunnel, |key| self.ends[side].contains_key(&key))
         else {
             return;
         };
-        let held: Vec<_> = migrant.held_connections().collect();
-        let renamed = endpoint.import_tunnel(migrant);
+        let held: Vec<_> = moved.held_connections().collect();
+        let renamed = endpoint.import_tunnel(moved);
         for (_, key) in self.alarms.iter_mut().filter(|_| !is_server) {
             *key = *renamed.get(key).unwrap_or(key);
         }

@@ -20,12 +20,12 @@ use std::time::Duration;
 #[derive(Default)]
 pub struct Collector {
     pub packets: Vec<(Path, Vec<u8>)>,
-    sender: Option<Shared>,
+    sender: Option<SimPlatform>,
 }
 
 impl PacketSink for Collector {
     fn reserve(&mut self, path: Path, len: usize) -> &mut [u8] {
-        let lags = |sender: &Shared| sender.lock().unpublished;
+        let lags = |sender: &SimPlatform| sender.lock().unpublished;
         assert!(
             !self.sender.as_ref().is_some_and(lags),
             "a packet left before the gate knew an ID"
@@ -40,7 +40,7 @@ impl PacketSink for Collector {
     }
 }
 
-struct Surroundings {
+struct HostState {
     rng: fastrand::Rng,
     keys: Option<Arc<HostKeys>>,
     addresses: Vec<IpAddr>,
@@ -54,19 +54,19 @@ struct Surroundings {
 }
 
 #[derive(Clone)]
-struct Shared(Arc<Mutex<Surroundings>>);
+struct SimPlatform(Arc<Mutex<HostState>>);
 
-impl Shared {
-    fn lock(&self) -> MutexGuard<'_, Surroundings> {
+impl SimPlatform {
+    fn lock(&self) -> MutexGuard<'_, HostState> {
         self.0.lock().expect("a panic ends the simulation")
     }
 }
 
-impl Platform for Shared {
+impl Platform for SimPlatform {
     fn fill_random(&mut self, bytes: &mut [u8]) {
-        let mut surroundings = self.lock();
-        surroundings.rng.fill(bytes);
-        uncounted(|| surroundings.secrets.extend(<[u8; 32]>::try_from(&*bytes)));
+        let mut state = self.lock();
+        state.rng.fill(bytes);
+        uncounted(|| state.secrets.extend(<[u8; 32]>::try_from(&*bytes)));
     }
 
     fn host_keys(&self) -> Option<Arc<HostKeys>> {
@@ -108,7 +108,7 @@ impl Platform for Shared {
     }
 }
 
-impl Surroundings {
+impl HostState {
     fn restart(&mut self, config: &Config, now: Time) {
         self.ids.clear();
         self.tokens = config.uses_one_time_ids().then(|| TokenGate::new(&mut self.rng, now));
@@ -139,9 +139,9 @@ pub struct Host {
     pub migrates: bool,
     pub identity: Option<(SigningKey, Vec<Version>)>,
     pub(crate) costs: Costs,
-    shared: Shared,
+    platform: SimPlatform,
     restarting: bool,
-    tidy_at: Time,
+    maintain_at: Time,
 }
 
 impl Host {
@@ -151,7 +151,7 @@ impl Host {
         identity: Option<(SigningKey, Vec<Version>)>,
         rng: fastrand::Rng,
     ) -> Self {
-        let mut surroundings = Surroundings {
+        let mut state = HostState {
             rng,
             keys: None,
             addresses: vec![address.ip()],
@@ -161,10 +161,10 @@ impl Host {
             tokens: None,
             secrets: Vec::new(),
         };
-        surroundings.restart(&config, Time::ZERO);
-        let shared = Shared(Arc::new(Mutex::new(surroundings)));
+        state.restart(&config, Time::ZERO);
+        let platform = SimPlatform(Arc::new(Mutex::new(state)));
         Self {
-            endpoint: Endpoint::new(config.clone(), Box::new(shared.clone()), Time::ZERO),
+            endpoint: Endpoint::new(config.clone(), Box::new(platform.clone()), Time::ZERO),
             config,
             address,
             asleep_until: Time::ZERO,
@@ -175,9 +175,9 @@ impl Host {
             puzzle_bits: None,
             migrates: false,
             identity,
-            shared,
+            platform,
             restarting: true,
-            tidy_at: Time::ZERO,
+            maintain_at: Time::ZERO,
         }
     }
 
@@ -203,7 +203,7 @@ impl Host {
     }
 
     pub fn secrets(&self) -> Vec<Secret> {
-        self.shared
+        self.platform
             .lock()
             .secrets
             .iter()
@@ -213,28 +213,34 @@ impl Host {
 
     /// What a directory would hold for it now.
     pub fn record(&self) -> Record {
-        let keys = self.shared.host_keys().expect("it serves, and has started");
+        let keys = self.platform.host_keys().expect("it serves, and has started");
         Record::verify(keys.signed_record()).expect("it signs its own record")
     }
 
     /// Makes every token that it has issued worthless.
     pub fn lose_token_keys(&mut self) {
-        let Surroundings { tokens, rng, .. } = &mut *self.shared.lock();
+        let HostState { tokens, rng, .. } = &mut *self.platform.lock();
         let gate = tokens.as_mut().expect("it uses one-time IDs");
         gate.rotate(rng);
         gate.rotate(rng);
     }
 
     pub fn collector(&self) -> Collector {
-        Collector { packets: Vec::new(), sender: Some(self.shared.clone()) }
+        Collector { packets: Vec::new(), sender: Some(self.platform.clone()) }
     }
 
     pub fn claimed_ids(&self) -> usize {
-        self.shared.lock().ids.len()
+        self.platform.lock().ids.len()
+    }
+
+    /// `heap` is what the calls since the last check have allocated.
+    pub(crate) fn check_costs(&mut self, heap: i64, now: Time) {
+        self.costs.heap += heap;
+        self.costs.check(&self.endpoint, &self.config, self.claimed_ids(), now);
     }
 
     pub fn wake_at(&self) -> Time {
-        let rotation = self.shared.host_keys().map_or(Time::NEVER, |keys| keys.rotate_at());
+        let rotation = self.platform.host_keys().map_or(Time::NEVER, |keys| keys.rotate_at());
         let due = if self.restarting { Time::ZERO } else { self.endpoint.deadline().min(rotation) };
         self.when(due).max(self.asleep_until)
     }
@@ -245,18 +251,18 @@ impl Host {
 
     /// One that it can send from, but that nothing reaches.
     pub fn add_address(&mut self, address: IpAddr) {
-        self.shared.lock().addresses.push(address);
+        self.platform.lock().addresses.push(address);
     }
 
     /// Changes the MTU of its link.
     pub fn set_max_packet(&mut self, len: usize, now: Time) {
-        self.shared.lock().max_packet = len;
+        self.platform.lock().max_packet = len;
         self.endpoint_at(now).network_changed(false);
     }
 
     pub fn move_to(&mut self, address: SocketAddr, now: Time) {
         self.address = address;
-        self.shared.lock().addresses = vec![address.ip()];
+        self.platform.lock().addresses = vec![address.ip()];
         self.endpoint_at(now).network_changed(false);
     }
 
@@ -266,8 +272,8 @@ impl Host {
             return false;
         }
         let clock = self.clock(now);
-        let ephemeral = || Secret::filled_by(|bytes| self.shared.clone().fill_random(bytes));
-        let keys = match (&self.identity, self.shared.host_keys()) {
+        let ephemeral = || Secret::filled_by(|bytes| self.platform.clone().fill_random(bytes));
+        let keys = match (&self.identity, self.platform.host_keys()) {
             (Some((key, versions)), _) if self.restarting => {
                 let interval = self.config.ephemeral_interval;
                 let keys =
@@ -280,28 +286,28 @@ impl Host {
             _ => None,
         };
         if std::mem::take(&mut self.restarting) && now > Time::ZERO {
-            self.shared.lock().restart(&self.config, clock);
+            self.platform.lock().restart(&self.config, clock);
             self.costs = Costs::default();
             self.endpoint =
-                Endpoint::new(self.config.clone(), Box::new(self.shared.clone()), clock);
+                Endpoint::new(self.config.clone(), Box::new(self.platform.clone()), clock);
         }
         self.endpoint.set_time(clock);
         if let Some(keys) = keys {
-            self.shared.lock().keys = Some(Arc::new(keys));
-            self.tidy_at = now;
+            self.platform.lock().keys = Some(Arc::new(keys));
+            self.maintain_at = now;
         }
-        if now >= self.tidy_at {
+        if now >= self.maintain_at {
             self.costs.heap += heap_growth(|| self.endpoint.maintain());
-            let Surroundings { tokens, rng, .. } = &mut *self.shared.lock();
+            let HostState { tokens, rng, .. } = &mut *self.platform.lock();
             tokens.iter_mut().for_each(|gate| gate.tick(rng, clock));
-            self.tidy_at = now + Duration::from_secs(1);
+            self.maintain_at = now + Duration::from_secs(1);
         }
         true
     }
 
     /// Returns the gate's puzzle, if it poses one.
     pub fn receive(&mut self, packet: &Packet, now: Time) -> Option<Packet> {
-        if !self.tick(now) || !self.shared.lock().admits(packet) {
+        if !self.tick(now) || !self.platform.lock().admits(packet) {
             return None;
         }
         let (path, mut bytes) =

@@ -12,7 +12,7 @@ mod tokens;
 
 pub use flows::{Flow, FlowId, Outcome, Plan};
 pub use host::{Collector, Host};
-pub use network::{Packet, Weather};
+pub use network::{Conditions, Packet};
 pub use spy::Spy;
 
 use costs::heap_growth;

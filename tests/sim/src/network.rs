@@ -32,7 +32,7 @@ impl Packet {
 
 /// Chances are from 0 to 1, for each packet.
 #[derive(Debug, Clone, Copy)]
-pub struct Weather {
+pub struct Conditions {
     pub delay: Duration,
     /// A random extra delay, which reorders.
     pub jitter: Duration,
@@ -40,9 +40,9 @@ pub struct Weather {
     pub duplication: f32,
     pub corruption: f32,
     /// Held back for up to half a minute.
-    pub straggling: f32,
+    pub long_delay: f32,
     /// A copy with a forged source reaches the server first.
-    pub racing: f32,
+    pub spoofing: f32,
     pub max_packet: usize,
     pub to_server_blocked: bool,
     pub to_client_blocked: bool,
@@ -50,7 +50,7 @@ pub struct Weather {
     pub rate: Option<u64>,
 }
 
-impl Default for Weather {
+impl Default for Conditions {
     fn default() -> Self {
         Self {
             delay: Duration::from_millis(10),
@@ -58,8 +58,8 @@ impl Default for Weather {
             loss: 0.0,
             duplication: 0.0,
             corruption: 0.0,
-            straggling: 0.0,
-            racing: 0.0,
+            long_delay: 0.0,
+            spoofing: 0.0,
             max_packet: 1472,
             to_server_blocked: false,
             to_client_blocked: false,
@@ -68,14 +68,14 @@ impl Default for Weather {
     }
 }
 
-impl Weather {
+impl Conditions {
     pub fn outage() -> Self {
         Self { to_server_blocked: true, to_client_blocked: true, ..Self::default() }
     }
 }
 
 pub struct Network {
-    pub weather: Weather,
+    pub conditions: Conditions,
     /// Every packet sent, whatever became of it.
     pub capture: Vec<Packet>,
     in_flight: BTreeMap<(Time, u64), Packet>,
@@ -87,7 +87,7 @@ pub struct Network {
 impl Network {
     pub(crate) fn new(rng: fastrand::Rng) -> Self {
         Self {
-            weather: Weather::default(),
+            conditions: Conditions::default(),
             capture: Vec::new(),
             in_flight: BTreeMap::new(),
             serial: 0,
@@ -107,32 +107,33 @@ impl Network {
 
     pub(crate) fn send(&mut self, mut packet: Packet) {
         self.capture.push(packet.clone());
-        let (weather, to_server) = (self.weather, packet.is_to_server());
-        let blocked = if to_server { weather.to_server_blocked } else { weather.to_client_blocked };
-        if blocked || packet.bytes.len() > weather.max_packet || self.happens(weather.loss) {
+        let (conditions, to_server) = (self.conditions, packet.is_to_server());
+        let blocked =
+            if to_server { conditions.to_server_blocked } else { conditions.to_client_blocked };
+        if blocked || packet.bytes.len() > conditions.max_packet || self.happens(conditions.loss) {
             return;
         }
         let mut leaves = packet.sent;
-        if let Some(rate) = weather.rate {
+        if let Some(rate) = conditions.rate {
             let free_at = &mut self.link_free_at[usize::from(to_server)];
-            if *free_at - leaves > 2 * weather.delay {
+            if *free_at - leaves > 2 * conditions.delay {
                 return;
             }
             let bits = 8 * (packet.bytes.len() as u64 + 42);
             *free_at = leaves.max(*free_at) + Duration::from_nanos(bits * 1_000_000_000 / rate);
             leaves = *free_at;
         }
-        if packet.to == SERVER && self.happens(weather.racing) {
+        if packet.to == SERVER && self.happens(conditions.spoofing) {
             self.schedule(leaves, Packet { from: VICTIM, ..packet.clone() });
         }
-        if self.happens(weather.corruption) {
+        if self.happens(conditions.corruption) {
             let at = self.rng.usize(..packet.bytes.len());
             packet.bytes[at] ^= 1 << self.rng.u8(..8);
         }
-        for _ in 0..=u8::from(self.happens(weather.duplication)) {
-            let straggles = self.happens(weather.straggling);
-            let spread = if straggles { Duration::from_secs(30) } else { weather.jitter };
-            let at = leaves + weather.delay + spread.mul_f32(self.rng.f32());
+        for _ in 0..=u8::from(self.happens(conditions.duplication)) {
+            let is_late = self.happens(conditions.long_delay);
+            let spread = if is_late { Duration::from_secs(30) } else { conditions.jitter };
+            let at = leaves + conditions.delay + spread.mul_f32(self.rng.f32());
             self.schedule(at, packet.clone());
         }
     }

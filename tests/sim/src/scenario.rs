@@ -1,6 +1,6 @@
 //! Random lives for a tunnel, each drawn from a seed.
 
-use crate::{Outcome, Packet, Plan, SERVER, Sim, VICTIM, Weather};
+use crate::{Conditions, Outcome, Packet, Plan, SERVER, Sim, VICTIM};
 use minimalt_proto::wire::boxing::Version;
 use minimalt_proto::{Config, Failure, ResetCode, Time};
 use std::time::Duration;
@@ -21,17 +21,17 @@ fn sometimes(rng: &mut fastrand::Rng, one_in: u8, most: f32) -> f32 {
     if rng.u8(..one_in) == 0 { rng.f32() * most } else { 0.0 }
 }
 
-fn weather(rng: &mut fastrand::Rng) -> Weather {
-    Weather {
+fn conditions(rng: &mut fastrand::Rng) -> Conditions {
+    Conditions {
         delay: span(rng, 0.05, 150.0),
         jitter: span(rng, 0.01, 100.0).mul_f32(sometimes(rng, 2, 1.0)),
         loss: sometimes(rng, 2, 0.35),
         duplication: sometimes(rng, 3, 0.3),
         corruption: sometimes(rng, 4, 0.1),
-        straggling: sometimes(rng, 4, 0.1),
-        racing: sometimes(rng, 5, 0.3),
+        long_delay: sometimes(rng, 4, 0.1),
+        spoofing: sometimes(rng, 5, 0.3),
         max_packet: [1200, 1252, 1400, 1472, 8973][rng.usize(..5)],
-        ..Weather::default()
+        ..Conditions::default()
     }
 }
 
@@ -87,14 +87,14 @@ pub fn run(seed: u64) -> Sim {
         sim.client.set_max_packet(8973, Time::ZERO);
         sim.server.set_max_packet(8973, Time::ZERO);
     }
-    sim.network.weather = weather(&mut rng);
+    sim.network.conditions = conditions(&mut rng);
     let may_crash = rng.bool();
     for _ in 0..rng.u8(4..40) {
         disturb(&mut sim, &mut rng, may_crash);
         sim.run_for(span(&mut rng, 0.05, 3000.0));
     }
 
-    sim.network.weather = Weather::default();
+    sim.network.conditions = Conditions::default();
     let all_ended = |sim: &Sim| sim.flows.iter().all(|flow| flow.outcome.is_some());
     let ended = sim.run_until(Duration::from_secs(200), all_ended);
     let hung = Vec::from_iter(sim.flows.iter().filter(|flow| flow.outcome.is_none()));
@@ -130,15 +130,15 @@ fn disturb(sim: &mut Sim, rng: &mut fastrand::Rng, may_crash: bool) {
     let client_awake = now >= sim.client.asleep_until;
     match rng.u8(..24) {
         0..8 if client_awake => (0..rng.u8(1..4)).for_each(|_| _ = sim.start(plan(rng))),
-        8..10 => sim.network.weather = weather(rng),
+        8..10 => sim.network.conditions = conditions(rng),
         10 | 11 => {
-            let before = sim.network.weather;
+            let before = sim.network.conditions;
             let (to_server_blocked, to_client_blocked) =
                 [(true, true), (true, false), (false, true)][rng.usize(..3)];
-            sim.network.weather = Weather { to_server_blocked, to_client_blocked, ..before };
+            sim.network.conditions = Conditions { to_server_blocked, to_client_blocked, ..before };
             if rng.bool() {
                 sim.run_for(span(rng, 10.0, 20_000.0));
-                sim.network.weather = before;
+                sim.network.conditions = before;
             }
         }
         12..15 if client_awake => sim.move_client(rng.u8(..4) == 0),

@@ -10,7 +10,7 @@ use std::net::SocketAddr;
 pub(crate) struct TokenGate {
     pub keys: TokenKeys,
     rotate_at: Time,
-    slots_given: u32,
+    last_index: u32,
     windows: HashMap<GateKey, [u64; WINDOW_WORDS]>,
 }
 
@@ -23,7 +23,7 @@ impl TokenGate {
         Self {
             keys: TokenKeys::new([new_key(rng), new_key(rng)]),
             rotate_at: now + TOKEN_KEY_PERIOD,
-            slots_given: 0,
+            last_index: 0,
             windows: HashMap::new(),
         }
     }
@@ -40,8 +40,8 @@ impl TokenGate {
     }
 
     pub fn new_tunnel_index(&mut self) -> TunnelIndex {
-        self.slots_given += 1;
-        TunnelIndex(self.slots_given)
+        self.last_index += 1;
+        TunnelIndex(self.last_index)
     }
 
     pub fn admits(
@@ -50,10 +50,10 @@ impl TokenGate {
         source: SocketAddr,
         peers: &HashMap<GateKey, SocketAddr>,
     ) -> bool {
-        let Some(stub) = self.keys.open(token) else { return false };
-        let key = stub.tunnel.gate_key();
-        let word = &mut self.windows.entry(key).or_default()[stub.window_index()];
-        let Some((spent, peer)) = stub.spend(*word).zip(peers.get(&key)) else { return false };
+        let Some(content) = self.keys.open(token) else { return false };
+        let key = content.tunnel.gate_key();
+        let word = &mut self.windows.entry(key).or_default()[content.window_index()];
+        let Some((spent, peer)) = content.spend(*word).zip(peers.get(&key)) else { return false };
         if *peer == source {
             *word = spent;
         }

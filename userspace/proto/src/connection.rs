@@ -1,17 +1,13 @@
 //! One connection: two streams, and where it stands in its life.
 
-use crate::context::TunnelKey;
-use crate::stream::{Account, Datagrams, Memory, RecvStream, RpcReader, SendStream};
+use crate::handles::TunnelKey;
+use crate::memory::Memory;
+use crate::stream::{Account, Datagrams, RecvStream, RpcReader, SendStream};
 use crate::wire::rpc::{Create, RpcHeader};
 use crate::{Counters, Failure, Holder, Identity, ServiceName, SessionId, Target, Time};
 use minimalt_sodium::SigningKey;
 use std::sync::Arc;
 use std::time::Duration;
-
-slotmap::new_key_type! {
-    /// An endpoint's name for a connection. It stays the same if the connection changes tunnels.
-    pub struct ConnectionKey;
-}
 
 #[derive(Debug, Clone)]
 pub struct Request {
@@ -31,7 +27,7 @@ impl Request {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Status {
-    /// Known once the service has accepted.
+    /// CachedRecord once the service has accepted.
     pub session: Option<SessionId>,
     pub failure: Option<Failure>,
 }
@@ -64,7 +60,7 @@ pub(crate) struct Connection {
     pub id: Option<u64>,
     pub session: SessionId,
     /// At a server, once it has read the create.
-    pub claimant: Holder,
+    pub holder: Holder,
     pub send: SendStream,
     pub recv: RecvStream,
     pub reader: RpcReader,
@@ -95,7 +91,7 @@ impl Connection {
             tunnel: None,
             id: None,
             session: SessionId::default(),
-            claimant: Holder::default(),
+            holder: Holder::default(),
             send: SendStream::new(),
             recv: RecvStream::new(now),
             reader: RpcReader::default(),

@@ -1,69 +1,37 @@
 //! The state that all of an endpoint's tunnels share.
 
 use crate::connection::Connection;
+use crate::handles::TunnelKey;
+use crate::holdings::Holdings;
+use crate::host::Host;
+use crate::memory::Memory;
 use crate::records::Records;
-use crate::shares::Holdings;
-use crate::stream::{Account, Datagrams, Memory};
+use crate::stream::{Account, Datagrams};
 use crate::transport::Outcome;
 use crate::users::UserSecrets;
-use crate::wire::Malformed;
-use crate::wire::header::{ClientKey, GateKey};
-use crate::{Config, ConnectionKey, Counters, Event, Failure, PacketSink, Path, Platform, Time};
-use foldhash::HashMap;
-use minimalt_sodium::{Secret, public_key};
-use slotmap::{SlotMap, new_key_type};
+use crate::{Config, ConnectionKey, Counters, Event, Failure, Platform, Time};
+use slotmap::SlotMap;
 use std::collections::VecDeque;
-use std::net::{IpAddr, SocketAddr};
-
-new_key_type! {
-    pub(crate) struct TunnelKey;
-    pub(crate) struct LookupKey;
-}
-
-/// Whatever has IDs and a timer.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Owner {
-    Tunnel(TunnelKey),
-    Lookup(LookupKey),
-}
-
-/// Why an authentic packet is not acknowledged.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Reject {
-    /// A cap is reached. The peer will send the contents again.
-    NotNow,
-    /// The peer broke the protocol, and the tunnel ends.
-    Violation,
-}
-
-impl From<Malformed> for Reject {
-    fn from(_: Malformed) -> Self {
-        Self::Violation
-    }
-}
+use std::net::IpAddr;
 
 pub(crate) struct Context {
     pub now: Time,
     pub config: Config,
-    pub platform: Box<dyn Platform>,
-    pub ids: HashMap<GateKey, Owner>,
+    pub host: Host,
     pub connections: SlotMap<ConnectionKey, Connection>,
     pub memory: Memory,
-    pub census: Holdings<ConnectionKey>,
+    pub holdings: Holdings<ConnectionKey>,
     /// The packet in hand has proved a new tunnel's address.
     pub just_proved: Option<(IpAddr, TunnelKey)>,
     pub records: Records,
     pub users: UserSecrets,
-    pub spare: crate::spare::Spare,
+    pub key_share: crate::key_share::PrecomputedKeyShare,
     pub events: VecDeque<Event>,
     pub counters: Counters,
     /// Scratch space between loss recovery and the owners of what was sent.
     pub outcomes: Vec<Outcome>,
-    /// The serial of this host's newest ephemeral key, as of the last maintain.
-    pub key_serial: u64,
     pub tunnel_count: usize,
     pub draining: bool,
-    pub worker: u8,
     /// The worker that read the packet in hand, if that is where its tunnel would best live.
     pub reader: Option<u8>,
 }
@@ -74,63 +42,20 @@ impl Context {
             now,
             memory: Memory::new(config.max_memory),
             config,
-            platform,
-            ids: HashMap::default(),
+            host: Host::new(platform, worker),
             connections: SlotMap::default(),
-            census: Holdings::default(),
+            holdings: Holdings::default(),
             just_proved: None,
             records: Records::default(),
             users: UserSecrets::default(),
-            spare: Default::default(),
+            key_share: Default::default(),
             events: VecDeque::new(),
             counters: Counters::default(),
             outcomes: Vec::new(),
-            key_serial: 0,
             tunnel_count: 0,
             draining: false,
-            worker,
             reader: None,
         }
-    }
-
-    pub fn random<const N: usize>(&mut self) -> [u8; N] {
-        let mut bytes = [0; N];
-        self.platform.fill_random(&mut bytes);
-        bytes
-    }
-
-    pub fn key_pair(&mut self) -> (Secret, ClientKey) {
-        let secret = Secret::filled_by(|bytes| self.platform.fill_random(bytes));
-        let public = ClientKey(public_key(&secret));
-        (secret, public)
-    }
-
-    pub fn path_to(&mut self, remote: SocketAddr) -> Option<Path> {
-        Some(Path { local: self.platform.source_for(remote)?, remote })
-    }
-
-    pub fn claim(&mut self, key: GateKey, owner: Owner, peer: SocketAddr) -> bool {
-        let claimed = !self.ids.contains_key(&key) && self.platform.claim(key, peer);
-        if claimed {
-            self.ids.insert(key, owner);
-        }
-        claimed
-    }
-
-    pub fn release(&mut self, key: GateKey) {
-        self.ids.remove(&key);
-        self.platform.release(key);
-    }
-
-    /// The gate must know an ID before any packet that makes the peer use it leaves.
-    pub fn reserve<'s>(
-        &mut self,
-        sink: &'s mut dyn PacketSink,
-        path: Path,
-        len: usize,
-    ) -> &'s mut [u8] {
-        self.platform.publish();
-        sink.reserve(path, len)
     }
 
     pub fn notify(&mut self, key: ConnectionKey) {

@@ -28,7 +28,7 @@ impl Ephemeral {
 
 /// What all of a host's records have in common.
 #[derive(Debug, Clone, Copy)]
-struct Terms {
+struct RecordTemplate {
     versions: u8,
     interval: Duration,
     one_time_ids: bool,
@@ -38,7 +38,7 @@ struct Terms {
 #[derive(Debug, Clone)]
 pub struct HostKeys {
     pub(crate) long_term: SigningKey,
-    terms: Terms,
+    terms: RecordTemplate,
     current: Arc<Ephemeral>,
     previous: Option<Arc<Ephemeral>>,
 }
@@ -54,14 +54,14 @@ impl HostKeys {
         wall: Duration,
     ) -> Self {
         let versions = versions.iter().fold(0, |bits, version| bits | version.bit());
-        let terms = Terms { versions, interval, one_time_ids: false };
+        let terms = RecordTemplate { versions, interval, one_time_ids: false };
         let current = issue(&long_term, terms, 0, ephemeral, now, wall);
         Self { long_term, terms, current, previous: None }
     }
 
     /// The same keys, with records that offer one-time IDs from now on.
     pub fn offering_one_time_ids(&self) -> Self {
-        let (terms, key) = (Terms { one_time_ids: true, ..self.terms }, &self.current);
+        let (terms, key) = (RecordTemplate { one_time_ids: true, ..self.terms }, &self.current);
         let current =
             issue(&self.long_term, terms, key.serial, key.secret.clone(), key.created, key.wall);
         Self { terms, current, ..self.clone() }
@@ -111,7 +111,7 @@ impl HostKeys {
 
 fn issue(
     long_term: &SigningKey,
-    terms: Terms,
+    terms: RecordTemplate,
     serial: u64,
     secret: Secret,
     now: Time,

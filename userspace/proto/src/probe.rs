@@ -1,8 +1,9 @@
 //! The client's side of the exchange under a server's long-term key (§5.1), and of gate puzzles.
 
-use crate::context::{Context, Owner};
+use crate::context::Context;
+use crate::handles::Owner;
 use crate::limits::{BASE_PACKET, RECORD_RATE};
-use crate::records::Known;
+use crate::records::CachedRecord;
 use crate::transport::{INITIAL_RTT, max_backoff};
 use crate::wire::boxing::Version;
 use crate::wire::codec::Writer;
@@ -45,14 +46,14 @@ impl GatePuzzle {
 }
 
 pub(crate) struct Answered {
-    pub known: Known,
+    pub known: CachedRecord,
     pub address: SocketAddr,
     pub rtt: Duration,
     pub verdict: Option<Verdict>,
 }
 
 /// What a probe shows on the wire. It is never seen from two addresses.
-struct Disguise {
+struct ProbeKeys {
     id: TunnelId,
     client_key: ClientKey,
     send: Secret,
@@ -60,18 +61,18 @@ struct Disguise {
     next_nonce: u64,
 }
 
-impl Disguise {
+impl ProbeKeys {
     fn new(
         cx: &mut Context,
         owner: Owner,
         server: &Identity,
         peer: SocketAddr,
     ) -> Result<Self, Failure> {
-        let (secret, client_key) = cx.key_pair();
+        let (secret, client_key) = cx.host.key_pair();
         let shared = agreement_key(&server.0).and_then(|server| agree(&secret, &server));
         let chain = ChainKey::for_probe(&shared.ok_or(Failure::InvalidKey)?, &client_key, server);
         let id = TunnelId::of(&client_key);
-        if !cx.claim(id.at(Role::Client), owner, peer) {
+        if !cx.host.claim(id.at(Role::Client), owner, peer) {
             return Err(Failure::LocalLimit("tunnel IDs"));
         }
         Ok(Self {
@@ -89,8 +90,8 @@ pub(crate) struct Probe {
     pub due: Time,
     owner: Owner,
     target: Arc<Target>,
-    disguise: Disguise,
-    /// The local address that the disguise belongs to. `None` once the port has changed.
+    keys: ProbeKeys,
+    /// The local address that the keys belongs to. `None` once the port has changed.
     worn_at: Option<IpAddr>,
     /// The address to try next, as an index into the target's.
     next_address: usize,
@@ -114,7 +115,7 @@ impl Probe {
             puzzle: GatePuzzle::default(),
             due: cx.now,
             owner,
-            disguise: Disguise::new(cx, owner, &target.identity, first.remote)?,
+            keys: ProbeKeys::new(cx, owner, &target.identity, first.remote)?,
             worn_at: Some(first.local),
             next_address: target.addresses.iter().position(|a| *a == first.remote).unwrap_or(0),
             last_address: first.remote,
@@ -128,12 +129,12 @@ impl Probe {
     }
 
     pub fn id(&self) -> TunnelId {
-        self.disguise.id
+        self.keys.id
     }
 
     /// After a change in this host's network. True if the probe will come from elsewhere now.
     pub fn reroute(&mut self, cx: &mut Context, new_port: bool) -> bool {
-        let moved = new_port || cx.platform.source_for(self.last_address) != self.worn_at;
+        let moved = new_port || cx.host.platform.source_for(self.last_address) != self.worn_at;
         if moved {
             (self.worn_at, self.due) = (None, cx.now);
         }
@@ -149,7 +150,7 @@ impl Probe {
         let addresses = &self.target.addresses;
         (0..addresses.len()).find_map(|_| {
             self.next_address += 1;
-            cx.path_to(addresses[(self.next_address - 1) % addresses.len()])
+            cx.host.route([addresses[(self.next_address - 1) % addresses.len()]])
         })
     }
 
@@ -165,23 +166,23 @@ impl Probe {
         self.tries += 1;
         let Some(path) = self.next_path(cx) else { return };
         if self.worn_at != Some(path.local) {
-            let Ok(fresh) = Disguise::new(cx, self.owner, &self.target.identity, path.remote)
+            let Ok(fresh) = ProbeKeys::new(cx, self.owner, &self.target.identity, path.remote)
             else {
                 return;
             };
-            cx.release(std::mem::replace(&mut self.disguise, fresh).id.at(Role::Client));
+            cx.host.release(std::mem::replace(&mut self.keys, fresh).id.at(Role::Client));
             (self.worn_at, self.puzzle.solution, self.puzzle.solving) =
                 (Some(path.local), None, false);
         }
         (self.last_address, self.last_sent) = (path.remote, cx.now);
 
-        let packet = cx.reserve(sink, path, BASE_PACKET);
-        Header { kind: Kind::First, id: self.id(), nonce: self.disguise.next_nonce }.write(packet);
-        self.disguise.next_nonce += 1;
+        let packet = cx.host.reserve(sink, path, BASE_PACKET);
+        Header { kind: Kind::First, id: self.id(), nonce: self.keys.next_nonce }.write(packet);
+        self.keys.next_nonce += 1;
         let fields = FirstFields {
             version: Version::Salsa as u8,
             slot: LONG_TERM_SLOT,
-            key: self.disguise.client_key,
+            key: self.keys.client_key,
             solution: self.puzzle.solution,
         };
         fields.write(packet, &KnockKey::of(&self.target.identity));
@@ -190,7 +191,7 @@ impl Probe {
             question.write(&mut out);
         }
         out.pad_to(BASE_PACKET - FIRST_HEADER);
-        Version::Salsa.seal(&self.disguise.send, packet, FIRST_HEADER);
+        Version::Salsa.seal(&self.keys.send, packet, FIRST_HEADER);
         sink.commit(BASE_PACKET);
         cx.counters.packets_sent += 1;
     }
@@ -210,7 +211,7 @@ impl Probe {
         from: SocketAddr,
         packet: &mut [u8],
     ) -> Option<Answered> {
-        let Ok(text) = Version::Salsa.open(&self.disguise.receive, packet, ANSWER_HEADER) else {
+        let Ok(text) = Version::Salsa.open(&self.keys.receive, packet, ANSWER_HEADER) else {
             cx.counters.dropped_forged += 1;
             return None;
         };
@@ -233,6 +234,6 @@ impl Probe {
     }
 
     pub fn end(self, cx: &mut Context) {
-        cx.release(self.id().at(Role::Client));
+        cx.host.release(self.id().at(Role::Client));
     }
 }

@@ -16,7 +16,7 @@ const REMEMBERED_FOR: Duration = Duration::from_secs(3600);
 const STALE_KEYS: usize = 4;
 
 #[derive(Debug, Clone)]
-pub(crate) struct Known {
+pub(crate) struct CachedRecord {
     pub record: Record,
     pub usable_until: Time,
     /// Where the server last answered, if it has, and how quickly.
@@ -51,12 +51,12 @@ impl Entry {
 pub(crate) struct Records(HashMap<Identity, Entry>);
 
 impl Records {
-    pub fn get(&self, server: &Identity, now: Time) -> Option<Known> {
+    pub fn get(&self, server: &Identity, now: Time) -> Option<CachedRecord> {
         let entry = self.0.get(server)?;
         let (record, usable_until) =
             entry.given.iter().chain(&entry.offered).find(|(_, until)| now < *until)?.clone();
         let rtt = entry.answered.map_or(INITIAL_RTT, |(_, rtt)| rtt);
-        Some(Known { record, usable_until, address: entry.answered.map(|(at, _)| at), rtt })
+        Some(CachedRecord { record, usable_until, address: entry.answered.map(|(at, _)| at), rtt })
     }
 
     fn entry(&mut self, server: Identity, usable_until: Time) -> &mut Entry {
@@ -97,7 +97,7 @@ impl Records {
         fresh: FreshRecord,
         address: SocketAddr,
         rtt: Duration,
-    ) -> Result<Known, Malformed> {
+    ) -> Result<CachedRecord, Malformed> {
         let record = Record::verify(fresh.signed)?;
         if record.identity != server {
             return Err(Malformed);
@@ -106,7 +106,7 @@ impl Records {
         let entry = self.entry(server, usable_until);
         (entry.given, entry.answered) =
             (Some((record.clone(), usable_until)), Some((address, rtt)));
-        Ok(Known { record, usable_until, address: Some(address), rtt })
+        Ok(CachedRecord { record, usable_until, address: Some(address), rtt })
     }
 
     /// A verified record from a directory. It serves while none from the server does.

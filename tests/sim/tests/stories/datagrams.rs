@@ -4,7 +4,7 @@ use crate::*;
 use minimalt_proto::limits::{MAX_DATAGRAM, MAX_DATAGRAM_QUEUE, MAX_PARTIAL_DATAGRAMS};
 use minimalt_proto::wire::frame::{Fragment, Frame};
 use minimalt_proto::{ConnectionKey, Endpoint, ResetCode};
-use minimalt_sim::{Spy, Weather};
+use minimalt_sim::{Conditions, Spy};
 
 fn burst(datagrams: u16, datagram_len: usize) -> Plan {
     Plan { datagrams, datagram_len, ..Plan::exchange() }
@@ -65,13 +65,13 @@ fn datagrams_obey_the_congestion_window_and_are_never_sent_again() {
     let mut sim = Sim::pair();
     let flow = sim.start(Plan { linger: seconds(60), ..burst(0, 1000) });
     sim.run_for(seconds(1));
-    sim.network.weather = Weather::outage();
+    sim.network.conditions = Conditions::outage();
     let before = packets_to_server(&sim);
     assert!((0..200).all(|number| send(&mut sim, flow, number)));
     sim.run_for(RTT);
     let lost = sim.client.endpoint.counters().datagrams_sent as usize;
     assert!((5..20).contains(&(packets_to_server(&sim) - before)));
-    sim.network.weather = Weather::default();
+    sim.network.conditions = Conditions::default();
     sim.run_for(seconds(5));
     assert_eq!(received(&sim, flow), [0, 200 - lost]);
 }
@@ -99,7 +99,7 @@ fn reader_that_stalls_holds_one_queue_and_keeps_what_it_declines() {
     let flow = sim.start(Plan { stall: seconds(60), ..burst(0, 0) });
     sim.run_for(seconds(1) / 10);
     let (mut spy, key) = (Spy::new(&sim), sim.flows.key(flow));
-    sim.network.weather = Weather::outage();
+    sim.network.conditions = Conditions::outage();
     for number in 0..2000 {
         let fragment = Fragment { number, function: number as u16, len: 1020, offset: 0 };
         sim.deliver(
@@ -123,7 +123,7 @@ fn repeated_frame_is_delivered_once_and_stray_pieces_are_capped_and_expire() {
     let mut sim = Sim::pair();
     let flow = hold_open(&mut sim, seconds(60));
     let (mut spy, bytes) = (Spy::new(&sim), &sim.flows.datagram(flow, 0));
-    sim.network.weather = Weather::outage();
+    sim.network.conditions = Conditions::outage();
     let fragment = Fragment { number: 0, function: 0, len: bytes.len(), offset: 0 };
     let whole = Frame::Datagram { connection: 1, fragment, bytes };
     sim.deliver(spy.say(true, &[whole, whole]));
@@ -197,7 +197,7 @@ fn delayed_write_leaves_at_its_deadline_or_with_the_first_company() {
 fn peer_that_has_not_proved_its_address_gets_little_room_for_datagrams() {
     let mut sim = Sim::pair();
     sim.learn_record();
-    sim.network.weather.to_client_blocked = true;
+    sim.network.conditions.to_client_blocked = true;
     sim.start(Plan::exchange());
     sim.run_for(RTT);
     let mut spy = Spy::new(&sim);
@@ -217,7 +217,7 @@ fn peer_that_has_not_proved_its_address_gets_little_room_for_datagrams() {
 fn stalled_neighbours_leave_room_for_a_datagram() {
     let mut sim = Sim::pair();
     let flows = [(); 71].map(|()| hold_open(&mut sim, seconds(100)));
-    sim.network.weather = Weather::outage();
+    sim.network.conditions = Conditions::outage();
     let keys = flows.map(|flow| sim.flows.key(flow));
     for key in &keys[1..] {
         while client(&mut sim).send_datagram(*key, 0, &[0; MAX_DATAGRAM]) {}
@@ -240,7 +240,7 @@ fn datagrams_of_a_first_flight_outlive_its_puzzle() {
 fn crowd_that_has_not_proved_its_addresses_gets_no_room_for_datagrams() {
     let mut sim = Sim::with(minimalt_proto::Config { max_memory: 64 << 20, ..Default::default() });
     sim.learn_record();
-    sim.network.weather.to_client_blocked = true;
+    sim.network.conditions.to_client_blocked = true;
     for _ in 0..40 {
         sim.start(Plan { own_tunnel: true, datagrams: 1, datagram_len: 100, ..Plan::exchange() });
     }

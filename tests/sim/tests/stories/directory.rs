@@ -111,7 +111,7 @@ fn probe_that_brings_a_newer_record_leaves_the_first_packets_good() {
     let mut sim = Sim::pair();
     sim.learn_record();
     sim.run_for(seconds(320));
-    sim.network.weather.to_server_blocked = true;
+    sim.network.conditions.to_server_blocked = true;
     let flow = sim.start(Plan::exchange());
     let is_probe = |packet: &&minimalt_sim::Packet| {
         minimalt_proto::wire::header::FirstFields::read(&packet.bytes).slot == 2
@@ -120,7 +120,7 @@ fn probe_that_brings_a_newer_record_leaves_the_first_packets_good() {
     assert!(sim.run_until(seconds(5), |sim| sim.network.capture.iter().any(|p| is_probe(&p))));
     sim.deliver(sim.network.capture.iter().find(is_probe).unwrap().clone());
     sim.run_for(RTT);
-    sim.network.weather.to_server_blocked = false;
+    sim.network.conditions.to_server_blocked = false;
     expect_clean(&mut sim, flow);
 }
 

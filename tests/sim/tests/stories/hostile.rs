@@ -9,13 +9,13 @@ use minimalt_proto::wire::header::{ClientKey, FirstFields, Header, TunnelId};
 use minimalt_proto::wire::record::Record;
 use minimalt_proto::wire::rpc::{Create, GIVE_CERT, RpcHeader};
 use minimalt_proto::{Config, Counters, Failure, Identity, RateLimiter, ResetCode};
-use minimalt_sim::{Packet, Spy, VICTIM, Weather};
+use minimalt_sim::{Conditions, Packet, Spy, VICTIM};
 
 /// A validated tunnel with connection 1 open, whose real client has been cut off.
 fn hijacked(server: Config) -> (Sim, Spy) {
     let mut sim = Sim::new(0, Config::default(), server, &Version::ALL);
     hold_open(&mut sim, seconds(100));
-    (sim.network.weather, sim.flows.expect_lies) = (Weather::outage(), true);
+    (sim.network.conditions, sim.flows.expect_lies) = (Conditions::outage(), true);
     let spy = Spy::new(&sim);
     (sim, spy)
 }
@@ -116,7 +116,7 @@ fn second_key_for_a_generation_ends_the_tunnel() {
 fn new_users_wait_for_the_proof_of_an_address() {
     let mut sim = Sim::pair();
     sim.learn_record();
-    sim.network.weather = Weather { to_client_blocked: true, ..Weather::default() };
+    sim.network.conditions = Conditions { to_client_blocked: true, ..Conditions::default() };
     sim.start(Plan::exchange());
     sim.run_for(RTT);
     let (mut spy, impostor) = (Spy::new(&sim), create(Some((Identity::of(&sim.user), [0; 32]))));
@@ -166,7 +166,7 @@ fn authenticator_from_another_connection_or_tunnel_is_worthless() {
     let frames = same_tunnel.open(&sim.network.capture[0]).unwrap();
     let Ok(Some(Frame::Data { bytes, .. })) = Frame::next(&mut Reader(&frames)) else { panic!() };
 
-    sim.network.weather = Weather::outage();
+    sim.network.conditions = Conditions::outage();
     sim.start(Plan { own_tunnel: true, ..Plan::sized(2000, 0) });
     sim.run_for(ms(1));
     let (opened, mut other_tunnel) = (counters(&sim).connections_opened, Spy::new(&sim));
@@ -226,14 +226,14 @@ fn unvalidated_peers_cannot_reserve_the_memory_that_others_need() {
     let server = Config { max_memory: 100 * 2 * INITIAL_WINDOW, ..Config::default() };
     let mut sim = Sim::new(0, Config::default(), server, &Version::ALL);
     sim.learn_record();
-    sim.network.weather = Weather::outage();
+    sim.network.conditions = Conditions::outage();
     sim.start(Plan { own_tunnel: true, abort_after: Some(ms(2)), ..Plan::exchange() });
     sim.run_for(ms(1));
     sim.deliver(Packet { from: VICTIM, ..sim.network.capture[0].clone() });
     let empty: Vec<_> = (2..200).map(|connection| data(connection, 0, b"")).collect();
     sim.deliver(Packet { from: VICTIM, ..Spy::new(&sim).say(true, &empty) });
 
-    sim.network.weather = Weather::default();
+    sim.network.conditions = Conditions::default();
     assert_eq!(sim.complete(Plan::exchange()).outcome, Some(Outcome::Clean));
 }
 
@@ -244,7 +244,7 @@ fn one_tunnel_cannot_take_the_last_of_the_memory() {
     sim.deliver(
         spy.say(true, &(2..200).map(|connection| data(connection, 0, b"")).collect::<Vec<_>>()),
     );
-    sim.network.weather = Weather::default();
+    sim.network.conditions = Conditions::default();
     let flow = sim.start(Plan { own_tunnel: true, ..Plan::exchange() });
     sim.run_for(2 * RTT);
     assert_eq!((sim.flows[flow].outcome, counters(&sim).connections_opened), (None, 2));
@@ -314,7 +314,7 @@ fn connections_that_never_send_their_create_give_way_like_any_others() {
     // The real client would end the tunnel on hearing of connections that it never opened.
     sim.client.restart(sim.now());
     sim.run_for(RTT);
-    sim.network.weather = Weather::default();
+    sim.network.conditions = Conditions::default();
     for _ in 0..20 {
         let flow = sim.start(Plan { own_tunnel: true, linger: seconds(9), ..Plan::exchange() });
         sim.run_for(ms(300));
@@ -339,7 +339,7 @@ fn announcing_the_key_of_another_does_not_keep_its_owner_out() {
         sim.run_for(ms(1));
         let key = FirstFields::read(&sim.network.capture.last().unwrap().bytes).key;
         sim.deliver(spy.say(true, &[Frame::NextTid(Announcement { generation: 9, key })]));
-        (sim.network.weather, sim.server.puzzle_bits) = (Weather::default(), puzzle_bits);
+        (sim.network.conditions, sim.server.puzzle_bits) = (Conditions::default(), puzzle_bits);
         sim.run_for(seconds(2));
         assert_eq!((counters(&sim).connections_opened, counters(&sim).protocol_violations), (2, 1));
     }
@@ -364,7 +364,7 @@ fn stalled_streams_hold_no_more_than_is_reserved_for_them() {
     // The limit leaves little room to grow, and the simulator checks the heap at every step.
     let mut sim = Sim::with(Config { max_memory: 110 * 2 * INITIAL_WINDOW, ..Config::default() });
     let plan = Plan { stall: seconds(5), ..Plan::sized(200_000, 200_000) };
-    sim.network.weather.loss = 0.02;
+    sim.network.conditions.loss = 0.02;
     let flows = [(); 100].map(|()| sim.start(plan));
     let clean = flows.iter().filter(|flow| sim.finish(**flow).outcome == Some(Outcome::Clean));
     assert!(clean.count() > 50);

@@ -1,7 +1,7 @@
 use crate::*;
 use minimalt_proto::wire::boxing::Version;
 use minimalt_proto::{Config, Failure, Identity};
-use minimalt_sim::{Packet, VICTIM, Weather};
+use minimalt_sim::{Conditions, Packet, VICTIM};
 
 #[test]
 fn request_takes_one_round_trip_with_the_record_and_two_without() {
@@ -69,12 +69,12 @@ fn replayed_first_packet_reaches_no_service() {
 fn any_opening_packet_can_open_the_tunnel() {
     let mut sim = Sim::pair();
     sim.learn_record();
-    sim.network.weather = Weather::outage();
+    sim.network.conditions = Conditions::outage();
     let flow = sim.start(Plan::sized(5000, 10));
     sim.run_for(ms(1));
     sim.deliver(sim.network.capture[3].clone());
     assert_eq!(sim.server.endpoint.tunnel_count(), 1);
-    sim.network.weather = Weather::default();
+    sim.network.conditions = Conditions::default();
     expect_clean(&mut sim, flow);
 }
 
@@ -82,7 +82,7 @@ fn any_opening_packet_can_open_the_tunnel() {
 fn forged_first_packet_leaves_nothing_behind() {
     let mut sim = Sim::pair();
     sim.learn_record();
-    sim.network.weather = Weather::outage();
+    sim.network.conditions = Conditions::outage();
     sim.start(Plan::exchange());
     sim.run_for(ms(1));
     let first = sim.network.capture[0].clone();
@@ -143,7 +143,7 @@ fn idle_tunnel_of_a_vanished_client_is_collected_and_that_of_a_present_one_kept(
     sim.run_for(seconds(400));
     assert_eq!(sim.server.endpoint.tunnel_count(), 1);
     assert!(sim.server.endpoint.counters().tolls_posed > 0);
-    sim.network.weather = Weather::outage();
+    sim.network.conditions = Conditions::outage();
     sim.run_for(seconds(100));
     assert_eq!((sim.server.endpoint.tunnel_count(), sim.server.claimed_ids()), (0, 0));
 }

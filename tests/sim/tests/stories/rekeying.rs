@@ -2,7 +2,7 @@ use crate::*;
 use minimalt_proto::Config;
 use minimalt_proto::wire::boxing::Version;
 use minimalt_proto::wire::header::{FirstFields, Kind, KnockKey, TunnelId};
-use minimalt_sim::Weather;
+use minimalt_sim::Conditions;
 
 fn rekeys(sim: &Sim) -> u64 {
     sim.server.endpoint.counters().rekeys
@@ -48,11 +48,11 @@ fn rekey_survives_the_loss_of_everything_in_either_direction() {
         let mut sim = Sim::pair();
         let flow = hold_open(&mut sim, seconds(100));
         sim.run_for(seconds(1));
-        sim.network.weather =
-            Weather { to_server_blocked, to_client_blocked, ..Weather::default() };
+        sim.network.conditions =
+            Conditions { to_server_blocked, to_client_blocked, ..Conditions::default() };
         sim.client.endpoint.rekey_all();
         sim.run_for(seconds(60));
-        sim.network.weather = Weather::default();
+        sim.network.conditions = Conditions::default();
         expect_clean(&mut sim, flow);
     }
 }
@@ -75,11 +75,11 @@ fn late_packets_under_the_old_key_cause_no_second_rekey() {
 fn keys_are_erased_in_an_outage_and_the_connection_outlives_them() {
     let mut sim = Sim::pair();
     let flow = hold_open(&mut sim, seconds(2000));
-    sim.network.weather = Weather::outage();
+    sim.network.conditions = Conditions::outage();
     sim.run_for(sim.client.config.erasure_window());
     assert_eq!((tunnel(&sim.client).id, tunnel(&sim.server).id), (None, None));
     sim.run_for(seconds(1000));
-    sim.network.weather = Weather::default();
+    sim.network.conditions = Conditions::default();
     expect_clean(&mut sim, flow);
 }
 
@@ -100,10 +100,10 @@ fn move_costs_no_round_trip_even_twice_before_the_server_hears() {
     let mut sim = Sim::pair();
     hold_open(&mut sim, seconds(100));
     sim.run_for(seconds(1));
-    sim.network.weather = Weather::outage();
+    sim.network.conditions = Conditions::outage();
     sim.move_client(false);
     sim.run_for(ms(10));
-    sim.network.weather = Weather::default();
+    sim.network.conditions = Conditions::default();
     sim.move_client(true);
     assert_eq!(sim.complete(Plan::exchange()).latency(), RTT);
     assert!(tunnel(&sim.server).peer.is_ipv6());
@@ -114,25 +114,25 @@ fn moves_stay_unlinkable_when_announced_ids_run_out() {
     let mut sim = Sim::pair();
     let flow = sim.start(Plan::sized(500_000, 500_000));
     sim.run_for(ms(100));
-    sim.network.weather = Weather::outage();
+    sim.network.conditions = Conditions::outage();
     for _ in 0..10 {
         sim.move_client(false);
         sim.run_for(ms(300));
     }
-    sim.network.weather = Weather::default();
+    sim.network.conditions = Conditions::default();
     expect_clean(&mut sim, flow);
 }
 
 #[test]
 fn move_during_the_first_round_trip_delivers_once_whether_or_not_the_packet_got_through() {
-    for weather in [Weather::default(), Weather::outage()] {
+    for conditions in [Conditions::default(), Conditions::outage()] {
         let mut sim = Sim::pair();
         sim.learn_record();
         sim.run_for(seconds(1));
-        sim.network.weather = weather;
+        sim.network.conditions = conditions;
         let flow = sim.start(Plan::exchange());
         sim.run_for(ms(1));
-        sim.network.weather = Weather::default();
+        sim.network.conditions = Conditions::default();
         sim.move_client(false);
         expect_clean(&mut sim, flow);
         sim.deliver(sim.network.capture[0].clone());
@@ -183,7 +183,7 @@ fn open_connection_keeps_a_nat_mapping_alive() {
 fn probe_that_tries_both_families_links_neither_to_the_other() {
     let mut sim = Sim::pair();
     sim.client.add_address("fd01::2".parse().unwrap());
-    sim.network.weather = Weather::outage();
+    sim.network.conditions = Conditions::outage();
     sim.complete(Plan::exchange());
     assert!(
         [false, true].iter().all(|ipv6| sim

@@ -1,6 +1,6 @@
 use crate::*;
 use minimalt_proto::Failure;
-use minimalt_sim::Weather;
+use minimalt_sim::Conditions;
 
 #[test]
 fn request_after_a_restart_is_resent_unseen() {
@@ -20,11 +20,11 @@ fn request_after_a_restart_is_resent_unseen() {
 fn request_that_the_old_server_may_have_had_is_never_resent() {
     let mut sim = Sim::pair();
     sim.complete(Plan::exchange());
-    sim.network.weather.to_client_blocked = true;
+    sim.network.conditions.to_client_blocked = true;
     let flow = sim.start(Plan::exchange());
     sim.run_for(RTT);
     sim.crash_server(ms(1));
-    sim.network.weather = Weather::default();
+    sim.network.conditions = Conditions::default();
     let flow = sim.finish(flow);
     assert!(matches!(flow.outcome, Some(Outcome::Failed(Failure::UnknownOutcome(_)))));
     assert_eq!(flow.deliveries, 1);
@@ -58,11 +58,11 @@ fn request_that_crosses_the_servers_goodbye_is_resent() {
 #[test]
 fn dead_server_gives_a_timeout_only_if_nothing_was_sent() {
     let mut sim = Sim::pair();
-    sim.network.weather = Weather::outage();
+    sim.network.conditions = Conditions::outage();
     assert_eq!(sim.complete(Plan::exchange()).outcome, Some(Outcome::Failed(Failure::Timeout)));
-    sim.network.weather = Weather::default();
+    sim.network.conditions = Conditions::default();
     sim.learn_record();
-    sim.network.weather = Weather::outage();
+    sim.network.conditions = Conditions::outage();
     assert!(matches!(
         sim.complete(Plan::exchange()).outcome,
         Some(Outcome::Failed(Failure::UnknownOutcome(_)))
@@ -93,13 +93,13 @@ fn without_resend_after_restart_no_clock_decides_that_a_request_was_not_delivere
 #[test]
 fn fast_clock_at_the_new_server_does_not_make_an_old_request_look_new() {
     let mut sim = Sim::pair();
-    (sim.server.drift_ppm, sim.network.weather.delay) = (900, ms(1));
+    (sim.server.drift_ppm, sim.network.conditions.delay) = (900, ms(1));
     sim.complete(Plan::exchange());
-    sim.network.weather.to_client_blocked = true;
+    sim.network.conditions.to_client_blocked = true;
     let flow = sim.start(Plan::exchange());
     sim.run_for(ms(2));
     sim.crash_server(ms(0));
     sim.run_for(seconds(12));
-    sim.network.weather.to_client_blocked = false;
+    sim.network.conditions.to_client_blocked = false;
     assert!(matches!(sim.finish(flow).outcome, Some(Outcome::Failed(Failure::UnknownOutcome(_)))));
 }

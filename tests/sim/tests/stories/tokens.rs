@@ -5,7 +5,7 @@ use minimalt_proto::wire::boxing::Version;
 use minimalt_proto::wire::frame::Frame;
 use minimalt_proto::wire::header::Kind;
 use minimalt_proto::{Config, Failure};
-use minimalt_sim::{Packet, Spy, VICTIM, Weather};
+use minimalt_sim::{Conditions, Packet, Spy, VICTIM};
 
 fn on() -> Config {
     Config { one_time_ids: true, ..Config::default() }
@@ -37,12 +37,12 @@ fn no_id_shows_through_loss_rekeys_idleness_and_new_token_keys() {
     let mut sim = Sim::with(Config { rekey_interval: seconds(2), pad_packets: true, ..on() });
     let held = hold_open(&mut sim, seconds(600));
     let set_up = sim.network.capture.len();
-    sim.network.weather = Weather { loss: 0.05, jitter: ms(3), ..Weather::default() };
+    sim.network.conditions = Conditions { loss: 0.05, jitter: ms(3), ..Conditions::default() };
     for _ in 0..10 {
         let flow = sim.start(Plan::sized(200_000, 200_000));
         expect_clean(&mut sim, flow);
     }
-    sim.network.weather = Weather::default();
+    sim.network.conditions = Conditions::default();
     expect_clean(&mut sim, held);
     assert!(tunnel(&sim.server).generation > 200);
     assert_eq!(shown(&sim, set_up).len(), 0);
@@ -65,8 +65,8 @@ fn pool_grows_with_the_path_and_gives_its_memory_back() {
     for plan in [Plan::sized(28, 30 << 20), Plan::sized(30 << 20, 58)] {
         let [ordinary, by_token] = [Config::default(), on()].map(|config| {
             let mut sim = Sim::with(config);
-            sim.network.weather =
-                Weather { delay: ms(25), rate: Some(500_000_000), ..Weather::default() };
+            sim.network.conditions =
+                Conditions { delay: ms(25), rate: Some(500_000_000), ..Conditions::default() };
             let latency = sim.complete(Plan { answers_after_end: true, ..plan }).latency();
             hold_open(&mut sim, seconds(200));
             sim.run_for(seconds(100));
@@ -89,10 +89,10 @@ fn dry_pool_with_its_refills_lost_recovers_and_leaves_the_id_it_showed() {
             let mut sim = Sim::with(Config { rekey_interval: seconds(300), ..on() });
             let flow = sim.start(plan);
             sim.run_for(ms(150));
-            sim.network.weather =
-                Weather { to_server_blocked, to_client_blocked, ..Weather::default() };
+            sim.network.conditions =
+                Conditions { to_server_blocked, to_client_blocked, ..Conditions::default() };
             assert!(sim.run_until(seconds(100), |sim| recoveries(sim).iter().any(|n| *n > 3)));
-            sim.network.weather = Weather::default();
+            sim.network.conditions = Conditions::default();
             let mended = sim.now();
             expect_clean(&mut sim, flow);
             assert!(sim.now() - mended < seconds(10));
@@ -176,7 +176,7 @@ fn stolen_token_on_garbage_from_elsewhere_does_not_stop_the_real_packet() {
 fn peer_that_grants_and_wants_without_end_gets_one_window_and_grows_nothing() {
     let mut sim = Sim::with(on());
     hold_open(&mut sim, seconds(100));
-    sim.network.weather = Weather::outage();
+    sim.network.conditions = Conditions::outage();
     let (mut spy, memory) = (Spy::new(&sim), sim.server.endpoint.memory());
     let before = sim.network.capture.len();
     for round in 1..2000u64 {
@@ -214,7 +214,7 @@ fn one_end_alone_changes_nothing_unless_it_is_a_client_that_requires_the_mode() 
 fn token_that_is_granted_twice_is_never_a_nonce_twice() {
     let mut sim = Sim::with(on());
     hold_open(&mut sim, seconds(100));
-    sim.network.weather = Weather::outage();
+    sim.network.conditions = Conditions::outage();
     let (mut spy, before) = (Spy::new(&sim), sim.server.endpoint.counters().tokens_used);
     for round in 1..300u64 {
         let tokens = [[0xff; 16], (u128::MAX - u128::from(round)).to_be_bytes()];

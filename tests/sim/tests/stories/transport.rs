@@ -2,11 +2,12 @@ use crate::*;
 use minimalt_proto::Config;
 use minimalt_proto::limits::{INITIAL_WINDOW, MAX_CONNECTIONS_PER_TUNNEL};
 use minimalt_proto::wire::boxing::Version;
-use minimalt_sim::Weather;
+use minimalt_sim::Conditions;
 
 fn bottleneck() -> Sim {
     let mut sim = Sim::pair();
-    sim.network.weather = Weather { delay: ms(25), rate: Some(100_000_000), ..Weather::default() };
+    sim.network.conditions =
+        Conditions { delay: ms(25), rate: Some(100_000_000), ..Conditions::default() };
     sim
 }
 
@@ -28,7 +29,7 @@ fn one_transfer_fills_a_long_fat_path_and_congestion_is_not_taken_for_a_black_ho
 #[test]
 fn window_is_paced_over_the_round_trip() {
     let mut sim = Sim::pair();
-    sim.network.weather.delay = ms(100);
+    sim.network.conditions.delay = ms(100);
     sim.complete(Plan::sized(28, 3 << 20));
     let sent: Vec<_> =
         sim.network.capture.iter().filter(|p| !p.is_to_server()).map(|p| p.sent).collect();
@@ -70,7 +71,7 @@ fn packet_size_finds_the_path_mtu_and_follows_it_down() {
     {
         let flow = sim.start(Plan::sized(3 << 20, 3 << 20));
         sim.run_for(ms(100));
-        sim.network.weather.max_packet = max_packet;
+        sim.network.conditions.max_packet = max_packet;
         expect_clean(&mut sim, flow);
         // The search goes on only while there is something to send.
         (0..10).for_each(|_| _ = sim.complete(Plan::sized(100_000, 0)));
@@ -82,7 +83,7 @@ fn packet_size_finds_the_path_mtu_and_follows_it_down() {
 fn tunnel_opens_over_a_1280_byte_ipv6_path() {
     let mut sim = Sim::pair();
     sim.move_client(true);
-    sim.network.weather.max_packet = 1280 - 48;
+    sim.network.conditions.max_packet = 1280 - 48;
     let flow = sim.start(Plan::sized(100_000, 100_000));
     expect_clean(&mut sim, flow);
 }
@@ -90,7 +91,7 @@ fn tunnel_opens_over_a_1280_byte_ipv6_path() {
 #[test]
 fn more_connections_than_the_credit_wait_their_turn() {
     let mut sim = Sim::pair();
-    sim.network.weather.loss = 0.02;
+    sim.network.conditions.loss = 0.02;
     let flows: Vec<_> =
         (0..MAX_CONNECTIONS_PER_TUNNEL + 2000).map(|_| sim.start(Plan::exchange())).collect();
     flows.into_iter().for_each(|flow| expect_clean(&mut sim, flow));
@@ -124,9 +125,9 @@ fn own_tunnel_ends_at_the_server_though_the_last_acknowledgment_is_lost() {
     sim.learn_record();
     sim.start(Plan { own_tunnel: true, ..Plan::exchange() });
     sim.run_for(RTT - ms(1));
-    sim.network.weather = Weather::outage();
+    sim.network.conditions = Conditions::outage();
     sim.run_for(ms(2));
-    sim.network.weather = Weather::default();
+    sim.network.conditions = Conditions::default();
     sim.run_for(seconds(2));
     assert_eq!(sim.server.endpoint.connection_count(), 0);
 }
@@ -144,7 +145,7 @@ fn packets_grow_past_the_standard_size_only_as_far_as_both_ends_and_the_path_all
         let mut sim = Sim::pair();
         sim.client.set_max_packet(client, sim.now());
         sim.server.set_max_packet(server, sim.now());
-        sim.network.weather.max_packet = path;
+        sim.network.conditions.max_packet = path;
         for _ in 0..10 {
             let flow = sim.start(Plan::sized(1 << 20, 1 << 20));
             expect_clean(&mut sim, flow);
@@ -159,7 +160,8 @@ fn packets_grow_past_the_standard_size_only_as_far_as_both_ends_and_the_path_all
 fn tunnel_that_changes_worker_loses_nothing_and_moves_at_most_once_a_second() {
     let mut sim = Sim::pair();
     (sim.client.migrates, sim.server.migrates) = (true, true);
-    sim.network.weather = Weather { loss: 0.02, rate: Some(10_000_000), ..Weather::default() };
+    sim.network.conditions =
+        Conditions { loss: 0.02, rate: Some(10_000_000), ..Conditions::default() };
     let flows = [(); 3].map(|()| sim.start(Plan::sized(2 << 20, 2 << 20)));
     flows.into_iter().for_each(|flow| expect_clean(&mut sim, flow));
     let seconds = (sim.now() - minimalt_proto::Time::ZERO).as_secs();

@@ -1,8 +1,8 @@
 //! A server's handling of first packets: new tunnels and probes.
 
 use super::Endpoint;
-use super::ledger::{Home, Life, Shard};
-use crate::context::Owner;
+use super::shared_state::{Ending, Location, Shard};
+use crate::handles::Owner;
 use crate::host_keys::HostKeys;
 use crate::limits::BASE_PACKET;
 use crate::rekey::{KeyChain, OpenedBy};
@@ -14,17 +14,8 @@ use crate::wire::header::{
 };
 use crate::wire::probe::{Answer, Question, Verdict};
 use crate::wire::schedule::ChainKey;
-use crate::{Counters, Event, PacketSink, Path};
-use minimalt_sodium::{Secret, agree};
-
-/// An authentic probe that is yet to be answered.
-#[derive(Debug)]
-pub struct PendingProbe {
-    from: Path,
-    id: TunnelId,
-    key: Secret,
-    question: Option<Question>,
-}
+use crate::{Counters, Event, PacketSink, Path, PendingProbe};
+use minimalt_sodium::agree;
 
 /// Picks the counter for a dropped packet.
 type Drop = fn(&mut Counters) -> &mut u64;
@@ -37,7 +28,7 @@ const FULL: Drop = |counters| &mut counters.dropped_full;
 impl Endpoint {
     pub(super) fn on_first_packet(&mut self, header: &Header, from: Path, packet: &mut [u8]) {
         let fields = FirstFields::read(packet);
-        let result = match self.cx.platform.host_keys() {
+        let result = match self.cx.host.platform.host_keys() {
             Some(_) if TunnelId::of(&fields.key) != header.id => Err(MALFORMED),
             Some(keys) if fields.slot == LONG_TERM_SLOT => {
                 self.on_probe(&keys, header, fields, from, packet)
@@ -59,11 +50,11 @@ impl Endpoint {
         packet: &mut [u8],
     ) -> Result<(), Drop> {
         let (now, len, is_full) = (self.cx.now, packet.len(), self.is_full_for(from.remote.ip()));
-        let ledger = self.ledger.clone();
-        let mut guard = ledger.lock(header.id, now);
+        let shared = self.shared.clone();
+        let mut guard = shared.lock(header.id, now);
         let shard = &mut *guard;
         // Read under the lock: keys from before it may have lost their replay set since.
-        let keys = self.cx.platform.host_keys().ok_or(UNKNOWN)?;
+        let keys = self.cx.host.platform.host_keys().ok_or(UNKNOWN)?;
         let version = keys.accepts(fields.version).ok_or(MALFORMED)?;
         let ephemeral =
             keys.live(shard.now).find(|key| key.slot() == fields.slot).ok_or(UNKNOWN)?;
@@ -84,19 +75,19 @@ impl Endpoint {
         // The client can have boxed this as soon as the ephemeral key existed.
         let erase_at = ephemeral.created + self.cx.config.erasure_window();
         let chain = KeyChain::new(Role::Server, version, &first, fields.key, now, erase_at);
-        self.take_id_from_impostor(header);
+        self.reclaim_announced_id(header);
         let cx = &mut self.cx;
         let opened = self.tunnels.try_insert_with_key(|key| {
             // The gate must know the ID before the client can learn that it was accepted.
-            let claimed = cx.claim(header.gate_key(), Owner::Tunnel(key), from.remote);
+            let claimed = cx.host.claim(header.gate_key(), Owner::Tunnel(key), from.remote);
             let origin = (header.id, ephemeral.serial);
             let open = || Box::new(Server::accept(cx, key, chain, &first, from, origin));
             claimed.then(open).ok_or(FULL)
         });
         let key = opened.inspect_err(|_| minimalt_sodium::wipe(text))?;
         accepted.insert(header.id);
-        let home = Home::At { worker: self.cx.worker, tunnel: key };
-        shard.homes.insert(self.tunnels[key].link.handle, home);
+        let home = Location::At { worker: self.cx.host.worker, tunnel: key };
+        shard.locations.insert(self.tunnels[key].link.handle, home);
         drop(guard);
         self.cx.counters.tunnels_opened += 1;
         self.cx.tunnel_count = self.tunnels.len();
@@ -106,8 +97,8 @@ impl Endpoint {
     }
 
     /// The sender has proved the key behind the ID, so a tunnel that announced it named another's.
-    fn take_id_from_impostor(&mut self, header: &Header) {
-        if let Some(&Owner::Tunnel(key)) = self.cx.ids.get(&header.gate_key()) {
+    fn reclaim_announced_id(&mut self, header: &Header) {
+        if let Some(Owner::Tunnel(key)) = self.cx.host.owner(header.gate_key()) {
             self.cx.counters.protocol_violations += 1;
             self.with_tunnel(key, |tunnel, cx| {
                 tunnel.link.close("the peer announced another's key");
@@ -135,7 +126,7 @@ impl Endpoint {
         let question = Question::parse(text);
         minimalt_sodium::wipe(text);
         let question = question.map_err(|_| MALFORMED)?;
-        self.take_id_from_impostor(header);
+        self.reclaim_announced_id(header);
         self.answer_probe(Box::new(PendingProbe {
             from,
             id: header.id,
@@ -154,26 +145,26 @@ impl Endpoint {
         while let Some(probe) = self.pending_probes.pop_front() {
             let verdict = match probe
                 .question
-                .map(|question| self.judge(&question, probe.from))
+                .map(|question| self.verdict_on(&question, probe.from))
                 .transpose()
             {
                 Ok(verdict) => verdict,
-                Err(Home::At { worker, .. }) => {
+                Err(Location::At { worker, .. }) => {
                     self.cx.events.push_back(Event::ForwardProbe { worker: worker.into(), probe });
                     continue;
                 }
                 // The client asks again.
-                Err(Home::InTransit) => {
+                Err(Location::InTransit) => {
                     self.cx.counters.dropped_unknown += 1;
                     continue;
                 }
             };
-            let Some(keys) = self.cx.platform.host_keys() else { continue };
+            let Some(keys) = self.cx.host.platform.host_keys() else { continue };
             // No probe is shorter than this. It can be replayed, so the nonce is random.
-            let packet = self.cx.reserve(sink, probe.from, BASE_PACKET);
-            let nonce = u64::from_ne_bytes(self.cx.random());
+            let packet = self.cx.host.reserve(sink, probe.from, BASE_PACKET);
+            let nonce = u64::from_ne_bytes(self.cx.host.random());
             Header { kind: Kind::Answer, id: probe.id, nonce }.write(packet);
-            packet[32..ANSWER_HEADER].copy_from_slice(&self.cx.random::<16>());
+            packet[32..ANSWER_HEADER].copy_from_slice(&self.cx.host.random::<16>());
             let mut out = Writer::new(&mut packet[ANSWER_HEADER..]);
             Answer { record: keys.record(self.cx.now), verdict }.write(&mut out);
             if self.cx.config.pad_packets {
@@ -188,16 +179,16 @@ impl Endpoint {
     }
 
     /// Only the worker that has a live tunnel can speak for it.
-    fn judge(&mut self, question: &Question, from: Path) -> Result<Verdict, Home> {
-        let mut shard = self.ledger.lock(question.first_id, self.cx.now);
-        let home = match shard.homes.get(&question.handle) {
+    fn verdict_on(&mut self, question: &Question, from: Path) -> Result<Verdict, Location> {
+        let mut shard = self.shared.lock(question.first_id, self.cx.now);
+        let home = match shard.locations.get(&question.handle) {
             Some(home) => *home,
-            None => return Ok(self.judge_absent(&mut shard, question, from)),
+            None => return Ok(self.verdict_on_absent(&mut shard, question, from)),
         };
         drop(shard);
         let mut verdict = Err(home);
-        if let Home::At { worker, tunnel } = home
-            && worker == self.cx.worker
+        if let Location::At { worker, tunnel } = home
+            && worker == self.cx.host.worker
         {
             self.with_tunnel(tunnel, |tunnel, cx| {
                 if let Side::Server(server) = &mut tunnel.side {
@@ -208,9 +199,9 @@ impl Endpoint {
         verdict
     }
 
-    fn judge_absent(&self, shard: &mut Shard, question: &Question, from: Path) -> Verdict {
+    fn verdict_on_absent(&self, shard: &mut Shard, question: &Question, from: Path) -> Verdict {
         let (now, mut full, keys) =
-            (shard.now, self.is_full_for(from.remote.ip()), self.cx.platform.host_keys());
+            (shard.now, self.is_full_for(from.remote.ip()), self.cx.host.platform.host_keys());
         let mut live = keys.iter().flat_map(|keys| keys.live(now));
         if let Some(ephemeral) = live.find(|key| key.public == question.ephemeral) {
             let accepted = shard.replays.of(ephemeral.serial);
@@ -218,7 +209,7 @@ impl Endpoint {
                 full = true;
             } else if full || question.abandon {
                 if accepted.insert(question.first_id) {
-                    shard.tombstones.add(question.handle, now, Life::NeverOpened);
+                    shard.tombstones.add(question.handle, now, Ending::NeverOpened);
                 }
             } else if !accepted.contains(&question.first_id) {
                 return Verdict::Unopened;

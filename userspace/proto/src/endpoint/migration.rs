@@ -1,11 +1,11 @@
 //! Moves a tunnel, with its connections, to the worker that reads its packets.
 
 use super::Endpoint;
-use super::ledger::Home;
+use super::shared_state::Location;
 use crate::connection::Connection;
-use crate::context::Owner;
+use crate::handles::Owner;
+use crate::memory::TunnelUsage;
 use crate::records::Entry;
-use crate::stream::Holding;
 use crate::tunnel::{Side, Tunnel};
 use crate::wire::header::GateKey;
 use crate::{ConnectionKey, MoveHint, Target, Time};
@@ -17,7 +17,7 @@ use std::sync::Arc;
 pub struct MovedTunnel {
     tunnel: Box<Tunnel>,
     connections: Vec<(ConnectionKey, Connection)>,
-    holding: Holding,
+    holding: TunnelUsage,
     /// What a client knows of its server.
     records: Option<Entry>,
     left_at: Time,
@@ -62,8 +62,8 @@ impl Endpoint {
         let tunnel = self.tunnels.get(key).filter(|tunnel| tunnel.can_move() && !cx.draining)?;
         let (connections, keys) = (&tunnel.link.connections, tunnel.link.connections.keys());
         let mut holding =
-            Holding { connections: connections.count(), growth: connections.growth, chunks: 0 };
-        if !cx.memory.is_portable(holding)
+            TunnelUsage { connections: connections.count(), growth: connections.growth, chunks: 0 };
+        if !cx.memory.can_export(holding)
             || keys.iter().any(|key| cx.connections[*key].held && !can_move(*key))
         {
             return None;
@@ -76,13 +76,11 @@ impl Endpoint {
         if std::mem::take(&mut tunnel.queued) {
             self.busy.retain(|busy| *busy != key);
         }
-        // Nothing of this endpoint's may reach the gate after the next one has taken the IDs over.
-        cx.platform.publish();
-        tunnel.link.gate_keys().iter().for_each(|id| _ = cx.ids.remove(id));
+        cx.host.export_ids(&tunnel.link.gate_keys());
         let take = |key| Some((key, cx.connections.remove(key)?));
         let connections: Vec<_> = keys.into_iter().filter_map(take).collect();
         holding.chunks = connections.iter().map(|(_, connection)| connection.chunks()).sum();
-        cx.memory.hand_out(holding);
+        cx.memory.export(holding);
         let records = match &tunnel.side {
             Side::Client(client) => {
                 if !client.dedicated {
@@ -91,8 +89,8 @@ impl Endpoint {
                 cx.records.export(&client.target.identity)
             }
             Side::Server(server) => {
-                let mut shard = self.ledger.lock(server.first_id, cx.now);
-                shard.homes.insert(tunnel.link.handle, Home::InTransit);
+                let mut shard = self.shared.lock(server.first_id, cx.now);
+                shard.locations.insert(tunnel.link.handle, Location::InTransit);
                 None
             }
         };
@@ -101,13 +99,13 @@ impl Endpoint {
 
     /// Returns each connection's new key, by its old one. Any of them may have changed meanwhile
     /// with no event.
-    pub fn import_tunnel(&mut self, migrant: MovedTunnel) -> HashMap<ConnectionKey, ConnectionKey> {
-        let MovedTunnel { tunnel, connections, holding, records, left_at } = migrant;
+    pub fn import_tunnel(&mut self, moved: MovedTunnel) -> HashMap<ConnectionKey, ConnectionKey> {
+        let MovedTunnel { tunnel, connections, holding, records, left_at } = moved;
         self.set_time(left_at);
         let (key, cx) = (self.tunnels.insert(tunnel), &mut self.cx);
         cx.tunnel_count = self.tunnels.len();
         cx.counters.tunnels_migrated += 1;
-        cx.memory.take_in(holding);
+        cx.memory.import(holding);
         let adopt = |(old, connection)| {
             (
                 old,
@@ -132,8 +130,11 @@ impl Endpoint {
                     || *self.shared_tunnels.entry(client.target.clone()).or_insert(key) != key;
             }
             Side::Server(server) => {
-                let home = Home::At { worker: cx.worker, tunnel: key };
-                self.ledger.lock(server.first_id, cx.now).homes.insert(tunnel.link.handle, home);
+                let home = Location::At { worker: cx.host.worker, tunnel: key };
+                self.shared
+                    .lock(server.first_id, cx.now)
+                    .locations
+                    .insert(tunnel.link.handle, home);
             }
         }
         // The network may have changed while it was between the two.

@@ -2,30 +2,30 @@
 
 mod accept;
 mod api;
-mod dial;
-mod ledger;
+mod connect;
+mod eviction;
 mod migration;
-mod pressure;
+mod shared_state;
 
-pub use accept::PendingProbe;
 pub use api::Delivery;
-pub use ledger::SharedState;
 pub use migration::MovedTunnel;
+pub use shared_state::SharedState;
 
-use crate::context::{Context, LookupKey, Owner, TunnelKey};
+use crate::context::Context;
+use crate::handles::{LookupKey, Owner, TunnelKey};
 use crate::limits::MAX_PACKET;
-use crate::tunnel::{Fate, Side, Tunnel};
+use crate::tunnel::{CloseReason, Side, Tunnel};
 use crate::wire::header::{GateKey, Header, Kind};
 use crate::wire::puzzle::Solution;
 use crate::wire::token::Token;
 use crate::{
-    Config, Counters, Event, Holdings, PacketSink, Path, Platform, PuzzleJob, Target, Time,
-    TunnelInfo,
+    Config, Counters, Event, Holdings, PacketSink, Path, PendingProbe, Platform, PuzzleJob, Target,
+    Time, TunnelInfo,
 };
 use arrayvec::ArrayVec;
-use dial::Lookup;
+use connect::Lookup;
 use foldhash::{HashMap, HashSet};
-use ledger::Life;
+use shared_state::Ending;
 use slotmap::SlotMap;
 use std::any::Any;
 use std::collections::{BTreeSet, VecDeque};
@@ -57,9 +57,9 @@ pub struct Endpoint {
     shared_tunnels: HashMap<Arc<Target>, TunnelKey>,
     lookups: SlotMap<LookupKey, Lookup>,
     lookups_by_target: HashMap<Arc<Target>, LookupKey>,
-    ledger: Arc<SharedState>,
-    tunnel_census: Holdings<TunnelKey>,
-    /// As of that census.
+    shared: Arc<SharedState>,
+    tunnel_holdings: Holdings<TunnelKey>,
+    /// As of that holdings.
     client_tunnels: usize,
     pending_probes: VecDeque<Box<PendingProbe>>,
 }
@@ -73,15 +73,15 @@ const _: () = {
 impl Endpoint {
     /// A host's only endpoint. `now` is as for [`SharedState::new`].
     pub fn new(config: Config, platform: Box<dyn Platform>, now: Time) -> Self {
-        let ledger = Arc::new(SharedState::new(&config, 1, now));
-        Self::for_worker(config, platform, now, ledger, 0)
+        let shared = Arc::new(SharedState::new(&config, 1, now));
+        Self::for_worker(config, platform, now, shared, 0)
     }
 
     pub fn for_worker(
         config: Config,
         platform: Box<dyn Platform>,
         now: Time,
-        ledger: Arc<SharedState>,
+        shared: Arc<SharedState>,
         worker: u8,
     ) -> Self {
         Self {
@@ -92,8 +92,8 @@ impl Endpoint {
             shared_tunnels: HashMap::default(),
             lookups: SlotMap::default(),
             lookups_by_target: HashMap::default(),
-            ledger,
-            tunnel_census: Holdings::default(),
+            shared,
+            tunnel_holdings: Holdings::default(),
             client_tunnels: 0,
             pending_probes: VecDeque::new(),
         }
@@ -101,12 +101,14 @@ impl Endpoint {
 
     /// The platform that this endpoint was made with. Panics if it is not a `P`.
     pub fn platform<P: Platform>(&self) -> &P {
-        (&*self.cx.platform as &dyn Any).downcast_ref().expect("the platform has this type")
+        (&*self.cx.host.platform as &dyn Any).downcast_ref().expect("the platform has this type")
     }
 
     /// As [`Self::platform`].
     pub fn platform_mut<P: Platform>(&mut self) -> &mut P {
-        (&mut *self.cx.platform as &mut dyn Any).downcast_mut().expect("the platform has this type")
+        (&mut *self.cx.host.platform as &mut dyn Any)
+            .downcast_mut()
+            .expect("the platform has this type")
     }
 
     /// Sets the time for the calls that follow.
@@ -117,16 +119,17 @@ impl Endpoint {
     /// Whether [`Self::receive`] would spend a key agreement on this packet.
     pub fn needs_key_agreement(&self, packet: &[u8]) -> bool {
         Header::parse(packet).is_some_and(|header| {
-            header.kind == Kind::First && !self.cx.ids.contains_key(&header.gate_key())
+            header.kind == Kind::First && self.cx.host.owner(header.gate_key()).is_none()
         })
     }
 
     /// The ID that a packet is for, if this endpoint does not have it.
     pub fn unknown_id(&self, packet: &[u8]) -> Option<GateKey> {
-        let by_token =
-            || Some(self.cx.platform.token_keys()?.open(&Token::of(packet)?)?.tunnel.gate_key());
+        let by_token = || {
+            Some(self.cx.host.platform.token_keys()?.open(&Token::of(packet)?)?.tunnel.gate_key())
+        };
         let id = Header::parse(packet).map(|header| header.gate_key()).or_else(by_token);
-        id.filter(|id| !self.cx.ids.contains_key(id))
+        id.filter(|id| self.cx.host.owner(*id).is_none())
     }
 
     /// Opens the packet in place, and leaves no plaintext in it.
@@ -143,7 +146,7 @@ impl Endpoint {
     ) -> Received {
         self.cx.reader = reader;
         self.cx.counters.packets_received += 1;
-        self.take_census_if_short();
+        self.refresh_holdings();
         let received = self.take_packet(from, packet);
         self.make_room_for_proved_tunnel();
         received
@@ -163,7 +166,7 @@ impl Endpoint {
             self.receive_by_token(from, packet);
             return Received::Done;
         };
-        match (self.cx.ids.get(&header.gate_key()).copied(), header.kind) {
+        match (self.cx.host.owner(header.gate_key()), header.kind) {
             (Some(Owner::Tunnel(key)), Kind::Puzzle | Kind::Answer) => {
                 self.with_tunnel(key, |tunnel, cx| tunnel.on_stateless(cx, &header, from, packet));
             }
@@ -190,11 +193,11 @@ impl Endpoint {
 
     /// The gate has spent the token. Packet numbers catch whatever replay gets past it.
     fn receive_by_token(&mut self, from: Path, packet: &mut [u8]) {
-        let Some((token, keys)) = Token::of(packet).zip(self.cx.platform.token_keys()) else {
+        let Some((token, keys)) = Token::of(packet).zip(self.cx.host.platform.token_keys()) else {
             return self.cx.counters.dropped_malformed += 1;
         };
-        match keys.open(&token).and_then(|stub| self.cx.ids.get(&stub.tunnel.gate_key())) {
-            Some(&Owner::Tunnel(key)) => {
+        match keys.open(&token).and_then(|stub| self.cx.host.owner(stub.tunnel.gate_key())) {
+            Some(Owner::Tunnel(key)) => {
                 self.with_tunnel(key, |tunnel, cx| tunnel.receive_by_token(cx, from, packet));
             }
             _ => self.cx.counters.dropped_unknown += 1,
@@ -242,8 +245,8 @@ impl Endpoint {
     fn run_tunnel(&mut self, key: TunnelKey, sink: &mut dyn PacketSink) {
         let tunnel = &mut self.tunnels[key];
         tunnel.advance(&mut self.cx);
-        if let Some(fate) = tunnel.link.fate {
-            return self.bury(key, fate, sink);
+        if let Some(close_reason) = tunnel.link.close_reason {
+            return self.remove_tunnel(key, close_reason, sink);
         }
         tunnel.queued = tunnel.transmit(&mut self.cx, sink, TUNNEL_QUOTA);
         if tunnel.queued {
@@ -259,12 +262,17 @@ impl Endpoint {
         }
     }
 
-    fn bury(&mut self, key: TunnelKey, fate: Fate, sink: &mut dyn PacketSink) {
+    fn remove_tunnel(
+        &mut self,
+        key: TunnelKey,
+        close_reason: CloseReason,
+        sink: &mut dyn PacketSink,
+    ) {
         let Some(mut tunnel) = self.tunnels.remove(key) else { return };
         self.cx.tunnel_count = self.tunnels.len();
         self.timers.remove(&(tunnel.armed, Owner::Tunnel(key)));
-        if matches!(fate, Fate::Closed(_) | Fate::Revoked) {
-            tunnel.say_goodbye(&mut self.cx, sink);
+        if matches!(close_reason, CloseReason::Closed(_) | CloseReason::Revoked) {
+            tunnel.send_goodbye(&mut self.cx, sink);
         }
         tunnel.release_ids(&mut self.cx);
         match &tunnel.side {
@@ -273,21 +281,23 @@ impl Endpoint {
                     self.shared_tunnels.remove(&client.target);
                 }
                 let (records, server) = (&mut self.cx.records, &client.target.identity);
-                match fate {
+                match close_reason {
                     // The server may be stopping. A request that waits for a probe is safe meanwhile.
-                    Fate::Goodbye { .. } => records.distrust(server, client.ephemeral),
-                    Fate::Gone { .. } => records.distrust_directory(server, client.ephemeral),
-                    Fate::Closed(_) | Fate::Revoked => {}
+                    CloseReason::Goodbye { .. } => records.distrust(server, client.ephemeral),
+                    CloseReason::Gone { .. } => {
+                        records.distrust_directory(server, client.ephemeral)
+                    }
+                    CloseReason::Closed(_) | CloseReason::Revoked => {}
                 }
             }
             Side::Server(server) => {
-                let shard = &mut *self.ledger.lock(server.first_id, self.cx.now);
-                shard.homes.remove(&tunnel.link.handle);
-                shard.tombstones.add(tunnel.link.handle, shard.now, Life::Ended);
+                let shard = &mut *self.shared.lock(server.first_id, self.cx.now);
+                shard.locations.remove(&tunnel.link.handle);
+                shard.tombstones.add(tunnel.link.handle, shard.now, Ending::Ended);
             }
         }
         for connection in tunnel.link.connections.detach_all(&mut self.cx) {
-            self.rehome(connection, fate);
+            self.retry_connection(connection, close_reason);
         }
     }
 
@@ -324,20 +334,20 @@ impl Endpoint {
 
     /// Does ahead of time what the next tunnel will likely need. Call it when there is nothing else to do. True if it did anything.
     pub fn precompute(&mut self) -> bool {
-        self.cx.prepare_spare()
+        self.cx.key_share.refill(&mut self.cx.host)
     }
 
     /// Frees what has expired. Call it about once a second, and when the host's keys rotate.
     pub fn maintain(&mut self) {
         let now = self.cx.now;
-        if let Some(keys) = self.cx.platform.host_keys() {
-            self.cx.key_serial = keys.serial();
-            self.ledger.maintain(self.cx.worker, now, keys.serial().saturating_sub(1));
+        if let Some(keys) = self.cx.host.platform.host_keys() {
+            self.cx.host.key_serial = keys.serial();
+            self.shared.maintain(self.cx.host.worker, now, keys.serial().saturating_sub(1));
         }
         self.cx.records.forget_expired(now);
         self.cx.memory.trim();
-        self.cx.census.forget_if_stale(now);
-        self.tunnel_census.forget_if_stale(now);
+        self.cx.holdings.forget_if_stale(now);
+        self.tunnel_holdings.forget_if_stale(now);
     }
 
     /// Call when this host's addresses or routes change, before the next poll. True if any tunnel

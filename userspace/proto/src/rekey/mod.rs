@@ -5,7 +5,8 @@
 //! generation can have carried traffic, and can erase it in time without hearing from the client.
 
 use crate::Time;
-use crate::context::{Context, Owner};
+use crate::context::Context;
+use crate::handles::Owner;
 use crate::limits::{MAX_ANNOUNCED_IDS, MAX_GENERATION_LEAP};
 use crate::wire::boxing::Version;
 use crate::wire::frame::Announcement;
@@ -170,13 +171,15 @@ impl KeyChain {
 
     fn discard(&self, cx: &mut Context, generation: Option<Generation>) {
         if let Some(generation) = generation {
-            cx.release(generation.id.at(self.role));
+            cx.host.release(generation.id.at(self.role));
         }
     }
 
     fn drop_announced_before(&mut self, cx: &mut Context, generation: u64) {
         let count = self.announced.partition_point(|a| a.announcement.generation < generation);
-        self.announced.drain(..count).for_each(|announced| cx.release(announced.id.at(self.role)));
+        self.announced
+            .drain(..count)
+            .for_each(|announced| cx.host.release(announced.id.at(self.role)));
     }
 
     /// Erases every generation before this one.
@@ -201,7 +204,7 @@ impl KeyChain {
     pub fn announce(&mut self, cx: &mut Context, owner: Owner, peer: SocketAddr) -> bool {
         let last = self.announced.last().map(|last| last.announcement.generation);
         let generation = last.map_or(self.floor, |last| last + 1);
-        let announcement = Announcement { generation, key: cx.key_pair().1 };
+        let announcement = Announcement { generation, key: cx.host.key_pair().1 };
         self.hold(cx, announcement, owner, peer)
     }
 
@@ -228,7 +231,7 @@ impl KeyChain {
         let id = TunnelId::of(&announcement.key);
         if self.announced.len() >= MAX_ANNOUNCED_IDS
             || announcement.generation >= self.floor + MAX_GENERATION_LEAP
-            || !cx.claim(id.at(self.role), owner, peer)
+            || !cx.host.claim(id.at(self.role), owner, peer)
         {
             return false;
         }
@@ -283,7 +286,7 @@ impl KeyChain {
     /// Tells the gate where the peer now is.
     pub fn follow(&self, cx: &mut Context, peer: SocketAddr) {
         self.ids()
-            .for_each(|(id, throttled)| cx.platform.update(id.at(self.role), peer, throttled));
+            .for_each(|(id, throttled)| cx.host.platform.update(id.at(self.role), peer, throttled));
     }
 
     /// Those that are claimed, and whether each is throttled.

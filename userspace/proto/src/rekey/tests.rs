@@ -1,5 +1,5 @@
 use super::*;
-use crate::context::TunnelKey;
+use crate::handles::TunnelKey;
 use crate::wire::header::{GateKey, SHORT_HEADER};
 use crate::{Config, HostKeys, Platform};
 use std::net::IpAddr;
@@ -39,11 +39,11 @@ struct Ends {
 impl Ends {
     fn with_announced(count: usize) -> Self {
         let mut cx = Context::new(Config::default(), Box::new(Anywhere), Time::ZERO, 0);
-        let (first, key) = (ChainKey(Secret::random()), cx.key_pair().1);
+        let (first, key) = (ChainKey(Secret::random()), cx.host.key_pair().1);
         let (owner, peer) = (Owner::Tunnel(TunnelKey::default()), ([10, 0, 0, 1], 9).into());
         let erase_at = Time::ZERO + cx.config.erasure_window();
         let [mut client, mut server] = [Role::Client, Role::Server].map(|role| {
-            cx.claim(TunnelId::of(&key).at(role), owner, peer);
+            cx.host.claim(TunnelId::of(&key).at(role), owner, peer);
             KeyChain::new(role, Version::Salsa, &first, key, Time::ZERO, erase_at)
         });
         for index in 0..count {
@@ -79,7 +79,7 @@ fn each_end_erases_a_generation_once_the_other_has_used_the_next() {
     assert_eq!(open(&mut server, &mut cx, old_request), None);
     assert_eq!(open(&mut client, &mut cx, seal(&server)), Some(OpenedBy::Current));
     assert_eq!(open(&mut client, &mut cx, old_answer), None);
-    assert_eq!((cx.ids.len(), client.advance(&mut cx)), (2, false));
+    assert_eq!((client.ids().count() + server.ids().count(), client.advance(&mut cx)), (2, false));
 }
 
 #[test]

@@ -1,4 +1,4 @@
-use super::memory::{CHUNK, Chunk, Memory};
+use crate::memory::{CHUNK, Chunk, Memory};
 use std::collections::VecDeque;
 use std::ops::Range;
 

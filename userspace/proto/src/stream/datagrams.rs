@@ -1,11 +1,10 @@
 //! A connection's datagrams: each is sent once, and delivered whole or not at all.
 
-use super::Memory;
 use super::buffer::Buffer;
-use super::memory::{CHUNK, Chunk};
 use crate::limits::{
     MAX_DATAGRAM, MAX_DATAGRAM_GAPS, MAX_DATAGRAM_QUEUE, MAX_PARTIAL_DATAGRAMS, REASSEMBLY_TIMEOUT,
 };
+use crate::memory::{CHUNK, Chunk, Memory};
 use crate::ranges::RangeSet;
 use crate::wire::codec::Writer;
 use crate::wire::frame::Fragment;
@@ -143,7 +142,7 @@ impl Datagrams {
     fn reserve(&mut self, account: &mut Account, bytes: u64) -> bool {
         let granted = match self.reserved + bytes {
             _ if bytes == 0 => true,
-            ..=MODEST => account.memory.grow_modestly(bytes, account.tunnel_growth),
+            ..=MODEST => account.memory.grow_to_minimum(bytes, account.tunnel_growth),
             _ => account.memory.grow(bytes, account.tunnel_growth),
         };
         self.reserved += if granted { bytes } else { 0 };

@@ -2,13 +2,11 @@
 
 mod buffer;
 mod datagrams;
-mod memory;
 mod reader;
 mod receive;
 mod send;
 
 pub(crate) use datagrams::{Account, Datagrams};
-pub(crate) use memory::{Holding, Memory};
 pub use reader::Framing;
 pub(crate) use reader::RpcReader;
 pub(crate) use receive::RecvStream;

@@ -1,6 +1,7 @@
 //! Finds the RPCs in a received stream, without copying the application's bytes.
 
-use super::{Memory, RecvStream};
+use super::receive::RecvStream;
+use crate::memory::Memory;
 use crate::wire::Malformed;
 use crate::wire::rpc::{CRITICAL, HEADER_LEN, RpcHeader};
 use arrayvec::ArrayVec;

@@ -1,8 +1,8 @@
-use super::Memory;
 use super::buffer::Buffer;
 use crate::Time;
-use crate::context::Reject;
+use crate::error::Reject;
 use crate::limits::{INITIAL_WINDOW, MAX_STREAM_GAPS, MAX_WINDOW, WINDOW_PER_GAP};
+use crate::memory::Memory;
 use crate::ranges::RangeSet;
 use std::time::Duration;
 

@@ -1,6 +1,6 @@
-use super::Memory;
 use super::buffer::Buffer;
 use crate::limits::{INITIAL_WINDOW, MAX_WINDOW};
+use crate::memory::Memory;
 use crate::ranges::RangeSet;
 
 /// The part of a stream that one frame carries.

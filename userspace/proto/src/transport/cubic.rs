@@ -13,10 +13,10 @@ const MIN_WINDOW: f64 = 2.0 * MAX_PACKET as f64;
 #[derive(Debug)]
 pub(super) struct Cubic {
     window: f64,
-    slow_start_until: f64,
+    ssthresh: f64,
     /// The window at the last loss, which the curve flattens out at.
-    plateau: f64,
-    reno_window: f64,
+    w_max: f64,
+    w_est: f64,
     /// Seconds of sending at the full window since the last loss, less those to reach the plateau.
     curve_time: Option<f64>,
     last_ack: Time,
@@ -28,9 +28,9 @@ impl Cubic {
     pub fn new() -> Self {
         Self {
             window: INITIAL_WINDOW,
-            slow_start_until: f64::INFINITY,
-            plateau: 0.0,
-            reno_window: 0.0,
+            ssthresh: f64::INFINITY,
+            w_max: 0.0,
+            w_est: 0.0,
             curve_time: None,
             last_ack: Time::ZERO,
             recovery_start: Time::ZERO,
@@ -42,7 +42,7 @@ impl Cubic {
     }
 
     pub fn in_slow_start(&self) -> bool {
-        self.window < self.slow_start_until
+        self.window < self.ssthresh
     }
 
     fn is_recovering(&self, sent: Time) -> bool {
@@ -64,17 +64,17 @@ impl Cubic {
         let time = match self.curve_time {
             Some(time) => time + elapsed.as_secs_f64(),
             None => {
-                (self.plateau, self.reno_window) = (self.plateau.max(self.window), self.window);
-                -((self.plateau - self.window) / segment / C).cbrt()
+                (self.w_max, self.w_est) = (self.w_max.max(self.window), self.window);
+                -((self.w_max - self.window) / segment / C).cbrt()
             }
         };
         self.curve_time = Some(time);
-        let alpha = if self.reno_window < self.plateau { RENO_ALPHA } else { 1.0 };
-        self.reno_window += alpha * segment * bytes / self.window;
-        let curve = C * (time + path.rtt.as_secs_f64()).powi(3) * segment + self.plateau;
+        let alpha = if self.w_est < self.w_max { RENO_ALPHA } else { 1.0 };
+        self.w_est += alpha * segment * bytes / self.window;
+        let curve = C * (time + path.rtt.as_secs_f64()).powi(3) * segment + self.w_max;
         let target = curve.clamp(self.window, 1.5 * self.window);
         let share = (bytes / self.window).min(1.0);
-        self.window = (self.window + (target - self.window) * share).max(self.reno_window);
+        self.window = (self.window + (target - self.window) * share).max(self.w_est);
     }
 
     pub fn on_loss(&mut self, now: Time, newest_sent: Time) {
@@ -82,10 +82,10 @@ impl Cubic {
             return;
         }
         // Fast convergence (§4.7): a flow that is losing ground leaves room for the others.
-        let yielding = if self.window < self.plateau { (1.0 + BETA) / 2.0 } else { 1.0 };
-        self.plateau = self.window * yielding;
+        let yielding = if self.window < self.w_max { (1.0 + BETA) / 2.0 } else { 1.0 };
+        self.w_max = self.window * yielding;
         self.window = (self.window * BETA).max(MIN_WINDOW);
-        self.slow_start_until = self.window;
+        self.ssthresh = self.window;
         (self.curve_time, self.recovery_start) = (None, now + Duration::from_nanos(1));
     }
 

@@ -8,7 +8,7 @@ mod recovery;
 mod rtt;
 
 pub(crate) use acks::Acks;
-pub(crate) use recovery::{Item, Outcome, PacketInfo, Recovery};
+pub(crate) use recovery::{Outcome, PacketInfo, Recovery, SentFrame};
 pub(crate) use rtt::{INITIAL_RTT, Rtt};
 
 use std::time::Duration;

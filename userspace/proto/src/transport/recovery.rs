@@ -5,7 +5,7 @@ use super::mtu::Mtu;
 use super::pacer::Pacer;
 use super::{Rtt, max_backoff};
 use crate::Time;
-use crate::context::Reject;
+use crate::error::Reject;
 use crate::lazy::Lazy;
 use crate::limits::{BASE_PACKET, MAX_PACKETS_IN_FLIGHT};
 use crate::stream::Segment;
@@ -23,7 +23,7 @@ const TIMEOUTS_REMEMBERED: u32 = 16;
 
 /// Something in a packet that is sent again if the packet is lost.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Item {
+pub(crate) enum SentFrame {
     Data {
         connection: u64,
         segment: Segment,
@@ -50,8 +50,8 @@ pub(crate) enum Item {
 
 #[derive(Debug, Clone, Copy)]
 pub(crate) enum Outcome {
-    Acknowledged(Item),
-    Lost(Item),
+    Acknowledged(SentFrame),
+    Lost(SentFrame),
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -79,7 +79,7 @@ pub(crate) struct Recovery {
     mtu: Mtu,
     /// Packets that want an acknowledgment, by number. The first is always still in flight.
     sent: Lazy<VecDeque<Sent>>,
-    items: Lazy<VecDeque<Item>>,
+    items: Lazy<VecDeque<SentFrame>>,
     items_dropped: u64,
     in_flight: u64,
     next_number: u64,
@@ -171,7 +171,7 @@ impl Recovery {
     }
 
     /// Notes an item of the packet being built, which must then go to [`Self::on_sent`].
-    pub fn carry(&mut self, item: Item) {
+    pub fn carry(&mut self, item: SentFrame) {
         self.items.push_back(item);
     }
 
@@ -188,7 +188,7 @@ impl Recovery {
         self.timeout_packets = self.timeout_packets.saturating_sub(1);
     }
 
-    fn items_of(&self, packet: &Sent) -> impl Iterator<Item = Item> {
+    fn items_of(&self, packet: &Sent) -> impl Iterator<Item = SentFrame> {
         let first = (packet.first_item - self.items_dropped) as usize;
         self.items.range(first..first + usize::from(packet.items)).copied()
     }
@@ -370,7 +370,7 @@ mod tests {
         let mut recovery = Recovery::new(RTT, false, 63);
         for _ in 0..packets {
             let number = recovery.take_number(|| 0);
-            recovery.carry(Item::Reset { connection: number });
+            recovery.carry(SentFrame::Reset { connection: number });
             recovery.on_sent(Time::ZERO, PacketInfo { number, size: 1200, is_mtu_probe: false });
         }
         recovery
@@ -378,7 +378,7 @@ mod tests {
 
     fn lost(outcomes: Vec<Outcome>) -> Vec<u64> {
         let number = |outcome| match outcome {
-            Outcome::Lost(Item::Reset { connection }) => Some(connection),
+            Outcome::Lost(SentFrame::Reset { connection }) => Some(connection),
             _ => None,
         };
         outcomes.into_iter().filter_map(number).collect()

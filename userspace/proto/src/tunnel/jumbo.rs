@@ -4,7 +4,7 @@
 use super::Link;
 use crate::context::Context;
 use crate::limits::{MAX_JUMBO_PACKET, MAX_PACKET};
-use crate::transport::Item;
+use crate::transport::SentFrame;
 use crate::wire::codec::Writer;
 use crate::wire::frame::{Frame, MAX_SMALL_FRAME};
 
@@ -34,7 +34,7 @@ impl Link {
             && self.bytes_sent + self.bytes_received >= BYTES_BEFORE_OFFER
             && let Some(path) = self.paths.validated
         {
-            let limit = if cx.config.pad_packets { 0 } else { cx.platform.max_packet(path) };
+            let limit = if cx.config.pad_packets { 0 } else { cx.host.platform.max_packet(path) };
             self.jumbo.own_limit = limit.clamp(MAX_PACKET, MAX_JUMBO_PACKET) as u16;
             self.jumbo.offer_due = limit > MAX_PACKET;
             self.apply_packet_limits();
@@ -60,7 +60,7 @@ impl Link {
             Frame::MaxPacket { len: self.jumbo.own_limit.into() }.write(out);
             // A peer that does not know the frame would not acknowledge it.
             Frame::Ping.write(out);
-            self.recovery.carry(Item::MaxPacket);
+            self.recovery.carry(SentFrame::MaxPacket);
         }
     }
 }

@@ -1,15 +1,13 @@
 //! A tunnel: what both ends do alike is in [`Link`], the rest in [`Client`] and [`Server`].
 
+mod affinity;
 mod client;
 mod connections;
-mod frames;
 mod jumbo;
 mod liveness;
 mod one_time;
 mod path;
-mod recall;
 mod receive;
-mod residence;
 mod server;
 mod transmit;
 
@@ -18,22 +16,23 @@ pub(crate) use connections::Connections;
 pub(crate) use receive::Arrival;
 pub(crate) use server::Server;
 
-use crate::context::{Context, Owner, TunnelKey};
+use crate::context::Context;
+use crate::handles::{Owner, TunnelKey};
 use crate::rekey::KeyChain;
-use crate::transport::{Acks, Item, Outcome, Recovery};
+use crate::transport::{Acks, Outcome, Recovery, SentFrame};
 use crate::wire::header::TunnelId;
 use crate::wire::schedule::{ChainKey, Handle};
 use crate::{Path, Time, TunnelInfo};
+use affinity::Affinity;
 use jumbo::Jumbo;
 use liveness::Liveness;
 use one_time::OneTime;
 use path::Paths;
-use residence::Residence;
 use std::time::Duration;
 
 /// How a tunnel ends.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Fate {
+pub(crate) enum CloseReason {
     /// By this end, which tells the peer.
     Closed(&'static str),
     /// By this end, which no longer trusts the server. No request is sent to it again.
@@ -50,17 +49,17 @@ pub(crate) struct Link {
     pub handle: Handle,
     pub connections: Connections,
     pub recovery: Recovery,
-    pub fate: Option<Fate>,
+    pub close_reason: Option<CloseReason>,
     paths: Paths,
     acks: Acks,
     one_time: Option<Box<OneTime>>,
     jumbo: Jumbo,
-    residence: Residence,
+    affinity: Affinity,
     ping_due: bool,
     opened_at: Time,
     heard_at: Time,
     liveness: Liveness,
-    garbage_repaid_at: Time,
+    invalid_packets_repaid_at: Time,
     bytes_sent: u64,
     bytes_received: u64,
 }
@@ -92,19 +91,23 @@ impl Link {
             key,
             handle: first.handle(),
             connections: Connections::new(key, keys.role, first.session(), cx.now),
-            recovery: Recovery::new(rtt, paths.peer().is_ipv6(), u16::from_ne_bytes(cx.random())),
+            recovery: Recovery::new(
+                rtt,
+                paths.peer().is_ipv6(),
+                u16::from_ne_bytes(cx.host.random()),
+            ),
             keys,
-            fate: None,
+            close_reason: None,
             paths,
             acks: Acks::new(),
             one_time: None,
             jumbo: Jumbo::default(),
-            residence: Residence::default(),
+            affinity: Affinity::default(),
             ping_due: false,
             opened_at: cx.now,
             heard_at: cx.now,
             liveness: Liveness::Heard,
-            garbage_repaid_at: Time::ZERO,
+            invalid_packets_repaid_at: Time::ZERO,
             bytes_sent: 0,
             bytes_received: 0,
         }
@@ -133,7 +136,7 @@ impl Link {
     }
 
     pub fn close(&mut self, reason: &'static str) {
-        self.fate.get_or_insert(Fate::Closed(reason));
+        self.close_reason.get_or_insert(CloseReason::Closed(reason));
     }
 }
 
@@ -147,10 +150,10 @@ impl Tunnel {
         let mut outcomes = std::mem::take(&mut cx.outcomes);
         for outcome in outcomes.drain(..) {
             match (outcome, &mut self.side) {
-                (Outcome::Acknowledged(Item::Report { below }), _) => {
+                (Outcome::Acknowledged(SentFrame::Report { below }), _) => {
                     self.link.acks.on_report_arrived(below);
                 }
-                (Outcome::Lost(Item::MaxPacket), _) => self.link.on_packet_limit_lost(),
+                (Outcome::Lost(SentFrame::MaxPacket), _) => self.link.on_packet_limit_lost(),
                 (_, Side::Client(client)) => client.on_outcome(&mut self.link, outcome),
                 (_, Side::Server(server)) => server.on_outcome(outcome),
             }

@@ -6,7 +6,8 @@
 
 use super::{Link, Tunnel};
 use crate::Time;
-use crate::context::{Context, Reject};
+use crate::context::Context;
+use crate::error::Reject;
 use crate::limits::{BASE_PACKET, MAX_TOKENS};
 use crate::token_pool::{MIN_POOL, TokenPool};
 use crate::wire::codec::{ELEMENT_HEADER, Writer};
@@ -24,7 +25,7 @@ const KEPT_ROOM: usize = 3 * MAX_SMALL_FRAME;
 const SUSPICIOUS_TIMEOUTS: u32 = 5;
 
 pub(super) struct OneTime {
-    slot: TunnelIndex,
+    index: TunnelIndex,
     pool: TokenPool,
     /// Tokens issued to the peer, and the count that it has asked for.
     issued: u64,
@@ -61,10 +62,10 @@ impl OneTime {
         let fitting = out.room().saturating_sub(kept_room + ELEMENT_HEADER + 8) / TOKEN_LEN;
         let counters = self.issued..self.issued + self.owed().min(most).min(fitting as u64);
         if !counters.is_empty()
-            && let Some(keys) = cx.platform.token_keys()
+            && let Some(keys) = cx.host.platform.token_keys()
         {
             let seal = |count| {
-                keys.newest().seal(TokenContent { tunnel: self.slot, counter: count as u32 })
+                keys.newest().seal(TokenContent { tunnel: self.index, counter: count as u32 })
             };
             write_tokens(out, self.issued, counters.clone().map(seal));
             self.issued = counters.end;
@@ -73,15 +74,18 @@ impl OneTime {
 }
 
 impl Link {
-    /// False if the gate has no room. The slot is there before any token for it exists.
+    /// False if the gate has no room. The index is there before any token for it exists.
     pub(super) fn start_one_time_ids(&mut self, cx: &mut Context) -> bool {
         let (owner, peer) = (self.owner(), self.paths.peer());
-        let slot =
-            cx.platform.new_tunnel_index().filter(|slot| cx.claim(slot.gate_key(), owner, peer));
-        let Some(slot) = slot else { return false };
+        let index = cx
+            .host
+            .platform
+            .new_tunnel_index()
+            .filter(|index| cx.host.claim(index.gate_key(), owner, peer));
+        let Some(index) = index else { return false };
         self.one_time = Some(Box::new(OneTime {
-            slot,
-            pool: TokenPool::new(cx.now, u64::from_ne_bytes(cx.random())),
+            index,
+            pool: TokenPool::new(cx.now, u64::from_ne_bytes(cx.host.random())),
             issued: 0,
             wanted: MIN_POOL as u64,
             setting_up: self.keys.role == Role::Client,
@@ -94,7 +98,7 @@ impl Link {
 
     pub(super) fn stop_one_time_ids(&mut self, cx: &mut Context) {
         if let Some(one_time) = self.one_time.take() {
-            cx.release(one_time.slot.gate_key());
+            cx.host.release(one_time.index.gate_key());
             one_time.pool.free(&mut cx.memory, &mut self.connections.growth);
         }
     }
@@ -116,12 +120,12 @@ impl Link {
     pub(super) fn follow(&self, cx: &mut Context, peer: SocketAddr) {
         self.keys.follow(cx, peer);
         if let Some(one_time) = &self.one_time {
-            cx.platform.update(one_time.slot.gate_key(), peer, false);
+            cx.host.platform.update(one_time.index.gate_key(), peer, false);
         }
     }
 
-    pub(super) fn slot(&self) -> Option<TunnelIndex> {
-        self.one_time.as_ref().map(|one_time| one_time.slot)
+    pub(super) fn index(&self) -> Option<TunnelIndex> {
+        self.one_time.as_ref().map(|one_time| one_time.index)
     }
 
     /// The state of a tunnel that is past its set-up.

@@ -81,6 +81,6 @@ impl Paths {
 }
 
 fn candidate(cx: &mut Context, path: Path) -> Box<Candidate> {
-    let challenge = Solution { bits: 0, time: 0, secret: cx.random() }.puzzle();
+    let challenge = Solution { bits: 0, time: 0, secret: cx.host.random() }.puzzle();
     Box::new(Candidate { path, credit: 0, challenge, challenge_after: cx.now, challenge_due: true })
 }

@@ -1,9 +1,10 @@
 //! From an arriving packet to its frames.
 
 use super::liveness::Liveness;
-use super::{Fate, Side, Tunnel};
+use super::{CloseReason, Side, Tunnel};
 use crate::Path;
-use crate::context::{Context, Reject};
+use crate::context::Context;
+use crate::error::Reject;
 use crate::limits::{INVALID_PACKET_RATE, MAX_JUMBO_PACKET};
 use crate::rekey::OpenedBy;
 use crate::wire::codec::Reader;
@@ -29,7 +30,7 @@ impl Tunnel {
         from: Path,
         packet: &mut [u8],
     ) -> bool {
-        if self.link.fate.is_some() {
+        if self.link.close_reason.is_some() {
             cx.counters.dropped_unknown += 1;
             return false;
         }
@@ -39,19 +40,19 @@ impl Tunnel {
             self.link.keys.open(cx, header.id, header.kind.header_len(), packet)
         else {
             cx.counters.dropped_forged += 1;
-            self.on_garbage(cx, header, from);
+            self.on_invalid_packet(cx, header, from);
             return false;
         };
         self.on_plaintext(cx, Arrival { from, len, opened_by, by_token: false }, text);
         if cx.counters.dropped_duplicate > duplicates {
-            self.on_garbage(cx, header, from);
+            self.on_invalid_packet(cx, header, from);
         }
         true
     }
 
     /// A token names no generation, so that a rekey does not show. Each is tried in turn.
     pub fn receive_by_token(&mut self, cx: &mut Context, from: Path, packet: &mut [u8]) {
-        if self.link.fate.is_some() {
+        if self.link.close_reason.is_some() {
             cx.counters.dropped_unknown += 1;
             return;
         }
@@ -60,7 +61,7 @@ impl Tunnel {
         sealed.try_extend_from_slice(packet).expect("no longer packet has a token");
         for (id, needs_key_agreement) in self.link.keys.candidates() {
             if needs_key_agreement
-                && !INVALID_PACKET_RATE.take(&mut self.link.garbage_repaid_at, cx.now)
+                && !INVALID_PACKET_RATE.take(&mut self.link.invalid_packets_repaid_at, cx.now)
             {
                 break;
             }
@@ -93,17 +94,17 @@ impl Tunnel {
 
     /// A forgery or a replay. Garbage from elsewhere has the gate's small budget. Garbage that bears the peer's own address
     /// cannot be told from the peer, so the ID is throttled and left behind.
-    fn on_garbage(&mut self, cx: &mut Context, header: &Header, from: Path) {
+    fn on_invalid_packet(&mut self, cx: &mut Context, header: &Header, from: Path) {
         let link = &mut self.link;
         let peer = link.paths.peer();
         if from.remote != peer
-            || INVALID_PACKET_RATE.take(&mut link.garbage_repaid_at, cx.now)
+            || INVALID_PACKET_RATE.take(&mut link.invalid_packets_repaid_at, cx.now)
             || !link.keys.throttle(header.id)
         {
             return;
         }
         cx.counters.ids_throttled += 1;
-        cx.platform.update(header.gate_key(), peer, true);
+        cx.host.platform.update(header.gate_key(), peer, true);
         self.request_rekey();
     }
 
@@ -177,13 +178,13 @@ impl Tunnel {
                 link.connections.on_window(cx, connection, limit)
             }
             (Frame::Goodbye { highest_seen }, _) => {
-                link.fate.get_or_insert(Fate::Goodbye { highest_seen });
+                link.close_reason.get_or_insert(CloseReason::Goodbye { highest_seen });
             }
             (Frame::Tokens { first, tokens }, _) => link.on_tokens(cx, first, tokens)?,
             (Frame::WantTokens { up_to, urgent }, _) => link.on_tokens_wanted(cx, up_to, urgent)?,
             (Frame::MaxPacket { len }, _) => link.on_peer_packet_limit(len),
             (Frame::Credit { highest }, Side::Client(_)) => link.connections.on_credit(cx, highest),
-            (Frame::Puzzle(puzzle), Side::Client(client)) => client.on_toll(link, cx, puzzle),
+            (Frame::Puzzle(puzzle), Side::Client(client)) => client.on_puzzle(link, cx, puzzle),
             (Frame::RekeyNow { generation }, Side::Client(client)) => {
                 client.rekey_wanted |= generation == link.keys.earliest();
             }

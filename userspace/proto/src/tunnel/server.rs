@@ -6,10 +6,12 @@ use super::path::Paths;
 use super::receive::Arrival;
 use super::{Link, Side, Tunnel};
 use crate::connection::Stage;
-use crate::context::{Context, Reject, TunnelKey};
+use crate::context::Context;
+use crate::error::Reject;
+use crate::handles::TunnelKey;
 use crate::limits::{ANNOUNCEMENT_RATE, MAX_CONTROL_RPC, MAX_UNVALIDATED_USERS, NEW_USER_RATE};
 use crate::rekey::{KeyChain, OpenedBy};
-use crate::transport::{INITIAL_RTT, Item, Outcome};
+use crate::transport::{INITIAL_RTT, Outcome, SentFrame};
 use crate::users::Claim;
 use crate::wire::codec::Writer;
 use crate::wire::frame::{Announcement, Frame, MAX_SMALL_FRAME};
@@ -21,7 +23,7 @@ use crate::wire::schedule::ChainKey;
 use crate::{ConnectionKey, Event, Failure, Holder, Incoming, Path, ResetCode, Time};
 
 /// A puzzle inside the tunnel (§5.7), repeated until it is solved.
-struct Toll {
+struct TunnelPuzzle {
     solution: Solution,
     posed: Time,
     due: bool,
@@ -37,12 +39,12 @@ enum RekeyRequest {
 }
 
 pub(crate) struct Server {
-    /// It names the part of the ledger that lists this tunnel.
+    /// It names the part of the shared that lists this tunnel.
     pub first_id: TunnelId,
     /// The newest ephemeral key that the client is known to have.
     key_serial: u64,
     rekey: RekeyRequest,
-    toll: Option<Box<Toll>>,
+    puzzle: Option<Box<TunnelPuzzle>>,
     announcements_repaid_at: Time,
     connections_repaid_at: Time,
     users_repaid_at: Time,
@@ -64,7 +66,7 @@ impl Server {
             first_id,
             key_serial,
             rekey: RekeyRequest::None,
-            toll: None,
+            puzzle: None,
             announcements_repaid_at: Time::ZERO,
             connections_repaid_at: Time::ZERO,
             users_repaid_at: Time::ZERO,
@@ -99,13 +101,13 @@ impl Server {
         if link.paths.peer() != peer {
             link.follow(cx, link.paths.peer());
         }
-        if self.key_serial < cx.key_serial && link.paths.validated.is_some() {
+        if self.key_serial < cx.host.key_serial && link.paths.validated.is_some() {
             self.push_record(link, cx);
         }
     }
 
     fn push_record(&mut self, link: &mut Link, cx: &mut Context) {
-        let Some(keys) = cx.platform.host_keys().filter(|_| cx.memory.is_plentiful()) else {
+        let Some(keys) = cx.host.platform.host_keys().filter(|_| cx.memory.is_plentiful()) else {
             return;
         };
         let (key, record) = (link.connections.control(cx), keys.record(cx.now));
@@ -134,8 +136,8 @@ impl Server {
             }
             self.read_openings(link, cx)?;
         } else if self
-            .toll
-            .take_if(|toll| minimalt_sodium::equal(&toll.solution.secret, secret))
+            .puzzle
+            .take_if(|puzzle| minimalt_sodium::equal(&puzzle.solution.secret, secret))
             .is_some()
         {
             (self.connections_repaid_at, self.users_repaid_at) = (Time::ZERO, Time::ZERO);
@@ -158,7 +160,7 @@ impl Server {
     }
 
     fn makes_openings_wait(&self, link: &Link) -> bool {
-        self.toll.as_ref().is_some_and(|toll| toll.blocking)
+        self.puzzle.as_ref().is_some_and(|puzzle| puzzle.blocking)
             || (link.connections.unproved && self.new_users >= MAX_UNVALIDATED_USERS)
     }
 
@@ -192,7 +194,7 @@ impl Server {
             cx.config.connection_rate.take(&mut self.connections_repaid_at, cx.now);
         let mut refusal = cx.draining.then_some(ResetCode::Busy);
         if let Some((user, proof)) = create.user {
-            let verified = cx.platform.host_keys().is_some_and(|keys| {
+            let verified = cx.host.platform.host_keys().is_some_and(|keys| {
                 let claim = Claim {
                     user,
                     server: keys.identity(),
@@ -216,15 +218,15 @@ impl Server {
             self.pose(cx, cx.config.tunnel_puzzle_bits, true);
         }
         let user = create.user.map(|(user, _)| user);
-        let claimant = Holder::remote(link.peer().ip()).calling(user.as_ref(), &create.service);
-        if cx.memory.connections_in_reserve() > 0 && cx.census.refuses(claimant) {
+        let holder = Holder::remote(link.peer().ip()).calling(user.as_ref(), &create.service);
+        if cx.memory.connections_in_reserve() > 0 && cx.holdings.refuses(holder) {
             refusal.get_or_insert(ResetCode::Busy);
         }
         if let Some(code) = refusal {
             return link.connections.reset(cx, key, code, Failure::Refused(code));
         }
         let connection = &mut cx.connections[key];
-        (connection.stage, connection.held, connection.claimant) = (Stage::Offered, true, claimant);
+        (connection.stage, connection.held, connection.holder) = (Stage::Offered, true, holder);
         cx.counters.connections_opened += 1;
         cx.events.push_back(Event::Incoming(Incoming {
             connection: key,
@@ -236,8 +238,8 @@ impl Server {
     }
 
     fn pose(&mut self, cx: &mut Context, bits: u8, blocking: bool) {
-        let solution = Solution { bits, time: 0, secret: cx.random() };
-        self.toll = Some(Box::new(Toll { solution, posed: cx.now, due: true, blocking }));
+        let solution = Solution { bits, time: 0, secret: cx.host.random() };
+        self.puzzle = Some(Box::new(TunnelPuzzle { solution, posed: cx.now, due: true, blocking }));
         cx.counters.tolls_posed += 1;
     }
 
@@ -278,32 +280,32 @@ impl Server {
     }
 
     pub(super) fn has_frames(&self) -> bool {
-        self.rekey == RekeyRequest::Due || self.toll.as_ref().is_some_and(|toll| toll.due)
+        self.rekey == RekeyRequest::Due || self.puzzle.as_ref().is_some_and(|puzzle| puzzle.due)
     }
 
     pub(super) fn write_frames(&mut self, link: &mut Link, out: &mut Writer) {
         if self.rekey == RekeyRequest::Due && out.room() >= MAX_SMALL_FRAME {
             self.rekey = RekeyRequest::Sent;
             Frame::RekeyNow { generation: link.keys.earliest() }.write(out);
-            link.recovery.carry(Item::RekeyNow);
+            link.recovery.carry(SentFrame::RekeyNow);
         }
-        if let Some(toll) =
-            self.toll.as_mut().filter(|toll| toll.due && out.room() >= MAX_SMALL_FRAME)
+        if let Some(puzzle) =
+            self.puzzle.as_mut().filter(|puzzle| puzzle.due && out.room() >= MAX_SMALL_FRAME)
         {
-            toll.due = false;
-            Frame::Puzzle(toll.solution.puzzle()).write(out);
+            puzzle.due = false;
+            Frame::Puzzle(puzzle.solution.puzzle()).write(out);
             // A puzzle alone asks for no acknowledgment.
             Frame::Ping.write(out);
-            link.recovery.carry(Item::Puzzle);
+            link.recovery.carry(SentFrame::Puzzle);
         }
     }
 
     pub(super) fn on_outcome(&mut self, outcome: Outcome) {
-        match (outcome, &mut self.toll) {
-            (Outcome::Lost(Item::RekeyNow), _) if self.rekey == RekeyRequest::Sent => {
+        match (outcome, &mut self.puzzle) {
+            (Outcome::Lost(SentFrame::RekeyNow), _) if self.rekey == RekeyRequest::Sent => {
                 self.request_rekey()
             }
-            (Outcome::Lost(Item::Puzzle), Some(toll)) => toll.due = true,
+            (Outcome::Lost(SentFrame::Puzzle), Some(puzzle)) => puzzle.due = true,
             _ => {}
         }
     }
@@ -319,12 +321,12 @@ impl Server {
 
     /// Later than a client closes its own idle tunnel.
     fn liveness_check_at(&self, link: &Link, cx: &Context) -> Time {
-        let idle_since = link.connections.idle_since().filter(|_| self.toll.is_none());
+        let idle_since = link.connections.idle_since().filter(|_| self.puzzle.is_none());
         idle_since.map_or(Time::NEVER, |since| since + cx.config.idle_timeout * 5 / 4)
     }
 
-    fn toll_expires_at(&self, cx: &Context) -> Time {
-        self.toll.as_ref().map_or(Time::NEVER, |toll| toll.posed + cx.config.connect_timeout)
+    fn puzzle_expires_at(&self, cx: &Context) -> Time {
+        self.puzzle.as_ref().map_or(Time::NEVER, |puzzle| puzzle.posed + cx.config.connect_timeout)
     }
 
     fn closes_at(&self, link: &Link, cx: &Context) -> Time {
@@ -345,17 +347,17 @@ impl Server {
             self.request_rekey();
         }
         if cx.now >= self.liveness_check_at(link, cx) {
-            // Holding idle tunnels open costs work once they are scarce.
+            // TunnelUsage idle tunnels open costs work once they are scarce.
             let crowded = cx.tunnel_count > cx.config.max_tunnels * 3 / 4;
             self.pose(cx, if crowded { cx.config.tunnel_puzzle_bits } else { 0 }, false);
         }
-        if cx.now >= self.toll_expires_at(cx) {
-            match self.toll.take() {
+        if cx.now >= self.puzzle_expires_at(cx) {
+            match self.puzzle.take() {
                 _ if link.connections.count() == 0 => {
                     cx.counters.idle_collected += 1;
                     link.close("it was idle");
                 }
-                Some(toll) if toll.blocking => self.pose(cx, toll.solution.bits, true),
+                Some(puzzle) if puzzle.blocking => self.pose(cx, puzzle.solution.bits, true),
                 _ => {}
             }
         }
@@ -367,7 +369,7 @@ impl Server {
             self.closes_at(link, cx),
             self.rekey_at(link, cx),
             self.liveness_check_at(link, cx),
-            self.toll_expires_at(cx),
+            self.puzzle_expires_at(cx),
         ];
         timers.into_iter().fold(Time::NEVER, Time::min)
     }

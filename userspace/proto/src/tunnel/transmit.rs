@@ -4,7 +4,7 @@ use super::one_time::Supply;
 use super::{Link, Side, Tunnel};
 use crate::context::Context;
 use crate::limits::BASE_PACKET;
-use crate::transport::{Item, PacketInfo};
+use crate::transport::{PacketInfo, SentFrame};
 use crate::wire::codec::Writer;
 use crate::wire::frame::{Ack, Frame, MAX_SMALL_FRAME};
 use crate::wire::header::{FirstFields, Header, Kind, KnockKey, Role, SHORT_HEADER};
@@ -42,8 +42,8 @@ impl Link {
             (None, Role::Server) => Kind::ToClient,
         };
         let (header_len, trailer_len) = (kind.header_len(), self.keys.version.trailer_len());
-        let packet = cx.reserve(sink, envelope.path, envelope.max_len);
-        let number = self.recovery.take_number(|| u16::from_ne_bytes(cx.random()));
+        let packet = cx.host.reserve(sink, envelope.path, envelope.max_len);
+        let number = self.recovery.take_number(|| u16::from_ne_bytes(cx.host.random()));
         let token = self.take_token(cx);
         let mut out = Writer::new(&mut packet[header_len..envelope.max_len - trailer_len]);
         out.varint(number);
@@ -151,7 +151,7 @@ impl Tunnel {
                 return;
             }
             if let Some(below) = reported {
-                link.recovery.carry(Item::Report { below });
+                link.recovery.carry(SentFrame::Report { below });
             }
             let before = out.written();
             match side {
@@ -215,7 +215,7 @@ impl Tunnel {
     }
 
     /// Sent once. If it is lost, the peer finds out by a probe or a timeout.
-    pub fn say_goodbye(&mut self, cx: &mut Context, sink: &mut dyn PacketSink) {
+    pub fn send_goodbye(&mut self, cx: &mut Context, sink: &mut dyn PacketSink) {
         if matches!(&self.side, Side::Client(client) if !client.opened) {
             return;
         }

@@ -1,6 +1,6 @@
 //! The clear header: all that the gate reads. `bpf/wire.h` mirrors it.
 
-use super::puzzle::Solution;
+use super::solution::Solution;
 use crate::Identity;
 use crate::limits::{BASE_PACKET, MAX_JUMBO_PACKET, MAX_PACKET};
 use minimalt_sodium::{hash, siphash64};

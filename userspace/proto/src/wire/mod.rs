@@ -9,6 +9,7 @@ pub mod puzzle;
 pub mod record;
 pub mod rpc;
 pub mod schedule;
+mod solution;
 pub mod token;
 
 /// Bytes that do not follow the specification.

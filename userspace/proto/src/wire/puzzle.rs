@@ -6,6 +6,8 @@ use minimalt_sodium::{siphash64, siphash128};
 use std::net::{IpAddr, SocketAddr};
 use std::ops::Range;
 
+pub use super::solution::Solution;
+
 pub const MAX_BITS: u8 = 32;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -18,14 +20,6 @@ pub struct Puzzle {
     pub masked: [u8; 16],
     /// The paper's `H(r)`.
     pub digest: [u8; 8],
-}
-
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub struct Solution {
-    pub bits: u8,
-    pub time: u32,
-    /// The paper's `r`.
-    pub secret: [u8; 16],
 }
 
 fn digest(secret: &[u8; 16]) -> [u8; 8] {

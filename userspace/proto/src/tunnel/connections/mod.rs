@@ -1,7 +1,10 @@
 //! A tunnel's connections: their IDs, the credit to open them, and how they leave.
 
+mod frames;
+
 use crate::connection::{Connection, Stage};
-use crate::context::{Context, TunnelKey};
+use crate::context::Context;
+use crate::handles::TunnelKey;
 use crate::lazy::Lazy;
 use crate::limits::{INITIAL_CREDIT, MAX_CONNECTIONS_PER_TUNNEL};
 use crate::ranges::RangeSet;
@@ -195,7 +198,7 @@ impl Connections {
             self.send_reset(id, ResetCode::Busy);
             return None;
         }
-        cx.memory.unproved_connections += usize::from(self.unproved);
+        cx.memory.unvalidated_connections += usize::from(self.unproved);
         let key = cx.connections.insert(Connection::new(Stage::Creating, cx.now));
         self.adopt(cx, key);
         self.number(cx, key, id);
@@ -204,7 +207,7 @@ impl Connections {
 
     pub(super) fn on_address_proved(&mut self, cx: &mut Context, address: IpAddr) {
         if std::mem::take(&mut self.unproved) {
-            cx.memory.unproved_connections -= self.count();
+            cx.memory.unvalidated_connections -= self.count();
             cx.just_proved = Some((address, self.tunnel));
         }
     }
@@ -320,7 +323,7 @@ impl Connections {
         (connection.tunnel, connection.queued) = (None, false);
         match connection.id {
             Some(id) => {
-                cx.memory.unproved_connections -= usize::from(self.unproved && id != CONTROL);
+                cx.memory.unvalidated_connections -= usize::from(self.unproved && id != CONTROL);
                 self.live.remove(&id);
                 self.unread.remove(&id);
                 self.windows_due.remove(&id);

@@ -2,23 +2,23 @@
 
 use crate::limits::{INITIAL_WINDOW, MAX_TUNNEL_GROWTH};
 
-pub(super) const CHUNK: usize = 16 * 1024;
+pub(crate) const CHUNK: usize = 16 * 1024;
 const MAX_SPARE_CHUNKS: usize = 2048;
 /// A receive window and a send buffer.
 const PER_CONNECTION: u64 = 2 * INITIAL_WINDOW;
 
 /// All zeros while it is in the pool.
-pub(super) type Chunk = Box<[u8]>;
+pub(crate) type Chunk = Box<[u8]>;
 
 /// What one tunnel holds of an endpoint's memory.
 #[derive(Clone, Copy)]
-pub(crate) struct Holding {
+pub(crate) struct TunnelUsage {
     pub connections: usize,
     pub growth: u64,
     pub chunks: usize,
 }
 
-impl Holding {
+impl TunnelUsage {
     fn reserved(&self) -> u64 {
         self.connections as u64 * PER_CONNECTION + self.growth
     }
@@ -30,7 +30,7 @@ pub(crate) struct Memory {
     unused: usize,
     lent: usize,
     connections: usize,
-    pub unproved_connections: usize,
+    pub unvalidated_connections: usize,
     reserved: u64,
     limit: u64,
 }
@@ -42,7 +42,7 @@ impl Memory {
             unused: 0,
             lent: 0,
             connections: 0,
-            unproved_connections: 0,
+            unvalidated_connections: 0,
             reserved: 0,
             limit,
         }
@@ -73,7 +73,7 @@ impl Memory {
 
     /// In whole connections.
     fn reserve_len(&self) -> u64 {
-        crate::shares::reserve_of(self.limit / PER_CONNECTION) * PER_CONNECTION
+        crate::holdings::reserve_of(self.limit / PER_CONNECTION) * PER_CONNECTION
     }
 
     /// Whether the next connection would take from the reserve.
@@ -96,15 +96,15 @@ impl Memory {
 
     /// Whether peers that have not proved their addresses, and so may be anyone, hold their share.
     /// They can evict nobody, so they get none of the last quarter of the reserve.
-    pub fn is_closed_to_strangers(&self) -> bool {
-        self.unproved_connections as u64 * PER_CONNECTION >= self.limit / 4
+    pub fn is_closed_to_unvalidated(&self) -> bool {
+        self.unvalidated_connections as u64 * PER_CONNECTION >= self.limit / 4
             || self.reserved + self.reserve_len() / 4 > self.limit
     }
 
     /// While there are few, what their datagrams hold adds little to their share.
-    pub fn has_many_strangers(&self) -> bool {
-        self.unproved_connections as u64 * PER_CONNECTION > self.limit / 64
-            && self.unproved_connections > 1
+    pub fn has_many_unvalidated(&self) -> bool {
+        self.unvalidated_connections as u64 * PER_CONNECTION > self.limit / 64
+            && self.unvalidated_connections > 1
     }
 
     pub fn connections(&self) -> usize {
@@ -118,7 +118,7 @@ impl Memory {
     }
 
     /// For the little that a connection needs to pass datagrams at all, whatever its neighbours hold.
-    pub fn grow_modestly(&mut self, bytes: u64, tunnel_growth: &mut u64) -> bool {
+    pub fn grow_to_minimum(&mut self, bytes: u64, tunnel_growth: &mut u64) -> bool {
         self.grow_within(bytes, tunnel_growth, self.limit / 8 * 7)
     }
 
@@ -141,17 +141,17 @@ impl Memory {
     }
 
     /// Whether an endpoint whose memory is not yet scarce has room for it.
-    pub fn is_portable(&self, holding: Holding) -> bool {
+    pub fn can_export(&self, holding: TunnelUsage) -> bool {
         holding.reserved() <= self.limit / 4
     }
 
-    pub fn hand_out(&mut self, holding: Holding) {
+    pub fn export(&mut self, holding: TunnelUsage) {
         self.connections -= holding.connections;
         self.reserved -= holding.reserved();
         self.lent -= holding.chunks;
     }
 
-    pub fn take_in(&mut self, holding: Holding) {
+    pub fn import(&mut self, holding: TunnelUsage) {
         self.connections += holding.connections;
         self.reserved += holding.reserved();
         self.lent += holding.chunks;
@@ -171,14 +171,14 @@ impl Memory {
         self.unused = self.spare.len();
     }
 
-    pub(super) fn take(&mut self) -> Chunk {
+    pub(crate) fn take(&mut self) -> Chunk {
         self.lent += 1;
         let chunk = self.spare.pop().unwrap_or_else(|| vec![0; CHUNK].into_boxed_slice());
         self.unused = self.unused.min(self.spare.len());
         chunk
     }
 
-    pub(super) fn give_back(&mut self, chunk: Chunk) {
+    pub(crate) fn give_back(&mut self, chunk: Chunk) {
         self.lent -= 1;
         if self.spare.len() < MAX_SPARE_CHUNKS {
             self.spare.push(chunk);

@@ -1,6 +1,6 @@
 //! Who holds how much of something that is running out, and so who must give way.
 //!
-//! Nothing is counted while there is plenty. Once a reserve is reached, the owner takes a census a few
+//! Nothing is counted while there is plenty. Once a reserve is reached, the owner takes a holdings a few
 //! times a second, and each newcomer contests it.
 
 use crate::{Identity, ServiceName, Time};
@@ -10,7 +10,7 @@ use std::hash::BuildHasher;
 use std::net::IpAddr;
 use std::time::Duration;
 
-const CENSUS_LIFETIME: Duration = Duration::from_millis(250);
+const SNAPSHOT_LIFETIME: Duration = Duration::from_millis(250);
 const LEVELS: usize = 3;
 /// No IPv6 network starts with these.
 const IPV4_TAG: u64 = 1 << 32;
@@ -85,10 +85,10 @@ impl<T> Tree<T> {
         })
     }
 
-    fn add(&mut self, claimant: Holder, holding: T) {
-        self.group(claimant.group(LEVELS)).holdings.push(holding);
+    fn add(&mut self, holder: Holder, holding: T) {
+        self.group(holder.group(LEVELS)).holdings.push(holding);
         for depth in 0..LEVELS {
-            let (parent, child) = (claimant.group(depth), claimant.group(depth + 1));
+            let (parent, child) = (holder.group(depth), holder.group(depth + 1));
             self.group(child).count += 1;
             if self.count(child) == 1 {
                 self.group(parent).children.push(child);
@@ -103,16 +103,16 @@ impl<T> Tree<T> {
         }
     }
 
-    /// A sibling of one of the claimant's groups that would still be no smaller after giving way.
-    fn bigger_than(&self, claimant: Holder, depth: usize) -> Option<GroupKey> {
-        let biggest = self.0.get(&claimant.group(depth))?.biggest?;
-        (self.count(biggest) > self.count(claimant.group(depth + 1)) + 1).then_some(biggest)
+    /// A sibling of one of the holder's groups that would still be no smaller after giving way.
+    fn bigger_than(&self, holder: Holder, depth: usize) -> Option<GroupKey> {
+        let biggest = self.0.get(&holder.group(depth))?.biggest?;
+        (self.count(biggest) > self.count(holder.group(depth + 1)) + 1).then_some(biggest)
     }
 
     /// The newest holding of the group's biggest part.
     fn take(&mut self, mut key: GroupKey) -> Option<T> {
         while let Some(mut part) = self.group(key).biggest {
-            // Any other will do until the next census.
+            // Any other will do until the next holdings.
             while self.count(part) == 0 {
                 part = self.group(key).children.pop()?;
             }
@@ -151,10 +151,10 @@ impl<T> Default for Holdings<T> {
 }
 
 impl<T: Copy> Holdings<T> {
-    pub fn snapshot(now: Time, holdings: impl Iterator<Item = (Holder, T)>) -> Self {
-        let mut census = Self { expires: now + CENSUS_LIFETIME, ..Self::default() };
-        holdings.for_each(|(claimant, holding)| census.add(claimant, holding));
-        census
+    pub fn snapshot(now: Time, all: impl Iterator<Item = (Holder, T)>) -> Self {
+        let mut holdings = Self { expires: now + SNAPSHOT_LIFETIME, ..Self::default() };
+        all.for_each(|(holder, holding)| holdings.add(holder, holding));
+        holdings
     }
 
     pub fn is_stale(&self, now: Time) -> bool {
@@ -168,13 +168,13 @@ impl<T: Copy> Holdings<T> {
     }
 
     /// For a newcomer that has been admitted.
-    pub fn add(&mut self, claimant: Holder, holding: T) {
-        self.by_source.add(claimant, holding);
-        self.by_service.add(claimant.by_service(), holding);
+    pub fn add(&mut self, holder: Holder, holding: T) {
+        self.by_source.add(holder, holding);
+        self.by_service.add(holder.by_service(), holding);
     }
 
-    fn held_by_source(&self, claimant: Holder) -> usize {
-        self.by_source.count(claimant.group(1))
+    fn held_by_source(&self, holder: Holder) -> usize {
+        self.by_source.count(holder.group(1))
     }
 
     /// As [`Self::admit`] would, for a newcomer that may take from nobody yet.
@@ -183,17 +183,17 @@ impl<T: Copy> Holdings<T> {
             && (0..LEVELS).all(|depth| self.by_source.bigger_than(newcomer, depth).is_none())
     }
 
-    /// Passes over holdings that have ended since the census.
+    /// Passes over holdings that have ended since the holdings.
     pub fn admit(&mut self, newcomer: Holder, is_held: impl Fn(T) -> bool) -> Admission<T> {
         loop {
-            match self.contest_once(newcomer) {
+            match self.admit_once(newcomer) {
                 Admission::Evict(victim) if !is_held(victim) => {}
                 outcome => return outcome,
             }
         }
     }
 
-    fn contest_once(&mut self, newcomer: Holder) -> Admission<T> {
+    fn admit_once(&mut self, newcomer: Holder) -> Admission<T> {
         let is_stranger = self.held_by_source(newcomer) == 0;
         let by_source = (0..LEVELS).find_map(|depth| self.by_source.bigger_than(newcomer, depth));
         let by_service =
@@ -218,10 +218,10 @@ mod tests {
 
     /// How many of a newcomer's calls get in before one is refused.
     fn gains(holders: impl Iterator<Item = Holder>, newcomer: Holder) -> usize {
-        let mut census = Holdings::snapshot(Time::ZERO, holders.map(|holder| (holder, holder)));
-        let mut wins = || match census.admit(newcomer, |_| true) {
+        let mut holdings = Holdings::snapshot(Time::ZERO, holders.map(|holder| (holder, holder)));
+        let mut wins = || match holdings.admit(newcomer, |_| true) {
             Admission::Evict(victim) => {
-                (victim != newcomer).then(|| census.add(newcomer, newcomer))
+                (victim != newcomer).then(|| holdings.add(newcomer, newcomer))
             }
             Admission::Admit | Admission::Refuse => None,
         };
@@ -257,15 +257,18 @@ mod tests {
 
     #[test]
     fn holdings_that_have_ended_make_no_room() {
-        let mut census =
+        let mut holdings =
             Holdings::snapshot(Time::ZERO, (0..100).map(|index| (caller(1, 1, "a"), index)));
-        assert_eq!(census.admit(caller(2, 1, "a"), |index| index < 90), Admission::Evict(89));
+        assert_eq!(holdings.admit(caller(2, 1, "a"), |index| index < 90), Admission::Evict(89));
     }
 
     #[test]
     fn new_name_wins_a_hog_nothing_from_other_sources() {
         let holders = (0..100).map(|index| caller(1 + u8::from(index < 10), 1, "a"));
-        let mut census = Holdings::snapshot(Time::ZERO, holders.map(|holder| (holder, holder)));
-        assert_eq!(census.admit(caller(1, 9, "b"), |_| true), Admission::Evict(caller(1, 1, "a")));
+        let mut holdings = Holdings::snapshot(Time::ZERO, holders.map(|holder| (holder, holder)));
+        assert_eq!(
+            holdings.admit(caller(1, 9, "b"), |_| true),
+            Admission::Evict(caller(1, 1, "a"))
+        );
     }
 }

@@ -1,16 +1,20 @@
 //! The end that opened the tunnel: it announces IDs, rekeys, solves puzzles and keeps alive.
 
+mod reconnect;
+
 use super::connections::CONTROL;
 use super::path::Paths;
 use super::receive::Arrival;
 use super::{Link, Side, Tunnel};
 use crate::connection::Stage;
-use crate::context::{Context, Owner, Reject, TunnelKey};
+use crate::context::Context;
+use crate::error::Reject;
+use crate::handles::{Owner, TunnelKey};
 use crate::limits::RECORD_RATE;
 use crate::probe::{GatePuzzle, Probe};
-use crate::records::Known;
+use crate::records::CachedRecord;
 use crate::rekey::{Generation, KeyChain, OpenedBy, Progress};
-use crate::transport::{Item, Outcome};
+use crate::transport::{Outcome, SentFrame};
 use crate::wire::boxing::Version;
 use crate::wire::codec::{Reader, Writer};
 use crate::wire::frame::Frame;
@@ -60,7 +64,7 @@ pub(crate) struct Client {
     pub(super) probe_not_before: Time,
     pub(super) gate_puzzle: GatePuzzle,
     records_repaid_at: Time,
-    solving_toll: bool,
+    solving_puzzle: bool,
     solution: Option<Solution>,
     solution_due: bool,
     solution_waits_until: Time,
@@ -84,18 +88,18 @@ impl Client {
         cx: &mut Context,
         key: TunnelKey,
         target: Arc<Target>,
-        known: &Known,
+        known: &CachedRecord,
         path: Path,
         dedicated: bool,
     ) -> Result<Tunnel, Failure> {
         let record = &known.record;
         let version = Self::terms(&cx.config, record)?;
         let (client_key, shared) =
-            cx.agreement_with(&record.ephemeral).ok_or(Failure::Incompatible)?;
+            cx.key_share.take(&mut cx.host, &record.ephemeral).ok_or(Failure::Incompatible)?;
         let first =
             ChainKey::first(&shared, &client_key, &record.ephemeral, &target.identity, version);
         let first_id = TunnelId::of(&client_key);
-        if !cx.claim(first_id.at(Role::Client), Owner::Tunnel(key), path.remote) {
+        if !cx.host.claim(first_id.at(Role::Client), Owner::Tunnel(key), path.remote) {
             return Err(Failure::LocalLimit("tunnel IDs"));
         }
         let erase_at = cx.now + cx.config.erasure_window();
@@ -119,7 +123,7 @@ impl Client {
             probe_not_before: Time::ZERO,
             gate_puzzle: GatePuzzle::default(),
             records_repaid_at: Time::ZERO,
-            solving_toll: false,
+            solving_puzzle: false,
             solution: None,
             solution_due: false,
             solution_waits_until: Time::ZERO,
@@ -151,7 +155,7 @@ impl Client {
 
     /// Whether an answer is on its way to this worker alone.
     pub(super) fn awaits_answer(&self) -> bool {
-        !self.opened || self.probe.is_some() || self.solving_toll
+        !self.opened || self.probe.is_some() || self.solving_puzzle
     }
 
     pub(super) fn on_packet(&mut self, link: &mut Link, cx: &mut Context, arrival: Arrival) {
@@ -198,7 +202,7 @@ impl Client {
     }
 
     /// A puzzle inside the tunnel. The server repeats it until it has the solution.
-    pub(super) fn on_toll(&mut self, link: &Link, cx: &mut Context, puzzle: Puzzle) {
+    pub(super) fn on_puzzle(&mut self, link: &Link, cx: &mut Context, puzzle: Puzzle) {
         if puzzle.bits > 0 || link.bytes_received > link.bytes_sent / 2 {
             self.solution_waits_until = Time::ZERO;
         } else if self.solution.is_none() {
@@ -210,14 +214,14 @@ impl Client {
             self.send_solution(puzzle.solve());
         } else if puzzle.bits > cx.config.max_puzzle_bits {
             self.gate_puzzle.too_hard = Some(puzzle.bits);
-        } else if !std::mem::replace(&mut self.solving_toll, true) {
+        } else if !std::mem::replace(&mut self.solving_puzzle, true) {
             let job = PuzzleJob { puzzle, owner: link.owner(), posed_for: None };
             cx.events.push_back(Event::Solve(job));
         }
     }
 
-    pub(super) fn on_toll_solved(&mut self, solution: Option<Solution>) {
-        self.solving_toll = false;
+    pub(super) fn on_puzzle_solved(&mut self, solution: Option<Solution>) {
+        self.solving_puzzle = false;
         self.send_solution(solution);
     }
 
@@ -237,20 +241,22 @@ impl Client {
         self.silent_since.get_or_insert(cx.now);
         if let Some(solution) = self.solution.filter(|_| std::mem::take(&mut self.solution_due)) {
             Frame::Solution(solution.secret).write(out);
-            link.recovery.carry(Item::Solution);
+            link.recovery.carry(SentFrame::Solution);
         }
         for held in link.keys.announced.iter_mut().filter(|held| held.progress == Progress::Due) {
             held.progress = Progress::Sent;
             Frame::NextTid(held.announcement).write(out);
-            link.recovery.carry(Item::NextTid { generation: held.announcement.generation });
+            link.recovery.carry(SentFrame::NextTid { generation: held.announcement.generation });
         }
     }
 
     pub(super) fn on_outcome(&mut self, link: &mut Link, outcome: Outcome) {
         let (generation, progress) = match outcome {
-            Outcome::Lost(Item::Solution) => return self.solution_due = true,
-            Outcome::Lost(Item::NextTid { generation }) => (generation, Progress::Due),
-            Outcome::Acknowledged(Item::NextTid { generation }) => (generation, Progress::Accepted),
+            Outcome::Lost(SentFrame::Solution) => return self.solution_due = true,
+            Outcome::Lost(SentFrame::NextTid { generation }) => (generation, Progress::Due),
+            Outcome::Acknowledged(SentFrame::NextTid { generation }) => {
+                (generation, Progress::Accepted)
+            }
             _ => return,
         };
         if let Some(held) = link.keys.find_announced(generation)

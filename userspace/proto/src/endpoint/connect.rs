@@ -1,13 +1,13 @@
 //! Finding a tunnel for a client's connection: an open one, a new one, or first the record.
 
 use super::Endpoint;
-use super::ledger::ALWAYS;
-use crate::context::{LookupKey, Owner, TunnelKey};
+use super::shared_state::ALWAYS;
+use crate::handles::{LookupKey, Owner, TunnelKey};
 use crate::limits::{MAX_LOOKUP_WAITERS, MAX_LOOKUPS};
 use crate::probe::Probe;
-use crate::records::Known;
+use crate::records::CachedRecord;
 use crate::transport::INITIAL_RTT;
-use crate::tunnel::{Client, Fate, Side};
+use crate::tunnel::{Client, CloseReason, Side};
 use crate::wire::header::{Header, Kind};
 use crate::wire::puzzle::{Puzzle, Solution};
 use crate::wire::record::Record;
@@ -36,10 +36,10 @@ pub(super) struct Lookup {
 
 impl Endpoint {
     /// Asks the server for its record, whatever is cached. The result comes as [`Event::Found`].
-    pub fn lookup(&mut self, target: Arc<Target>, ticket: LookupId) {
-        let waiter = Waiter::LookupId(ticket);
+    pub fn lookup(&mut self, target: Arc<Target>, id: LookupId) {
+        let waiter = Waiter::LookupId(id);
         if let Err(failure) = self.wait_for_record(target, waiter, self.cx.now) {
-            self.disappoint(waiter, failure);
+            self.fail_waiter(waiter, failure);
         }
     }
 
@@ -53,16 +53,18 @@ impl Endpoint {
 
     /// Ends all dealings with these servers. Their connections fail, and none is sent again.
     pub fn close_tunnels_to(&mut self, revoked: impl Fn(&Identity) -> bool) {
-        let doomed = self.tunnels.iter().filter(|(_, tunnel)| {
+        let affected = self.tunnels.iter().filter(|(_, tunnel)| {
             matches!(&tunnel.side, Side::Client(client) if revoked(&client.target.identity))
         });
-        for key in doomed.map(|(key, _)| key).collect::<Vec<_>>() {
-            self.with_tunnel(key, |tunnel, _| tunnel.link.fate = Some(Fate::Revoked));
+        for key in affected.map(|(key, _)| key).collect::<Vec<_>>() {
+            self.with_tunnel(key, |tunnel, _| {
+                tunnel.link.close_reason = Some(CloseReason::Revoked)
+            });
         }
-        let doomed = self.lookups.iter().filter(|(_, lookup)| revoked(&lookup.target.identity));
-        for key in doomed.map(|(key, _)| key).collect::<Vec<_>>() {
+        let affected = self.lookups.iter().filter(|(_, lookup)| revoked(&lookup.target.identity));
+        for key in affected.map(|(key, _)| key).collect::<Vec<_>>() {
             for (_, waiter) in self.end_lookup(key) {
-                self.disappoint(waiter, Failure::ServerRevoked);
+                self.fail_waiter(waiter, Failure::ServerRevoked);
             }
         }
         self.cx.records.forget(&revoked);
@@ -70,7 +72,7 @@ impl Endpoint {
     }
 
     /// `fresh` is a record that has just arrived, which is used however little life it has left.
-    pub(super) fn dispatch(&mut self, key: ConnectionKey, fresh: Option<&Known>) {
+    pub(super) fn dispatch(&mut self, key: ConnectionKey, fresh: Option<&CachedRecord>) {
         let Some(connection) = self.cx.connections.get(key).filter(|c| c.failure.is_none()) else {
             return;
         };
@@ -83,7 +85,8 @@ impl Endpoint {
             Some(tunnel) => Ok(Some(tunnel)),
             None => {
                 // A server whose cached record will not do may have been set right since.
-                let suits = |known: &Known| Client::terms(&self.cx.config, &known.record).is_ok();
+                let suits =
+                    |known: &CachedRecord| Client::terms(&self.cx.config, &known.record).is_ok();
                 let cached = || self.cx.records.get(&target.identity, self.cx.now).filter(suits);
                 match fresh.cloned().or_else(cached) {
                     Some(known) => self.open_client_tunnel(target, &known, own_tunnel).map(Some),
@@ -108,16 +111,16 @@ impl Endpoint {
     fn open_client_tunnel(
         &mut self,
         target: Arc<Target>,
-        known: &Known,
+        known: &CachedRecord,
         dedicated: bool,
     ) -> Result<TunnelKey, Failure> {
-        self.take_census_if_short();
+        self.refresh_holdings();
         if self.tunnels.len() >= self.cx.config.max_tunnels {
             return Err(Failure::LocalLimit("tunnels"));
         }
         let cx = &mut self.cx;
         let last_good = target.addresses.iter().filter(|address| Some(**address) == known.address);
-        let path = last_good.chain(&target.addresses).find_map(|remote| cx.path_to(*remote));
+        let path = last_good.chain(&target.addresses).find_map(|remote| cx.host.route([*remote]));
         let path = path.ok_or(Failure::NoRoute)?;
         let open =
             |key| Client::open(cx, key, target.clone(), known, path, dedicated).map(Box::new);
@@ -130,7 +133,7 @@ impl Endpoint {
     }
 
     /// Decides the lot of a connection whose tunnel has ended.
-    pub(super) fn rehome(&mut self, key: ConnectionKey, fate: Fate) {
+    pub(super) fn retry_connection(&mut self, key: ConnectionKey, close_reason: CloseReason) {
         let connection = &mut self.cx.connections[key];
         if connection.recv.is_complete() && connection.send.is_complete() {
             return self.cx.collect(key);
@@ -138,20 +141,22 @@ impl Endpoint {
         let untouched = connection.request().is_some()
             && connection.send.nothing_acknowledged()
             && connection.recv.is_untouched();
-        let undelivered = match (connection.first_sent, fate) {
+        let undelivered = match (connection.first_sent, close_reason) {
             (None, _) => true,
-            (Some(_), Fate::Closed(_) | Fate::Revoked) => false,
-            (Some(_), Fate::Goodbye { highest_seen }) => connection.id > Some(highest_seen),
-            (Some(_), Fate::Gone { quiet, .. }) if !self.cx.config.resend_after_restart => {
+            (Some(_), CloseReason::Closed(_) | CloseReason::Revoked) => false,
+            (Some(_), CloseReason::Goodbye { highest_seen }) => connection.id > Some(highest_seen),
+            (Some(_), CloseReason::Gone { quiet, .. }) if !self.cx.config.resend_after_restart => {
                 quiet >= ALWAYS
             }
             // The margin allows for the two clocks running at different rates.
-            (Some(sent), Fate::Gone { quiet, .. }) => (self.cx.now - sent) * 1001 / 1000 < quiet,
+            (Some(sent), CloseReason::Gone { quiet, .. }) => {
+                (self.cx.now - sent) * 1001 / 1000 < quiet
+            }
         };
         let expired = self.cx.now >= connection.created + self.cx.config.connect_timeout;
-        let failure = match (untouched && undelivered, fate) {
-            (true, Fate::Gone { full: true, .. }) => Failure::ServerFull,
-            (true, Fate::Revoked) => Failure::ServerRevoked,
+        let failure = match (untouched && undelivered, close_reason) {
+            (true, CloseReason::Gone { full: true, .. }) => Failure::ServerFull,
+            (true, CloseReason::Revoked) => Failure::ServerRevoked,
             (true, _) if expired => Failure::Timeout,
             (true, _) => {
                 self.cx.counters.connections_resent += u64::from(connection.first_sent.is_some());
@@ -160,12 +165,12 @@ impl Endpoint {
                 connection.datagrams.iter_mut().for_each(|datagrams| datagrams.rewind());
                 return self.dispatch(key, None);
             }
-            (false, Fate::Closed(reason)) => connection.failure_for(reason),
-            (false, Fate::Revoked) => connection.failure_for("the server's key is revoked"),
-            (false, Fate::Goodbye { .. }) => {
+            (false, CloseReason::Closed(reason)) => connection.failure_for(reason),
+            (false, CloseReason::Revoked) => connection.failure_for("the server's key is revoked"),
+            (false, CloseReason::Goodbye { .. }) => {
                 connection.failure_for("the other daemon closed the tunnel")
             }
-            (false, Fate::Gone { .. }) => {
+            (false, CloseReason::Gone { .. }) => {
                 connection.failure_for("the server restarted or forgot the tunnel")
             }
         };
@@ -200,7 +205,7 @@ impl Endpoint {
                 self.lookups.iter().min_by_key(|(_, lookup)| lookup.probe.started)
         {
             for (_, waiter) in self.end_lookup(oldest) {
-                self.disappoint(waiter, Failure::LocalLimit("lookups"));
+                self.fail_waiter(waiter, Failure::LocalLimit("lookups"));
             }
         }
     }
@@ -211,7 +216,7 @@ impl Endpoint {
         let path = target
             .addresses
             .iter()
-            .find_map(|remote| cx.path_to(*remote))
+            .find_map(|remote| cx.host.route([*remote]))
             .ok_or(Failure::NoRoute)?;
         let key = self.lookups.try_insert_with_key(|key| {
             let probe = Probe::new(cx, Owner::Lookup(key), target.clone(), path, 3 * INITIAL_RTT)?;
@@ -242,11 +247,9 @@ impl Endpoint {
         lookup.waiters
     }
 
-    fn disappoint(&mut self, waiter: Waiter, failure: Failure) {
+    fn fail_waiter(&mut self, waiter: Waiter, failure: Failure) {
         match waiter {
-            Waiter::LookupId(ticket) => {
-                self.cx.events.push_back(Event::Found(ticket, Err(failure)))
-            }
+            Waiter::LookupId(id) => self.cx.events.push_back(Event::Found(id, Err(failure))),
             Waiter::Connection(key) if self.cx.connections.contains_key(key) => {
                 self.cx.fail(key, failure)
             }
@@ -262,7 +265,7 @@ impl Endpoint {
         while let Some((_, waiter)) =
             self.lookups[key].waiters.pop_front_if(|(time, _)| *time <= now)
         {
-            self.disappoint(waiter, failure);
+            self.fail_waiter(waiter, failure);
         }
         let lookup = &mut self.lookups[key];
         if lookup.waiters.is_empty() {
@@ -296,14 +299,14 @@ impl Endpoint {
         for (_, waiter) in self.end_lookup(key) {
             match waiter {
                 Waiter::Connection(connection) => self.dispatch(connection, Some(known)),
-                Waiter::LookupId(ticket) => {
+                Waiter::LookupId(id) => {
                     let found = Found {
                         record: known.record.clone(),
                         remaining: known.usable_until - self.cx.now,
                         address: answered.address,
                         rtt: answered.rtt,
                     };
-                    self.cx.events.push_back(Event::Found(ticket, Ok(Box::new(found))));
+                    self.cx.events.push_back(Event::Found(id, Ok(Box::new(found))));
                 }
             }
         }

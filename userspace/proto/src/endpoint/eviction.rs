@@ -2,7 +2,7 @@
 
 use super::Endpoint;
 use crate::connection::Connection;
-use crate::shares::{Admission, Holder, Holdings, reserve_of};
+use crate::holdings::{Admission, Holder, Holdings, reserve_of};
 use crate::tunnel::{Side, Tunnel};
 use crate::{ConnectionKey, Failure, ResetCode, Target};
 use std::net::IpAddr;
@@ -32,13 +32,13 @@ impl Endpoint {
     pub fn close_tunnels_from(&mut self, is_unwanted: impl Fn(IpAddr) -> bool) {
         let unwanted =
             |tunnel: &Tunnel| source(tunnel).is_some() && is_unwanted(tunnel.link.peer().ip());
-        let doomed: Vec<_> = self
+        let affected: Vec<_> = self
             .tunnels
             .iter()
             .filter(|(_, tunnel)| unwanted(tunnel))
             .map(|(key, _)| key)
             .collect();
-        for key in doomed {
+        for key in affected {
             self.with_tunnel(key, |tunnel, _| tunnel.link.close("the caller's address is blocked"));
         }
     }
@@ -51,28 +51,28 @@ impl Endpoint {
     pub(super) fn is_full_for(&self, address: IpAddr) -> bool {
         self.cx.draining
             || self.tunnels.len() >= self.cx.config.max_tunnels
-            || (self.is_short_of_tunnels() && self.tunnel_census.refuses(Holder::remote(address)))
+            || (self.is_short_of_tunnels() && self.tunnel_holdings.refuses(Holder::remote(address)))
     }
 
     /// Call before each packet.
-    pub(super) fn take_census_if_short(&mut self) {
+    pub(super) fn refresh_holdings(&mut self) {
         let now = self.cx.now;
-        if self.is_short_of_tunnels() && self.tunnel_census.is_stale(now) {
+        if self.is_short_of_tunnels() && self.tunnel_holdings.is_stale(now) {
             self.close_idle_client_tunnels();
         }
         let served =
             || self.tunnels.iter().filter_map(|(key, tunnel)| Some((source(tunnel)?, key, tunnel)));
-        if self.is_short_of_tunnels() && self.tunnel_census.is_stale(now) {
-            self.tunnel_census =
+        if self.is_short_of_tunnels() && self.tunnel_holdings.is_stale(now) {
+            self.tunnel_holdings =
                 Holdings::snapshot(now, served().map(|(source, key, _)| (source, key)));
         }
-        if self.cx.memory.is_tight() && self.cx.census.is_stale(now) {
+        if self.cx.memory.is_tight() && self.cx.holdings.is_stale(now) {
             let all = served().flat_map(|(source, _, tunnel)| {
                 tunnel.link.connections.calls().map(move |key| (source, key))
             });
             let claims =
-                all.map(|(source, key)| (self.cx.connections[key].claimant.from(source), key));
-            self.cx.census = Holdings::snapshot(now, claims);
+                all.map(|(source, key)| (self.cx.connections[key].holder.from(source), key));
+            self.cx.holdings = Holdings::snapshot(now, claims);
         }
     }
 
@@ -91,13 +91,14 @@ impl Endpoint {
         let Some((address, key)) = self.cx.just_proved.take() else { return };
         if self.is_short_of_tunnels() {
             let source = Holder::remote(address);
-            let is_held =
-                |key| self.tunnels.get(key).is_some_and(|tunnel| tunnel.link.fate.is_none());
-            if let Admission::Evict(victim) = self.tunnel_census.admit(source, is_held) {
+            let is_held = |key| {
+                self.tunnels.get(key).is_some_and(|tunnel| tunnel.link.close_reason.is_none())
+            };
+            if let Admission::Evict(victim) = self.tunnel_holdings.admit(source, is_held) {
                 self.cx.counters.tunnels_evicted += 1;
                 self.with_tunnel(victim, |tunnel, _| tunnel.link.close(EVICTED));
             }
-            self.tunnel_census.add(source, key);
+            self.tunnel_holdings.add(source, key);
         }
         let calls = self.tunnels[key]
             .link
@@ -112,14 +113,14 @@ impl Endpoint {
         if self.cx.memory.connections_in_reserve() == 0 {
             return;
         }
-        self.take_census_if_short();
+        self.refresh_holdings();
         let accepted = self.cx.connections.get(call).filter(|call| call.is_open());
         let is_proved =
             |call: &&Connection| call.tunnel.is_some_and(|key| self.tunnels[key].link.is_proved());
-        let Some(claimant) = accepted.filter(is_proved).map(|call| call.claimant) else { return };
+        let Some(holder) = accepted.filter(is_proved).map(|call| call.holder) else { return };
         let tunnel_of = |key| self.cx.connections.get(key).and_then(|call| call.tunnel);
         if let Admission::Evict(victim) =
-            self.cx.census.admit(claimant, |key| tunnel_of(key).is_some())
+            self.cx.holdings.admit(holder, |key| tunnel_of(key).is_some())
             && let Some(tunnel) = tunnel_of(victim)
         {
             self.cx.counters.connections_evicted += 1;
@@ -127,6 +128,6 @@ impl Endpoint {
                 tunnel.link.connections.reset(cx, victim, ResetCode::Busy, Failure::Reset(EVICTED));
             });
         }
-        self.cx.census.add(claimant, call);
+        self.cx.holdings.add(holder, call);
     }
 }

@@ -1,10 +1,11 @@
 //! How a client finds its server again: after silence, a move, or the erasure of its keys.
 
-use super::path::Paths;
-use super::{Client, Fate, Link, Side, Tunnel};
+use super::Client;
 use crate::context::Context;
 use crate::probe::{GatePuzzle, Probe};
 use crate::rekey::Progress;
+use crate::tunnel::path::Paths;
+use crate::tunnel::{CloseReason, Link, Side, Tunnel};
 use crate::wire::header::{Header, Kind};
 use crate::wire::probe::{Question, Verdict};
 use crate::wire::puzzle::{Puzzle, Solution};
@@ -48,7 +49,7 @@ impl Client {
         }
     }
 
-    pub(super) fn stop_probing(&mut self, cx: &mut Context) {
+    pub fn stop_probing(&mut self, cx: &mut Context) {
         if let Some(probe) = self.probe.take() {
             probe.end(cx);
         }
@@ -66,12 +67,7 @@ impl Client {
         link.keys.current.is_none() || (self.opened && long_silent)
     }
 
-    pub(super) fn send_probe(
-        &mut self,
-        link: &mut Link,
-        cx: &mut Context,
-        sink: &mut dyn PacketSink,
-    ) {
+    pub fn send_probe(&mut self, link: &mut Link, cx: &mut Context, sink: &mut dyn PacketSink) {
         if self.probe.as_ref().is_none_or(|probe| cx.now < probe.due) {
             return;
         }
@@ -99,14 +95,14 @@ impl Client {
         (self.slot, self.address_untried) = (answered.known.record.slot, false);
         match answered.verdict {
             Some(Verdict::Gone { quiet, full }) => {
-                link.fate.get_or_insert(Fate::Gone { quiet, full });
+                link.close_reason.get_or_insert(CloseReason::Gone { quiet, full });
                 return;
             }
             Some(Verdict::Alive { floor, accepted }) => self.on_alive(link, cx, floor, accepted),
             Some(Verdict::Unopened) | None => {}
         }
         if answered.address != link.paths.peer()
-            && let Some(path) = cx.path_to(answered.address)
+            && let Some(path) = cx.host.route([answered.address])
         {
             self.move_to(link, cx, path);
         }
@@ -166,7 +162,7 @@ impl Tunnel {
         let (link, Side::Client(client)) = (&mut self.link, &mut self.side) else { return };
         let probe = client.probe.as_mut().filter(|probe| probe.id() == header.id);
         let puzzle = match (header.kind, probe) {
-            (Kind::Answer, Some(_)) if link.fate.is_none() => {
+            (Kind::Answer, Some(_)) if link.close_reason.is_none() => {
                 client.on_answer(link, cx, from, packet);
                 return self.settle(cx);
             }
@@ -182,7 +178,7 @@ impl Tunnel {
     pub fn on_solved(&mut self, cx: &mut Context, job: &PuzzleJob, solution: Option<Solution>) {
         let (link, Side::Client(client)) = (&mut self.link, &mut self.side) else { return };
         match (job.posed_for, &mut client.probe) {
-            (None, _) => client.on_toll_solved(solution),
+            (None, _) => client.on_puzzle_solved(solution),
             (Some(id), Some(probe)) if id == probe.id() => probe.on_solved(cx.now, solution),
             (Some(id), _) => {
                 if id == client.first_id && client.gate_puzzle.on_solved(solution) && !client.opened
@@ -201,7 +197,7 @@ impl Tunnel {
         let (link, Side::Client(client)) = (&mut self.link, &mut self.side) else { return false };
         let old = link.paths.active().0;
         let mut remotes = [old.remote].into_iter().chain(client.target.addresses.iter().copied());
-        let path = remotes.find_map(|remote| cx.path_to(remote)).unwrap_or(old);
+        let path = remotes.find_map(|remote| cx.host.route([remote])).unwrap_or(old);
         let moves = new_port || path != old;
         if moves {
             client.move_to(link, cx, path);

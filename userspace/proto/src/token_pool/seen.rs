@@ -1,7 +1,7 @@
 //! The tokens that a tunnel holds, or has used under its present key. A token is its packet's nonce,
 //! so one that the peer grants again must be turned down.
 
-use crate::stream::Memory;
+use crate::memory::Memory;
 use crate::wire::token::Token;
 use foldhash::fast::FixedState;
 use std::collections::HashSet;

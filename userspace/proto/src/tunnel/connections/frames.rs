@@ -1,10 +1,11 @@
-//! The frames that belong to connections: reading them, writing them, and their fate.
+//! The frames that belong to connections: reading them, writing them, and their close_reason.
 
-use super::connections::{CONTROL, Connections};
+use super::{CONTROL, Connections};
 use crate::connection::Stage;
-use crate::context::{Context, Reject};
+use crate::context::Context;
+use crate::error::Reject;
 use crate::stream::Account;
-use crate::transport::{Item, Outcome, Recovery};
+use crate::transport::{Outcome, Recovery, SentFrame};
 use crate::wire::codec::Writer;
 use crate::wire::frame::{Fragment, Frame, MAX_SMALL_FRAME, data_overhead, write_data};
 use crate::wire::header::Role;
@@ -41,11 +42,11 @@ impl Connections {
             _ if id == CONTROL => Some(self.control(cx)),
             Some(key) => Some(*key),
             None if !self.is_new(id)? => None,
-            None if self.unproved && cx.memory.is_closed_to_strangers() => {
+            None if self.unproved && cx.memory.is_closed_to_unvalidated() => {
                 return Err(Reject::NotNow);
             }
             // This packet has reached the reserve. Who may take from it is known by the next.
-            None if cx.memory.is_tight() && cx.census.is_stale(cx.now) => {
+            None if cx.memory.is_tight() && cx.holdings.is_stale(cx.now) => {
                 return Err(Reject::NotNow);
             }
             None if cx.memory.is_scarce()
@@ -57,7 +58,7 @@ impl Connections {
         })
     }
 
-    pub(super) fn on_datagram(
+    pub fn on_datagram(
         &mut self,
         cx: &mut Context,
         id: u64,
@@ -71,7 +72,7 @@ impl Connections {
             cx.counters.datagrams_dropped += u64::from(fragment.offset == 0);
             return Ok(());
         };
-        if self.unproved && (self.growth >= UNPROVED_GROWTH || cx.memory.has_many_strangers()) {
+        if self.unproved && (self.growth >= UNPROVED_GROWTH || cx.memory.has_many_unvalidated()) {
             cx.counters.datagrams_dropped += u64::from(fragment.offset == 0);
             return Ok(());
         }
@@ -86,7 +87,7 @@ impl Connections {
     }
 
     /// The gate has turned the first flight away, and its datagrams with it.
-    pub(super) fn resend_datagrams(&mut self, cx: &mut Context) {
+    pub fn resend_datagrams(&mut self, cx: &mut Context) {
         for key in self.keys() {
             let connection = &mut cx.connections[key];
             connection.datagrams.iter_mut().for_each(|datagrams| datagrams.resend_kept());
@@ -97,7 +98,7 @@ impl Connections {
         }
     }
 
-    pub(super) fn stop_keeping_datagrams(&mut self, cx: &mut Context) {
+    pub fn stop_keeping_datagrams(&mut self, cx: &mut Context) {
         self.keeps_datagrams = false;
         for &key in self.live.values() {
             if cx.connections[key].datagrams.is_some() {
@@ -107,7 +108,7 @@ impl Connections {
         }
     }
 
-    pub(super) fn on_data(
+    pub fn on_data(
         &mut self,
         cx: &mut Context,
         id: u64,
@@ -130,12 +131,7 @@ impl Connections {
         Ok(())
     }
 
-    pub(super) fn on_reset(
-        &mut self,
-        cx: &mut Context,
-        id: u64,
-        code: ResetCode,
-    ) -> Result<(), Reject> {
+    pub fn on_reset(&mut self, cx: &mut Context, id: u64, code: ResetCode) -> Result<(), Reject> {
         if id == CONTROL {
             return Err(Reject::Violation);
         }
@@ -158,20 +154,20 @@ impl Connections {
         Ok(())
     }
 
-    pub(super) fn on_window(&mut self, cx: &mut Context, id: u64, limit: u64) {
+    pub fn on_window(&mut self, cx: &mut Context, id: u64, limit: u64) {
         if let Some(&key) = self.live.get(&id) {
             cx.connections[key].send.raise_limit(limit);
             self.wake(cx, key);
         }
     }
 
-    pub(super) fn on_credit(&mut self, cx: &mut Context, highest: u64) {
+    pub fn on_credit(&mut self, cx: &mut Context, highest: u64) {
         self.credit = self.credit.max(highest);
         self.spend_credit(cx);
     }
 
     /// Takes the next control RPC off a connection, past any that are unknown and not critical.
-    pub(super) fn next_control(
+    pub fn next_control(
         &mut self,
         cx: &mut Context,
         key: ConnectionKey,
@@ -196,7 +192,7 @@ impl Connections {
     }
 
     /// Writes that wait for company count once `enough` bytes of them do.
-    pub(super) fn has_frames(&mut self, cx: &mut Context, enough: usize) -> bool {
+    pub fn has_frames(&mut self, cx: &mut Context, enough: usize) -> bool {
         let ripe = cx.now >= self.send_at || self.waiting_bytes as usize >= enough;
         (self.next_ready(cx).is_some() && ripe)
             || !self.resets_due.is_empty()
@@ -219,20 +215,20 @@ impl Connections {
         None
     }
 
-    pub(super) fn write_frames(&mut self, cx: &mut Context, out: &mut Writer, sent: &mut Recovery) {
+    pub fn write_frames(&mut self, cx: &mut Context, out: &mut Writer, sent: &mut Recovery) {
         if out.room() >= MAX_SMALL_FRAME
             && let Some(highest) = self.credit_due()
         {
             (self.credit, self.credit_lost) = (highest, false);
             Frame::Credit { highest }.write(out);
-            sent.carry(Item::Credit);
+            sent.carry(SentFrame::Credit);
         }
         while out.room() >= MAX_SMALL_FRAME
             && !self.resets_due.is_empty()
             && let Some(connection) = self.resets_due.pop_first()
         {
             Frame::Reset { connection, code: self.resets_unacknowledged[&connection] }.write(out);
-            sent.carry(Item::Reset { connection });
+            sent.carry(SentFrame::Reset { connection });
         }
         while out.room() >= MAX_SMALL_FRAME
             && !self.windows_due.is_empty()
@@ -240,7 +236,7 @@ impl Connections {
         {
             let limit = cx.connections[self.live[&connection]].recv.limit();
             Frame::Window { connection, limit }.write(out);
-            sent.carry(Item::Window { connection });
+            sent.carry(SentFrame::Window { connection });
         }
         let before = out.written();
         while let Some((key, id)) = self.next_ready(cx)
@@ -283,13 +279,13 @@ impl Connections {
         write_data(out, id, offset, segment.len.into(), segment.end, fill);
         connection.first_sent.get_or_insert(cx.now);
         connection.datagrams.iter_mut().for_each(|datagrams| datagrams.has_turn = true);
-        sent.carry(Item::Data { connection: id, segment });
+        sent.carry(SentFrame::Data { connection: id, segment });
         true
     }
 
-    pub(super) fn on_outcome(&mut self, cx: &mut Context, outcome: Outcome) {
+    pub fn on_outcome(&mut self, cx: &mut Context, outcome: Outcome) {
         match outcome {
-            Outcome::Acknowledged(Item::Data { connection, segment }) => {
+            Outcome::Acknowledged(SentFrame::Data { connection, segment }) => {
                 let Some(&key) = self.live.get(&connection) else { return };
                 let connection = &mut cx.connections[key];
                 connection.send.on_acknowledged(&mut cx.memory, segment);
@@ -301,25 +297,27 @@ impl Connections {
                 }
                 self.retire_if_finished(cx, key);
             }
-            Outcome::Lost(Item::Data { connection, segment }) => {
+            Outcome::Lost(SentFrame::Data { connection, segment }) => {
                 let Some(&key) = self.live.get(&connection) else { return };
                 cx.counters.data_frames_lost += 1;
                 cx.connections[key].send.on_lost(segment);
                 self.wake(cx, key);
             }
-            Outcome::Acknowledged(Item::Reset { connection }) => {
+            Outcome::Acknowledged(SentFrame::Reset { connection }) => {
                 self.resets_due.remove(&connection);
                 self.closed += u64::from(self.resets_unacknowledged.remove(&connection).is_some());
             }
-            Outcome::Lost(Item::Reset { connection })
+            Outcome::Lost(SentFrame::Reset { connection })
                 if self.resets_unacknowledged.contains_key(&connection) =>
             {
                 self.resets_due.insert(connection);
             }
-            Outcome::Lost(Item::Window { connection }) if self.live.contains_key(&connection) => {
+            Outcome::Lost(SentFrame::Window { connection })
+                if self.live.contains_key(&connection) =>
+            {
                 self.windows_due.insert(connection);
             }
-            Outcome::Lost(Item::Credit) => self.credit_lost = true,
+            Outcome::Lost(SentFrame::Credit) => self.credit_lost = true,
             _ => {}
         }
     }

@@ -1,7 +1,8 @@
 //! Notices that another worker reads a tunnel's packets, and makes the tunnel at home there.
 
 use super::{Link, Side, Tunnel};
-use crate::context::{Context, TunnelKey};
+use crate::context::Context;
+use crate::handles::TunnelKey;
 use crate::wire::header::GateKey;
 use crate::{Event, MoveHint, Path, Time};
 use std::time::Duration;
@@ -14,7 +15,7 @@ const REST_AFTER_ASKING: i16 = 24;
 const STAY_AFTER_MOVING: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
-pub(super) struct Residence {
+pub(super) struct Affinity {
     reader: u8,
     /// Below zero while it rests.
     streak: i16,
@@ -24,16 +25,16 @@ pub(super) struct Residence {
 impl Link {
     pub(super) fn note_reader(&mut self, cx: &mut Context, from: Path) {
         let Some(reader) = cx.reader.filter(|_| self.paths.validated == Some(from)) else { return };
-        let residence = &mut self.residence;
-        if cx.now < residence.stays_until {
+        let affinity = &mut self.affinity;
+        if cx.now < affinity.stays_until {
             return;
         }
-        if residence.streak >= 0 && (reader != residence.reader || reader == cx.worker) {
-            (residence.reader, residence.streak) = (reader, 0);
+        if affinity.streak >= 0 && (reader != affinity.reader || reader == cx.host.worker) {
+            (affinity.reader, affinity.streak) = (reader, 0);
         }
-        residence.streak += 1;
-        if residence.streak == STREAK {
-            residence.streak = -REST_AFTER_ASKING;
+        affinity.streak += 1;
+        if affinity.streak == STREAK {
+            affinity.streak = -REST_AFTER_ASKING;
             cx.events.push_back(Event::MoveHint(MoveHint { tunnel: self.key, worker: reader }));
         }
     }
@@ -41,13 +42,13 @@ impl Link {
     /// Every ID that it has claimed, unless it is probing.
     pub fn gate_keys(&self) -> Vec<GateKey> {
         let ids = self.keys.ids().map(|(id, _)| id.at(self.keys.role));
-        ids.chain(self.slot().map(|slot| slot.gate_key())).collect()
+        ids.chain(self.index().map(|index| index.gate_key())).collect()
     }
 }
 
 impl Tunnel {
     pub fn can_move(&self) -> bool {
-        self.link.fate.is_none()
+        self.link.close_reason.is_none()
             && !self.link.connections.unproved
             && !matches!(&self.side, Side::Client(client) if client.awaits_answer())
     }
@@ -56,9 +57,8 @@ impl Tunnel {
     pub fn move_in(&mut self, cx: &mut Context, key: TunnelKey) {
         let link = &mut self.link;
         link.key = key;
-        link.residence =
-            Residence { stays_until: cx.now + STAY_AFTER_MOVING, ..Residence::default() };
-        cx.ids.extend(link.gate_keys().into_iter().map(|id| (id, link.owner())));
+        link.affinity = Affinity { stays_until: cx.now + STAY_AFTER_MOVING, ..Affinity::default() };
+        cx.host.import_ids(&link.gate_keys(), link.owner());
         link.follow(cx, link.paths.peer());
     }
 }

@@ -3,11 +3,13 @@
 //! The holder names the count that the issuer should reach, which every token used moves on. So a
 //! lost grant needs no repeating: the next one shows the gap, and the count moves on by that too.
 
+mod seen;
+
 use crate::Time;
 use crate::limits::{MAX_TOKENS, TOKEN_HOLD_PERIOD};
-use crate::seen_tokens::SeenTokens;
-use crate::stream::Memory;
+use crate::memory::Memory;
 use crate::wire::token::{TOKEN_LEN, Token};
+use seen::SeenTokens;
 use std::collections::VecDeque;
 
 /// What an idle tunnel holds.

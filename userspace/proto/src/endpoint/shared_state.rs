@@ -1,7 +1,7 @@
 //! What a server remembers of tunnels, so that nothing is delivered twice. Its workers share
 //! this, since any of them may open a tunnel, and a tunnel may move between them.
 
-use crate::context::TunnelKey;
+use crate::handles::TunnelKey;
 use crate::limits::{MAX_TOMBSTONES, TOMBSTONE_LIFETIME};
 use crate::wire::header::TunnelId;
 use crate::wire::schedule::Handle;
@@ -27,13 +27,13 @@ pub(super) struct Shard {
     pub now: Time,
     pub replays: ReplaySets,
     pub max_replays: usize,
-    pub homes: HashMap<Handle, Home>,
+    pub locations: HashMap<Handle, Location>,
     pub tombstones: Tombstones,
 }
 
 /// Where a live tunnel is.
 #[derive(Clone, Copy)]
-pub(super) enum Home {
+pub(super) enum Location {
     At { worker: u8, tunnel: TunnelKey },
     InTransit,
 }
@@ -47,7 +47,7 @@ impl SharedState {
                 now,
                 replays: ReplaySets::default(),
                 max_replays: config.max_replay_entries.div_ceil(per_worker),
-                homes: HashMap::default(),
+                locations: HashMap::default(),
                 tombstones: Tombstones::new(now, MAX_TOMBSTONES / per_worker),
             })
         };
@@ -90,7 +90,7 @@ impl ReplaySets {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum Life {
+pub(super) enum Ending {
     Ended,
     /// Its ID entered the replay set before any packet of it did.
     NeverOpened,
@@ -101,7 +101,7 @@ pub(super) const ALWAYS: Duration = Duration::from_secs(u32::MAX as u64);
 
 /// When recent tunnels ended.
 pub(super) struct Tombstones {
-    ended: HashMap<Handle, (Time, Life)>,
+    ended: HashMap<Handle, (Time, Ending)>,
     oldest_first: VecDeque<(Time, Handle)>,
     /// Any tunnel that is not listed ended before this.
     horizon: Time,
@@ -113,7 +113,7 @@ impl Tombstones {
         Self { ended: HashMap::default(), oldest_first: VecDeque::new(), horizon: now, capacity }
     }
 
-    pub fn add(&mut self, handle: Handle, now: Time, life: Life) {
+    pub fn add(&mut self, handle: Handle, now: Time, life: Ending) {
         if self.oldest_first.len() >= self.capacity {
             self.forget_oldest();
         }
@@ -141,8 +141,8 @@ impl Tombstones {
     /// For how long nothing from a tunnel that is not open can have been delivered.
     pub fn quiet(&self, handle: &Handle, now: Time) -> Duration {
         match self.ended.get(handle) {
-            Some((_, Life::NeverOpened)) => ALWAYS,
-            Some((ended, Life::Ended)) => now - *ended,
+            Some((_, Ending::NeverOpened)) => ALWAYS,
+            Some((ended, Ending::Ended)) => now - *ended,
             None => now - self.horizon,
         }
     }

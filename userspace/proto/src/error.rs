@@ -1,0 +1,79 @@
+use crate::wire::Malformed;
+use crate::wire::rpc::ResetCode;
+use std::time::Duration;
+
+/// Why a connection or lookup failed.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
+pub enum Failure {
+    #[error("{}", refusal(*.0))]
+    Refused(ResetCode),
+    #[error(
+        "no answer from the server; check its key, address and port, and that UDP gets through"
+    )]
+    Timeout,
+    #[error("this host has no route to the server's address")]
+    NoRoute,
+    #[error("that is not a valid public key; check it for typing errors")]
+    InvalidKey,
+    #[error("the server offers no box version or key that this host can use")]
+    Incompatible,
+    #[error(
+        "the server's ephemeral key lives for {lifetime:?}, and max_key_lifetime allows {limit:?}; \
+         raise that, or shorten the server's ephemeral_interval"
+    )]
+    KeyLivesTooLong { lifetime: Duration, limit: Duration },
+    #[error(
+        "the server does not offer one-time IDs; set one_time_ids = true there, or turn \
+         require_one_time_ids off here"
+    )]
+    NeedsOneTimeIds,
+    #[error("the server's key is revoked")]
+    ServerRevoked,
+    #[error("this daemon is at its limit of {0}")]
+    LocalLimit(&'static str),
+    #[error("the server takes no new tunnels at present")]
+    ServerFull,
+    #[error("the server demands a {bits}-bit puzzle; raise puzzle.max_bits to solve it")]
+    PuzzleTooHard { bits: u8, sent: bool },
+    #[error("the request may or may not have reached the service: {0}")]
+    UnknownOutcome(&'static str),
+    #[error("the connection was reset: {0}")]
+    Reset(&'static str),
+}
+
+impl Failure {
+    /// False promises that the service got nothing, so that a retry is safe.
+    pub fn may_have_delivered(&self) -> bool {
+        matches!(
+            self,
+            Self::UnknownOutcome(_) | Self::Reset(_) | Self::PuzzleTooHard { sent: true, .. }
+        )
+    }
+}
+
+fn refusal(code: ResetCode) -> &'static str {
+    match code {
+        ResetCode::NoSuchService => "the server offers no such service",
+        ResetCode::NotAllowed => "the service does not allow this user",
+        ResetCode::BadAuthenticator => "the server could not verify this user's key",
+        ResetCode::ServiceDown => "the server could not reach the service",
+        ResetCode::Busy => "the server is too busy or is shutting down",
+        ResetCode::Revoked => "the server has revoked this user's key",
+        ResetCode::Aborted | ResetCode::TargetDead => "the server gave up",
+    }
+}
+
+/// Why an authentic packet is not acknowledged.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Reject {
+    /// A cap is reached. The peer will send the contents again.
+    NotNow,
+    /// The peer broke the protocol, and the tunnel ends.
+    Violation,
+}
+
+impl From<Malformed> for Reject {
+    fn from(_: Malformed) -> Self {
+        Self::Violation
+    }
+}

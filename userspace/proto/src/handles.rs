@@ -1,0 +1,15 @@
+//! Indexes into one endpoint's tables.
+
+slotmap::new_key_type! {
+    /// An endpoint's name for a connection. It stays the same if the connection changes tunnels.
+    pub struct ConnectionKey;
+    pub(crate) struct TunnelKey;
+    pub(crate) struct LookupKey;
+}
+
+/// What an ID or a timer belongs to.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Owner {
+    Tunnel(TunnelKey),
+    Lookup(LookupKey),
+}
