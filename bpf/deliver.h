@@ -3,9 +3,6 @@
 
 #include "parse.h"
 
-/* What the daemon is to do with a frame. userspace/datapath/src/gate.rs has the same list. */
-enum mark { MARK_KNOWN, MARK_FIRST, MARK_FOLLOWER, MARK_PUZZLE };
-
 struct receiver {
     const struct mlt_device *device;
     struct mlt_delivery *delivery;
@@ -19,10 +16,10 @@ static __always_inline int find_receiver(struct xdp_md *ctx, struct receiver *ou
     out->device = entry(&mlt_devices, ctx->ingress_ifindex);
     if (!out->device || queue >= MAX_QUEUES)
         return 0;
-    out->delivery = entry(&mlt_delivery, out->device->slot);
+    out->delivery = entry(&mlt_delivery, out->device->row);
     if (!out->delivery)
         return 0;
-    out->socket = out->device->slot * MAX_QUEUES + queue;
+    out->socket = out->device->row * MAX_QUEUES + queue;
     if (entry(&mlt_xsks, out->socket))
         return 1;
     if (out->delivery->queues_wanted <= queue)
@@ -41,10 +38,10 @@ static __always_inline int is_on_our_vlan(struct xdp_md *ctx) {
     return device && device->vlans[vlan / 64] >> vlan % 64 & 1;
 }
 
-/* A socket hears only its own queue, so the worker is marked in the destination MAC address, which
- * nothing needs any more. */
+/* A socket receives only from its own queue, which another worker may read. So the owner and the
+ * mark are written over the destination MAC address, which is no longer needed. */
 static __always_inline int deliver(struct xdp_md *ctx, const struct receiver *to, __u8 worker,
-                                   enum mark mark) {
+                                   enum mlt_mark mark) {
     int action = bpf_redirect_map(&mlt_xsks, to->socket, XDP_PASS);
     __u8 *frame = (void *)(long)ctx->data;
 

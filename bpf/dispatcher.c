@@ -6,10 +6,10 @@
 #include <bpf/bpf_helpers.h>
 
 #define MAX_MEMBERS 10
-/* What an empty place returns. No XDP action has this value. */
+/* What an empty position returns. No XDP action has this value. */
 #define NO_ACTION 31
 
-/* userspace/datapath/src/attach/dispatcher.rs fills it in. */
+/* userspace/xdp/src/attach/dispatcher.rs fills it in. */
 volatile const struct {
     __u8 magic;
     __u8 version;
@@ -23,28 +23,28 @@ volatile const struct {
 #endif
 } conf;
 
-#define EACH_PLACE(X) X(0) X(1) X(2) X(3) X(4) X(5) X(6) X(7) X(8) X(9)
+#define EACH_POSITION(X) X(0) X(1) X(2) X(3) X(4) X(5) X(6) X(7) X(8) X(9)
 
 /* The compiler must assume nothing about the result. A member may resize a frame only if the
  * function that it replaces does. */
-#define DEFINE(place)                                                                              \
-    __noinline int prog##place(struct xdp_md *ctx) {                                               \
+#define DEFINE(position)                                                                           \
+    __noinline int prog##position(struct xdp_md *ctx) {                                            \
         volatile int action = bpf_xdp_adjust_tail(ctx, 0) ? XDP_ABORTED : NO_ACTION;               \
         return action;                                                                             \
     }
 
-#define RUN(place)                                                                                 \
-    if (place < conf.members) {                                                                    \
-        int action = prog##place(ctx);                                                             \
-        if (!(conf.continue_on[place] >> action & 1))                                              \
+#define RUN(position)                                                                              \
+    if (position < conf.members) {                                                                 \
+        int action = prog##position(ctx);                                                          \
+        if (!(conf.continue_on[position] >> action & 1))                                           \
             return action;                                                                         \
     }
 
-EACH_PLACE(DEFINE)
+EACH_POSITION(DEFINE)
 
 SEC(SECTION)
 int xdp_dispatcher(struct xdp_md *ctx) {
-    EACH_PLACE(RUN)
+    EACH_POSITION(RUN)
     return XDP_PASS;
 }
 

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
-/* The gate. userspace/datapath/src/gate.rs is the same decision for the kernel socket. */
+/* The gate. userspace/io/src/gate/mod.rs makes the same decisions for the UDP socket. */
 
 #include "deliver.h"
 #include "maps.h"
@@ -8,20 +8,14 @@
 #include "token.h"
 
 #define NS_PER_MS 1000000
-/* Puzzles go on for this long after first packets last exceeded their budget. */
-#define PUZZLE_HOLD_NS (2000ULL * NS_PER_MS)
-/* Every CPU reads that time, so it is written only when it moves by this much. */
-#define PUZZLE_HOLD_STEP_NS (50ULL * NS_PER_MS)
-/* Of the packets that are turned away, one in this many leaves its source as a sample. */
-#define SAMPLE_EVERY 64
 
-/* How a program of this file is attached. Each is compiled for one. */
-enum place {
+/* How the gate is attached. This file has one program for each way. */
+enum attachment {
     ALONE,
     /* In a dispatcher. It is pinned there, and stays if the daemon and its helper are both killed,
      * so it filters only while a socket shows that the daemon runs. */
     OUR_DISPATCHER,
-    /* As that, but Linux lets no member of libxdp's own dispatcher shorten a frame to a puzzle. */
+    /* The same, but a member of libxdp's dispatcher may not shorten a frame to make a puzzle. */
     ANY_DISPATCHER,
 };
 
@@ -76,7 +70,7 @@ static __always_inline int is_blocked(const struct mlt_config *config, const str
     return bpf_map_lookup_elem(&mlt_blocked, &source) != NULL;
 }
 
-/* A miss in a large hash map waits for memory twice. The filter spares most unknown IDs that. */
+/* A lookup in the large hash map costs two cache misses, so the small filter is asked first. */
 static __always_inline struct mlt_tunnel *find_tunnel(const struct mlt_tunnel_key *key) {
     const __u64 *multiplier = entry(&mlt_filter, FILTER_WORDS);
     if (!multiplier)
@@ -88,8 +82,8 @@ static __always_inline struct mlt_tunnel *find_tunnel(const struct mlt_tunnel_ke
     return bpf_map_lookup_elem(&mlt_tunnels, key);
 }
 
-/* A packet that may be several merged ones is left to `why_pass`. */
-static __always_inline int length_suits(__u64 kind, int length) {
+/* There is no upper bound here: `why_pass` handles packets that may be several merged ones. */
+static __always_inline int has_valid_length(__u64 kind, int length) {
     if (kind <= KIND_TO_CLIENT)
         return length > SHORT_HEADER;
     if (kind == KIND_FIRST)
@@ -129,7 +123,7 @@ static __always_inline int by_token(struct xdp_md *ctx, const struct mlt_config 
 
     if (!open_token(secrets, token, &message))
         return drop(&stats->dropped_token_forged, in);
-    struct mlt_tunnel_key key = {SLOT_KEYS | message >> 32};
+    struct mlt_tunnel_key key = {TUNNEL_INDEX_KEYS | message >> 32};
     struct mlt_tunnel *tunnel = bpf_map_lookup_elem(&mlt_tunnels, &key);
     struct mlt_window *window = bpf_map_lookup_elem(&mlt_windows, &key);
     if (!tunnel || !window)
@@ -141,8 +135,8 @@ static __always_inline int by_token(struct xdp_md *ctx, const struct mlt_config 
     __u64 spent = spend_token(*word, message);
     if (!spent)
         return drop(&stats->dropped_token_spent, in);
-    /* Only the peer spends, so a copy from elsewhere cannot use a token up ahead of its packet. The
-     * peer's packets reach one queue, so no two CPUs write a word. */
+    /* Only a packet from the peer's address spends a token, so a copy from elsewhere cannot use it
+     * first. The peer's packets reach one queue, so no two CPUs write the same word. */
     if (is_from_peer(tunnel, in))
         *word = spent;
     return known_tunnel(ctx, config, stats, in, tunnel);
@@ -153,14 +147,15 @@ static __always_inline int demand_puzzle(struct xdp_md *ctx, const struct mlt_co
                                          const struct datagram *in,
                                          const struct first_header *header,
                                          const struct receiver *to, __u64 now,
-                                         const enum place place) {
-    int hand_up = place == ANY_DISPATCHER || to->device->hands_up_puzzles;
+                                         const enum attachment how) {
+    int by_daemon = how == ANY_DISPATCHER || to->device->daemon_sends_puzzles;
 
-    if (hand_up && !take(&config->hand_up_budget, &to->delivery->hand_up_repaid_ns, now))
+    if (by_daemon &&
+        !take(&config->daemon_puzzle_budget, &to->delivery->daemon_puzzle_repaid_ns, now))
         return drop(&stats->dropped_puzzle_budget, in);
     stats->solutions_refused += header->solved != 0;
     count_and_sample(&stats->puzzles_posed, in);
-    if (hand_up)
+    if (by_daemon)
         return deliver(ctx, to, 0, MARK_PUZZLE);
     return pose(ctx, secrets, in, header, config->puzzle_bits, now / NS_PER_MS);
 }
@@ -168,11 +163,11 @@ static __always_inline int demand_puzzle(struct xdp_md *ctx, const struct mlt_co
 static __always_inline int new_tunnel(struct xdp_md *ctx, const struct mlt_config *config,
                                       const struct mlt_secrets *secrets, struct mlt_stats *stats,
                                       const struct datagram *in, const struct first_header *header,
-                                      int solved, __u64 now, const enum place place) {
+                                      int solved, __u64 now, const enum attachment how) {
     struct mlt_load *load = entry(&mlt_load, 0);
     struct receiver to;
     __u64 *counter = why_pass(ctx, stats, in, &to);
-    enum mark mark = MARK_FIRST;
+    enum mlt_mark mark = MARK_FIRST;
     __u8 mode = config->puzzle_mode;
 
     if (counter)
@@ -187,7 +182,7 @@ static __always_inline int new_tunnel(struct xdp_md *ctx, const struct mlt_confi
         mark = MARK_FOLLOWER;
     } else if (uses) {
         if (!take(&config->solved_budget, &load->solved_repaid_ns, now)) {
-            /* Or its followers would come in outside any budget. */
+            /* Use the solution up, or the rest of its flight would bypass the budget. */
             spend(header->solution[1], header->time, now / NS_PER_MS, SOLUTION_PACKETS);
             return drop(&stats->dropped_budget, in);
         }
@@ -200,14 +195,14 @@ static __always_inline int new_tunnel(struct xdp_md *ctx, const struct mlt_confi
         if (!within_budget && load->puzzles_until_ns + PUZZLE_HOLD_STEP_NS < now + PUZZLE_HOLD_NS)
             load->puzzles_until_ns = now + PUZZLE_HOLD_NS;
         if (mode == PUZZLE_ALWAYS || (mode == PUZZLE_AUTO && now < load->puzzles_until_ns))
-            return demand_puzzle(ctx, config, secrets, stats, in, header, &to, now, place);
+            return demand_puzzle(ctx, config, secrets, stats, in, header, &to, now, how);
         counter = &stats->admitted_first;
     }
     __u64 id = bpf_be64_to_cpu(header->id) & ID_MASK;
     return count(counter, deliver(ctx, &to, first_owner(secrets, id, config->workers), mark));
 }
 
-static __always_inline int gate(struct xdp_md *ctx, const enum place place) {
+static __always_inline int gate(struct xdp_md *ctx, const enum attachment how) {
     void *data = (void *)(long)ctx->data, *end = (void *)(long)ctx->data_end;
     const struct mlt_config *config = entry(&mlt_config, 0);
     const struct mlt_secrets *secrets = entry(&mlt_secrets, 0);
@@ -219,7 +214,7 @@ static __always_inline int gate(struct xdp_md *ctx, const enum place place) {
         return XDP_PASS;
     if (!parse_udp(data, end, &in) || !is_ours(config, &in) || !is_on_our_vlan(ctx))
         return count(&stats->passed, XDP_PASS);
-    if (place != ALONE && !find_receiver(ctx, &to))
+    if (how != ALONE && !find_receiver(ctx, &to))
         return count(&stats->passed_no_socket, XDP_PASS);
 
     const struct first_header *header = (void *)(in.udp + 1);
@@ -236,7 +231,7 @@ static __always_inline int gate(struct xdp_md *ctx, const enum place place) {
     __u64 word = bpf_be64_to_cpu(header->id), kind = word >> ID_BITS;
     if (word >= TOKEN_MARK && config->one_time_ids && length > SHORT_HEADER)
         return by_token(ctx, config, secrets, stats, &in, (const void *)header);
-    if (!length_suits(kind, length))
+    if (!has_valid_length(kind, length))
         return drop(&stats->dropped_malformed, &in);
 
     int to_client = kind != KIND_TO_SERVER && kind != KIND_FIRST;
@@ -250,7 +245,7 @@ static __always_inline int gate(struct xdp_md *ctx, const enum place place) {
         now = coarse_now();
         solved = header->solved && config->puzzle_mode != PUZZLE_NEVER &&
                  solves(secrets, &in, header, now / NS_PER_MS);
-        /* A puzzle is posed only to an ID and source that knocked, so its solution is a knock. */
+        /* Puzzles go only to senders with a valid knock, so a solution replaces the knock. */
         if (!solved && !knocks(secrets, header))
             return drop(&stats->dropped_knock, &in);
     }
@@ -258,7 +253,7 @@ static __always_inline int gate(struct xdp_md *ctx, const enum place place) {
         return drop(&stats->dropped_blocked, &in);
     if (tunnel)
         return known_tunnel(ctx, config, stats, &in, tunnel);
-    return new_tunnel(ctx, config, secrets, stats, &in, header, solved, now, place);
+    return new_tunnel(ctx, config, secrets, stats, &in, header, solved, now, how);
 }
 
 SEC("xdp.frags")

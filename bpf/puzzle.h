@@ -4,17 +4,7 @@
 #include "parse.h"
 #include "siphash.h"
 
-#define SOLUTION_LIFETIME_MS 4000
-/* A solution admits a whole first flight, and only its first few may cost a key agreement. */
-#define SOLUTION_PACKETS 31ULL
-#define SOLUTION_AGREEMENTS 3
-/* Another CPU may have posed the puzzle by a clock that is some ticks ahead of this one's. */
-#define CLOCK_SKEW_MS 100
-/* The two puzzle keys take turns of 2^16 ms, and the daemon renews the one that rests. */
-#define PUZZLE_KEY_PERIOD_BITS 16
-
-/* Reading the clock costs a tenth of a puzzle, so each CPU reads it once in a tick of the kernel.
- */
+/* Reading the clock costs a tenth of a puzzle, so each CPU reads it once per jiffy. */
 static __always_inline __u64 coarse_now(void) {
     struct mlt_clock *clock = entry(&mlt_clock, 0);
     __u64 jiffies = bpf_jiffies64();
@@ -38,13 +28,13 @@ static __always_inline int take(const struct mlt_budget *budget, __u64 *repaid_n
 }
 
 /* Neither this nor a solution covers the client's key. The ID is its hash, which the daemon checks
- * before any key agreement, so hashing it again here would buy nothing. */
+ * before any key agreement, so hashing it again here would add nothing. */
 static __always_inline int knocks(const struct mlt_secrets *secrets,
                                   const struct first_header *header) {
     struct siphash hash = sip_start(secrets->knock);
 
     sip_add(&hash, header->id);
-    /* The nonce's low five bytes, the version and the slot. */
+    /* The nonce's low five bytes, the version and the key slot. */
     __u64 tail = header->nonce >> 24 | (header->parameters & 0xffff) << 40;
     return sip_finish(&hash, tail, 15) == header->knock;
 }
@@ -76,11 +66,11 @@ static __always_inline void solution_for(const struct mlt_secrets *secrets,
     sip_finish_wide(&hash, tail, in->is_ipv6 ? 31 : 19, out);
 }
 
-/* The way that holds this solution, else the first that is vacant. A live entry is never evicted,
- * or it could be used anew. */
+/* The way that holds this solution, else the first free one. A live entry is never evicted, since
+ * its solution could then be used again. */
 static __always_inline __u64 *find_way(struct mlt_solutions *bucket, __u64 unused, __u32 now_ms,
                                        __u64 *held) {
-    __u64 *vacant = NULL;
+    __u64 *free_way = NULL;
 
     /* Unrolled, it takes half of the 512 bytes of stack. */
 #pragma nounroll
@@ -95,10 +85,10 @@ static __always_inline __u64 *find_way(struct mlt_solutions *bucket, __u64 unuse
         }
         if (way == 0 || age > SOLUTION_LIFETIME_MS || age < -SOLUTION_LIFETIME_MS) {
             *held = way;
-            vacant = &bucket->ways[i];
+            free_way = &bucket->ways[i];
         }
     }
-    return vacant;
+    return free_way;
 }
 
 /* Counts uses of a verified solution, by its high half, and returns the count. That is 0 if it was
@@ -115,7 +105,7 @@ __noinline __u64 spend(__u64 high, __be32 time, __u32 now_ms, __u64 more) {
     return __sync_val_compare_and_swap(way, held, unused + uses) == held ? uses : 0;
 }
 
-/* Whether the solution is right and fresh. It may be spent all the same. */
+/* Whether the solution is right and fresh. It may still be used up. */
 static __always_inline int solves(const struct mlt_secrets *secrets, const struct datagram *in,
                                   const struct first_header *header, __u32 now_ms) {
     __u32 time = bpf_ntohl(header->time);

@@ -4,8 +4,8 @@
 #include "parse.h"
 #include "siphash.h"
 
-/* A slot's key in the maps, above every key that an ID makes. */
-#define SLOT_KEYS (1ULL << 62)
+/* Set in the map key of a tunnel index, and in no key of an ID. */
+#define TUNNEL_INDEX_KEYS (1ULL << 62)
 
 static __always_inline __u64 keyed(const __u64 key[2], __u64 word) {
     struct siphash hash = sip_start(key);
@@ -14,7 +14,7 @@ static __always_inline __u64 keyed(const __u64 key[2], __u64 word) {
     return sip_finish(&hash, 0, 8);
 }
 
-/* The message is a slot in its high half and a counter in its low. */
+/* The message is a tunnel index in its high half and a counter in its low. */
 static __always_inline int open_under(const struct mlt_token_key *key, const struct token *token,
                                       __u64 *message) {
     __u64 tag = bpf_be64_to_cpu(token->tag);

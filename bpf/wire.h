@@ -20,7 +20,8 @@ struct token {
     __be64 masked;
 };
 
-/* Fields of type __u64 are fed to SipHash as they lie, which takes a little-endian host. */
+/* Fields of type __u64 are fed to SipHash without a byte swap, so the host must be little-endian.
+ */
 struct first_header {
     __be64 id;
     __u64 nonce;
@@ -29,7 +30,7 @@ struct first_header {
         __u64 parameters;
         struct {
             __u8 version;
-            __u8 slot;
+            __u8 key_slot;
             __u8 solved;
             __u8 bits;
             __be32 time;

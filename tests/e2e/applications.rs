@@ -13,7 +13,6 @@ on_both_datapaths!(
     python_is_a_client_and_a_service,
     both_box_versions_carry_data,
     ipv6_carries_data,
-    packets_cause_no_allocations,
 );
 
 fn curl_fetches_a_gigabyte_from_nginx(datapath: Datapath) {
@@ -90,18 +89,6 @@ fn ipv6_carries_data(datapath: Datapath) {
     transfer(&stream, 5 << 20, || {});
     assert_eq!(pair.server.count("tunnels/0/mtu"), 1452);
     assert_eq!(pair.server.count("counters/received_udp") == 0, datapath == Datapath::Xdp);
-}
-
-fn packets_cause_no_allocations(datapath: Datapath) {
-    let pair = Pair::direct(datapath);
-    pair.transfer(400 << 20);
-    for daemon in [&pair.client, &pair.server] {
-        let packets =
-            daemon.count("counters/packets_sent") + daemon.count("counters/packets_received");
-        // What there is comes from buffers growing to their working size, and from the status itself.
-        let allocations = daemon.count("counters/worker_allocations");
-        assert!(allocations < packets / 50, "{allocations} allocations for {packets} packets");
-    }
 }
 
 #[test]

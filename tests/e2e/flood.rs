@@ -229,6 +229,6 @@ fn daemons_clock_counts_suspended_time() {
     let socket = lab.client.enter(|| UdpSocket::bind("0.0.0.0:0")).unwrap();
     socket.connect((SERVER, PORT)).unwrap();
     let packet = first_packet(&KnockKey::of(&server.key.parse().unwrap()), new_key(), 0, None);
-    let ours = (minimalt_datapath::now().as_nanos() / 1_000_000) as u32;
+    let ours = (minimalt_io::now().as_nanos() / 1_000_000) as u32;
     assert_eq!(ask_for_puzzle(&socket, &packet).time.wrapping_sub(ours) / day_ms, 1);
 }

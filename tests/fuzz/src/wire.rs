@@ -1,6 +1,6 @@
 //! Every parser of the wire format, and whole packets through the Rust gate into an endpoint.
 
-use minimalt_datapath::{PuzzleMode, Secrets, Settings, Steering};
+use minimalt_io::{PuzzleMode, Secrets, Settings, Steering};
 use minimalt_proto::wire::codec::{Reader, Writer};
 use minimalt_proto::wire::frame::Frame;
 use minimalt_proto::wire::header::{FirstFields, Header, Kind, KnockKey, TunnelId};

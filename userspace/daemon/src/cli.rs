@@ -89,7 +89,7 @@ enum Command {
         config: Option<PathBuf>,
     },
     /// Attach the gate for the daemon that starts this
-    #[command(name = minimalt_datapath::HELPER_COMMAND, hide = true)]
+    #[command(name = minimalt_xdp::HELPER_COMMAND, hide = true)]
     Helper { interfaces: Vec<String> },
     #[command(flatten)]
     Api(ApiCommand),

@@ -1,9 +1,6 @@
 use clap::Parser;
 use std::process::ExitCode;
 
-#[global_allocator]
-static ALLOCATOR: minimalt_datapath::CountingAllocator = minimalt_datapath::CountingAllocator;
-
 fn main() -> ExitCode {
     match minimalt::Cli::parse().run() {
         Ok(()) => ExitCode::SUCCESS,

@@ -3,7 +3,7 @@
 use crate::config::file::Keyword;
 use ipnet::IpNet;
 use minimalt_client::{Code, Refusal};
-use minimalt_datapath::PuzzleMode;
+use minimalt_io::PuzzleMode;
 use minimalt_proto::wire::puzzle::MAX_BITS;
 use minimalt_proto::{Framing, ServiceName};
 use std::fmt::Display;

@@ -11,8 +11,8 @@ use crate::worker::Migration;
 use arc_swap::{ArcSwap, ArcSwapOption};
 use foldhash::HashMap;
 use minimalt_client::{Code, Refusal};
-use minimalt_datapath::{Arrival, NextHop, PortCounters, Steering};
 use minimalt_directory::{Answer, Question};
+use minimalt_io::{Arrival, PortCounters, Steering};
 use minimalt_proto::wire::puzzle::Solution;
 use minimalt_proto::{
     ConnectionKey, Counters, Failure, Found, HostKeys, Identity, Path, PendingProbe, PuzzleJob,
@@ -183,9 +183,7 @@ pub enum Mail {
     /// One that reached another worker while its tunnel was opening or moving.
     Packet(Arrival, Box<[u8]>),
     Solved(PuzzleJob, Option<Solution>),
-    NextHop(Path, Option<NextHop>),
     NetworkChanged,
-    NextHopsChanged,
     /// Their tunnels are to end.
     Blocked(Arc<[ipnet::IpNet]>),
     PortsClosed(Arc<foldhash::HashSet<std::net::SocketAddr>>),
@@ -212,7 +210,6 @@ pub struct Report {
     pub pooled_bytes: u64,
     /// First packets dropped because key agreements could not keep up.
     pub first_packets_shed: u64,
-    pub allocations: u64,
     /// Packets that a capture was too slow for.
     pub capture_dropped: u64,
 }
@@ -255,9 +252,5 @@ pub enum Errand {
         asker: Option<Identity>,
         question: Question,
         turn: OwnedSemaphorePermit,
-    },
-    NextHop {
-        worker: usize,
-        path: Path,
     },
 }

@@ -2,10 +2,8 @@
 
 use super::replay::{MAX_PACKETS, Replay};
 use crate::table::{self, percentile};
-use anyhow::{Context, Result, ensure};
-use minimalt_datapath::{
-    Counter, DeviceSettings, Program, PuzzleMode, Secrets, Settings, Socket, Steering,
-};
+use anyhow::{Result, ensure};
+use minimalt_io::{Counter, PuzzleMode, Secrets, Settings, Steering};
 use minimalt_lab::{
     CLIENT, CLIENT_V6, Namespace, PORT, SERVER, SERVER_V6, first_packet, pin_thread, shaped_packet,
     udp_frame,
@@ -13,6 +11,7 @@ use minimalt_lab::{
 use minimalt_proto::wire::header::{ClientKey, Kind, KnockKey, Role, TunnelId};
 use minimalt_proto::wire::puzzle::Solution;
 use minimalt_proto::wire::token::{TOKEN_LEN, Token, TokenContent, TokenKey, TunnelIndex};
+use minimalt_xdp::{DeviceSettings, Program, Socket};
 use std::cell::Cell;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
@@ -69,6 +68,7 @@ const CASES: [(&str, Counter, Runs, Under); 15] = {
 
 struct FullGate {
     steering: Arc<Steering>,
+    program: Arc<Program>,
     secrets: Secrets,
     older_key: TokenKey,
     tokens_issued: Cell<u32>,
@@ -98,10 +98,10 @@ impl FullGate {
         };
         let secrets = Secrets::random(KNOCK);
         let slots = if one_time_ids { TUNNELS } else { 0 };
-        let mut program = Program::load(TUNNELS, slots)?;
+        let program = Arc::new(Program::load(TUNNELS, slots)?);
         let _namespace = Namespace::new()?;
         let _socket = _namespace.enter(|| program.prepare_test_runs(&DeviceSettings::default()))?;
-        let steering = Arc::new(Steering::new(settings, secrets, Some(program))?);
+        let steering = Arc::new(Steering::new(settings, secrets, Some(program.clone()))?);
         let mut tunnels = steering.table(0)?;
         let mut claim =
             |_| tunnels.claim(TunnelId::of(&random_key()).at(Role::Server), (CLIENT, 1).into());
@@ -111,6 +111,7 @@ impl FullGate {
         steering.rotate_token_keys()?;
         Ok(Self {
             steering,
+            program,
             secrets,
             older_key: *secrets.tokens.newest(),
             tokens_issued: Cell::new(0),
@@ -127,8 +128,7 @@ impl FullGate {
     }
 
     fn frame(&self, verdict: Counter, key: ClientKey, from: SocketAddr, to: IpAddr) -> Vec<u8> {
-        let (id, time) =
-            (TunnelId::of(&key), (minimalt_datapath::now().as_nanos() / 1_000_000) as u32);
+        let (id, time) = (TunnelId::of(&key), (minimalt_io::now().as_nanos() / 1_000_000) as u32);
         let solution = Solution::for_sender(self.secrets.puzzle_key(time), id, from, 10, time);
         let packet = match verdict {
             Counter::PuzzlesPosed => first_packet(&KNOCK, key, 0, None),
@@ -152,7 +152,7 @@ impl FullGate {
             _ if verdict == Counter::PuzzlesSolved => (1, SOLUTIONS),
             Runs::NewIds | Runs::OneId => (1, MAX_PACKETS),
         };
-        let (before, one_key) = (self.steering.stats()[0][verdict], random_key());
+        let (before, one_key) = (self.steering.stats()[verdict], random_key());
         let newest = *self.steering.table(0)?.token_keys().unwrap_or_default().newest();
         let frame = |port| {
             let key = if runs == Runs::NewIds { random_key() } else { one_key };
@@ -166,16 +166,13 @@ impl FullGate {
         };
         let call = |port| {
             if matches!(runs, Runs::NewIds | Runs::OneId) {
-                let gate = self.steering.with_program(|program| program.descriptor());
-                return replay.nanos(&gate.context("it is loaded")??, repeats, || frame(port));
+                return replay.nanos(&self.program.descriptor()?, repeats, || frame(port));
             }
-            let frame = frame(port);
-            let run = self.steering.with_program(|program| program.test_run(&frame, repeats));
-            Ok(run.context("it is loaded")??.duration.as_nanos() as f64)
+            Ok(self.program.test_run(&frame(port), repeats)?.duration.as_nanos() as f64)
         };
         let nanos = (1..=calls).map(call).collect::<Result<Vec<_>>>()?;
         // A solution that finds its bucket full gets a new puzzle.
-        let counted = self.steering.stats()[0][verdict] - before;
+        let counted = self.steering.stats()[verdict] - before;
         ensure!(
             counted * 100 >= u64::from(calls) * u64::from(repeats) * 99,
             "the verdict was not {verdict:?}"

@@ -131,7 +131,7 @@ impl<'b> Attacker<'b> {
 
     /// They are fresh, so that the gate must check each one.
     fn wrong_solutions(&self) -> Result<Burst<'_>> {
-        let time = (minimalt_datapath::now().as_nanos() / 1_000_000) as u32;
+        let time = (minimalt_io::now().as_nanos() / 1_000_000) as u32;
         let guess = move || Solution { bits: 10, time, secret: fastrand::u128(..).to_le_bytes() };
         Ok(self.crowd(move || first_packet(&self.knock, new_key(), 0, Some(guess()))))
     }

@@ -7,8 +7,9 @@ use crate::control::expires_soon;
 use anyhow::{Result, ensure};
 use caps::{CapSet, Capability};
 use minimalt_client::Client;
-use minimalt_datapath::{AttachMode, Link, Options, Program, SetupError, Socket};
 use minimalt_directory::{Date, Distrust};
+use minimalt_io::{Options, SetupError};
+use minimalt_xdp::{AttachMode, Link, Program, Socket};
 use nix::sys::resource::{Resource, getrlimit};
 use serde_json::Value;
 use std::fmt;
@@ -129,7 +130,7 @@ async fn examine(config: &Config) -> Result<Vec<Finding>> {
             running["datapath"].as_str().unwrap_or("?")
         ))?;
     }
-    let names = options.gated();
+    let names = config.xdp.gated();
     if options.knock.is_some() && options.listen.port() != 0 {
         found.extend(firewall::findings(options.listen.port(), !names.is_empty()));
     }
@@ -141,7 +142,7 @@ async fn examine(config: &Config) -> Result<Vec<Finding>> {
     let unfit = if running["datapath"] == "xdp" { Vec::new() } else { kernel() };
     let links = Link::all()?;
     for name in names {
-        let own = interface::findings(&links, name, options, &running);
+        let own = interface::findings(&links, name, &config.xdp, &running);
         if own.is_empty() && unfit.is_empty() {
             print(format!(
                 "ok: XDP on {name}. Packets for our port skip nftables and tcpdump; see `minimalt block` and `minimalt capture`"
@@ -150,7 +151,7 @@ async fn examine(config: &Config) -> Result<Vec<Finding>> {
         found.extend(own);
     }
     found.extend(unfit);
-    if options.attach == Some(AttachMode::Generic) {
+    if config.xdp.attach == Some(AttachMode::Generic) {
         found.push(Finding::warning(
             "generic XDP runs after the kernel has built and merged packets. It saves much less in a flood, and merged packets meet the firewall",
             "remove xdp.mode, unless the driver has no native XDP",

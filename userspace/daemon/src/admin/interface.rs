@@ -1,8 +1,9 @@
 //! What stands between an interface and native XDP, found without attaching anything.
 
 use super::check::Finding;
-use minimalt_datapath::{
-    AttachMode, Device, Feature, Link, Options, Preference, Program, SetupError, is_dispatcher,
+use minimalt_io::SetupError;
+use minimalt_xdp::{
+    AttachMode, Device, Feature, Link, Options, Preference, Program, is_dispatcher,
 };
 use serde_json::Value;
 

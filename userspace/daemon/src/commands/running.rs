@@ -16,7 +16,7 @@ const LOG_BUDGET: RateLimiter = RateLimiter::per_second(5, 50);
 pub(super) fn warn(error: &anyhow::Error) {
     thread_local!(static REPAID_AT: Cell<Time> = const { Cell::new(Time::ZERO) });
     let mut repaid_at = REPAID_AT.get();
-    if LOG_BUDGET.take(&mut repaid_at, minimalt_datapath::now()) {
+    if LOG_BUDGET.take(&mut repaid_at, minimalt_io::now()) {
         tracing::warn!("{error:#}");
     }
     REPAID_AT.set(repaid_at);

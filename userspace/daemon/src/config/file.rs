@@ -3,8 +3,9 @@
 use super::forms::{Listener, Numeric, Uid, name_or_number};
 use super::lists::{list, optional_list};
 use crate::address::{HostAddress, StreamAddress};
-use minimalt_datapath::{AttachMode, Preference, PuzzleMode, PuzzleSender, SendMode, Sharing};
 use minimalt_directory::Name;
+use minimalt_io::PuzzleMode;
+use minimalt_xdp::{AttachMode, Preference, PuzzleSender, SendMode, Sharing};
 use serde::de::Error;
 use serde::{Deserialize, Deserializer};
 use std::collections::BTreeMap;
@@ -65,7 +66,8 @@ impl Keyword for Option<SendMode> {
         ("auto", None),
         ("xdp", Some(SendMode::Xdp)),
         ("udp", Some(SendMode::Udp)),
-        ("mixed", Some(SendMode::Mixed)),
+        // Released, so still accepted.
+        ("mixed", None),
     ];
 }
 

@@ -17,11 +17,12 @@ use crate::address::DEFAULT_PORT;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use file::File;
 use forms::wildcard;
-use minimalt_datapath::{MAX_WORKERS, Options, Preference};
+use minimalt_io::{MAX_WORKERS, Options};
 use minimalt_proto::Identity;
 use minimalt_proto::wire::boxing::Version;
 use minimalt_proto::wire::puzzle::MAX_BITS;
 use minimalt_sodium::SigningKey;
+use minimalt_xdp::Preference;
 use std::env;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
@@ -53,6 +54,7 @@ pub(crate) struct Config {
     pub host_key: Option<SigningKey>,
     pub versions: Vec<Version>,
     pub datapath: Options,
+    pub xdp: minimalt_xdp::Options,
     /// Nobody expects this daemon at its port, so it may take another when it moves.
     pub port_is_random: bool,
     /// With the limits of the whole daemon, not yet shared among workers.
@@ -168,11 +170,12 @@ impl Config {
             Some(listen) => listen.0.0,
             None => wildcard(if host_key.is_some() { DEFAULT_PORT } else { 0 }),
         };
-        let (protocol, datapath) =
+        let (protocol, datapath, xdp) =
             transport::settings(&file, &versions, listen, host_key.as_ref())?;
         let default_socket = || minimalt_client::user_socket().filter(|_| !is_root());
         Ok(Self {
             datapath,
+            xdp,
             port_is_random: listen.port() == 0 && host_key.is_none(),
             versions,
             protocol,

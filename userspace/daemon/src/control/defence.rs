@@ -3,7 +3,7 @@
 use crate::config::file::Puzzle;
 use ipnet::IpNet;
 use minimalt_client::{Code, Refusal};
-use minimalt_datapath::{Counter, GateStats, MAX_BLOCKED_PREFIXES, PuzzleMode, Steering};
+use minimalt_io::{Counter, GateStats, MAX_BLOCKED_PREFIXES, PuzzleMode, Steering};
 use minimalt_proto::Time;
 use minimalt_proto::limits::TOKEN_KEY_PERIOD;
 use std::collections::BTreeMap;
@@ -113,7 +113,7 @@ impl Defence {
             self.steering.set_blocked(network, true).map_err(|error| Code::Busy.because(error))?;
         }
         self.blocked.insert(network, until);
-        self.recent.insert(network, minimalt_datapath::now() + BLOCK_GRACE);
+        self.recent.insert(network, minimalt_io::now() + BLOCK_GRACE);
         Ok(())
     }
 

@@ -3,8 +3,8 @@
 use super::Control;
 use crate::roles::Registration;
 use foldhash::HashMap;
-use minimalt_datapath::now;
 use minimalt_directory::{Answer, Date, MAX_NAMES, MAX_RECORD, Name, Question, ServiceRecord};
+use minimalt_io::now;
 use minimalt_proto::{Identity, RateLimiter, Time};
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;

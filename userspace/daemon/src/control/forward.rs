@@ -5,9 +5,10 @@ use super::Control;
 use super::orders::closed;
 use crate::request::Connect;
 use crate::shared::{Forward, Mail};
+use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, recvmsg};
 use socket2::{Socket, Type};
 use std::io;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Duration;
 use tokio::io::{AsyncWriteExt, Interest};
@@ -17,10 +18,21 @@ use tokio::sync::mpsc;
 const PATIENCE: Duration = Duration::from_secs(10);
 const MAX_WAITING_REPORTS: usize = 64;
 
+/// Reads one byte, and returns the first descriptor that came with it.
+fn receive_descriptor(socket: BorrowedFd) -> io::Result<OwnedFd> {
+    let mut space = [std::mem::MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let mut control = RecvAncillaryBuffer::new(&mut space);
+    recvmsg(socket, &mut [io::IoSliceMut::new(&mut [0])], &mut control, RecvFlags::CMSG_CLOEXEC)?;
+    let received = control.drain().find_map(|message| match message {
+        RecvAncillaryMessage::ScmRights(mut descriptors) => descriptors.next(),
+        _ => None,
+    });
+    received.ok_or_else(|| io::Error::other("no descriptor came"))
+}
+
 async fn receive_listener(stream: &mut UnixStream) -> io::Result<Socket> {
     stream.write_all(b"OK\n").await?;
-    let receive = stream
-        .async_io(Interest::READABLE, || minimalt_datapath::receive_descriptor(stream.as_fd()));
+    let receive = stream.async_io(Interest::READABLE, || receive_descriptor(stream.as_fd()));
     let listener = Socket::from(tokio::time::timeout(PATIENCE, receive).await??);
     if !listener.is_listener()? || listener.r#type()? != Type::STREAM {
         return Err(io::Error::other("it is no listening stream socket"));

@@ -22,7 +22,7 @@ impl Heap {
             self.trim_at = None;
         } else if now >= *self.trim_at.get_or_insert(now + SETTLING) {
             *self = Self { peak: in_use, trim_at: None };
-            tokio::task::spawn_blocking(minimalt_datapath::CountingAllocator::trim);
+            tokio::task::spawn_blocking(minimalt_io::trim_heap);
         }
     }
 }

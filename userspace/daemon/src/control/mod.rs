@@ -32,14 +32,14 @@ use crate::shared::{Errand, Mail, Mailbox, Report, Shared, overloaded};
 use crate::worker::{Door, Setup, Worker};
 use anyhow::{Context, Result};
 use defence::Defence;
-use futures_util::{FutureExt, StreamExt};
-use minimalt_datapath::{Datapath, Netlink, Routes, SetupError, now};
+use minimalt_io::{Datapath, WorkerIo, now};
 use minimalt_proto::{HostKeys, SharedState, Time};
 use minimalt_sodium::Secret;
+use minimalt_xdp::XdpHandle;
 use resolver::Resolver;
 use sd_notify::NotifyState;
 use std::cell::{Cell, RefCell};
-use std::io;
+use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -57,13 +57,11 @@ const TUNNEL_BYTES: u64 = 2048;
 
 struct Control {
     shared: Arc<Shared>,
-    datapath: Datapath,
-    netlink: Netlink,
+    address: SocketAddr,
+    xdp: XdpHandle,
     defence: RefCell<Defence>,
     rates: RefCell<status::Rates>,
     refusals: network::Refusals,
-    /// The gate has yet to be told of the host's addresses.
-    addresses_are_stale: Cell<bool>,
     /// Held through a reload, so that an earlier one cannot undo a later.
     reloading: tokio::sync::Mutex<()>,
     resolver: Rc<Resolver>,
@@ -105,12 +103,12 @@ async fn serve(config: Config) -> Result<()> {
     let (mut terminate, mut interrupt) =
         (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let mut hangup = signal(SignalKind::hangup())?;
-    let (netlink, mut changes) = Netlink::connect().context("cannot open a netlink socket")?;
+    let watcher = network::Watcher::new().context("cannot open a netlink socket")?;
     let (listener, socket_file) =
         process::bind_api(&config.socket, config.socket_group.as_deref())?;
     let (errands, mut inbox) = mpsc::channel(QUEUE_LEN);
     let metrics = config.metrics.map(metrics::listen).transpose()?;
-    let (control, workers) = Control::start(config, netlink, Door::new(listener), errands)?;
+    let (control, workers) = Control::start(config, Door::new(listener), errands)?;
     if let Some(listener) = metrics {
         spawn_local(control.clone().serve_metrics(listener));
     }
@@ -129,10 +127,9 @@ async fn serve(config: Config) -> Result<()> {
         };
         tokio::select! {
             Some(errand) = inbox.recv() => control.on_errand(errand),
-            change = changes.next() => {
-                let first = change.context("the netlink socket closed")?;
-                let rest = std::iter::from_fn(|| changes.next().now_or_never().flatten());
-                control.on_changes([first].into_iter().chain(rest));
+            changed = watcher.changed() => {
+                changed?;
+                control.on_network_changed();
             }
             () = tokio::time::sleep(tick_at.min(rotate_at) - now()) => {}
             _ = hangup.recv() => {
@@ -173,7 +170,7 @@ async fn serve(config: Config) -> Result<()> {
     for worker in workers {
         worker.join().ok().context("a worker panicked")?;
     }
-    control.datapath.close();
+    control.xdp.close();
     tracing::info!("stopped");
     Ok(())
 }
@@ -181,15 +178,11 @@ async fn serve(config: Config) -> Result<()> {
 impl Control {
     fn start(
         config: Config,
-        netlink: Netlink,
         door: Door,
         errands: mpsc::Sender<Errand>,
     ) -> Result<(Rc<Self>, Vec<JoinHandle<()>>)> {
-        let mut datapath = Datapath::open(&config.datapath)?;
-        let steering = datapath.steering.clone();
-        let equip = |index| Ok((Routes::for_this_user()?, steering.table(index)?));
-        let equipment: io::Result<Vec<_>> = (0..datapath.ports.len() as u8).map(equip).collect();
-        let equipment = equipment.map_err(SetupError::from)?;
+        let (datapath, xdp) = minimalt_xdp::open(&config.datapath, &config.xdp)?;
+        let Datapath { steering, address, bound_at, workers: parts } = datapath;
         // Capabilities belong to a thread, so this comes before any other starts.
         privileges::drop_all(config.run_as.as_ref())?;
         logging::write_in_background()?;
@@ -200,10 +193,9 @@ impl Control {
             .for_each(|warning| tracing::warn!("{}", warning.on_one_line()));
         let origin = reload::Origin::of(&config);
         let upkeep = upkeep::Upkeep::new(&config.protocol);
-        let ports = std::mem::take(&mut datapath.ports);
-        let count = ports.len();
-        let (mailboxes, inboxes): (Vec<_>, Vec<_>) = (ports.iter())
-            .map(|(.., waker)| {
+        let count = parts.len();
+        let (mailboxes, inboxes): (Vec<_>, Vec<_>) = (parts.iter())
+            .map(|WorkerIo { waker, .. }| {
                 let (sender, inbox) = std::sync::mpsc::sync_channel(QUEUE_LEN);
                 (Mailbox { sender, waker: waker.clone() }, inbox)
             })
@@ -243,10 +235,10 @@ impl Control {
         let mut protocol = config.protocol;
         protocol.max_tunnels = protocol.max_tunnels.div_ceil(count);
         protocol.max_memory /= count as u64;
-        let ledger = Arc::new(SharedState::new(&protocol, count, datapath.bound_at));
+        let ledger = Arc::new(SharedState::new(&protocol, count, bound_at));
         let (mut door, mut workers) = (Some(door), Vec::new());
-        let parts = ports.into_iter().zip(inboxes).zip(equipment);
-        for (index, (((port, poll, _), mail), (routes, table))) in parts.enumerate() {
+        for (index, (part, mail)) in parts.into_iter().zip(inboxes).enumerate() {
+            let WorkerIo { port, poll, table, routes, .. } = part;
             let (shared, may_change_port) = (shared.clone(), config.port_is_random && count == 1);
             let setup = Setup {
                 index,
@@ -256,7 +248,7 @@ impl Control {
                 routes,
                 table,
                 port,
-                bound_at: datapath.bound_at,
+                bound_at,
                 poll,
                 mail,
                 door: door.take(),
@@ -269,15 +261,14 @@ impl Control {
             };
             workers.push(std::thread::Builder::new().name(format!("worker-{index}")).spawn(run)?);
         }
-        datapath.supervise()?;
+        xdp.supervise()?;
         let control = Self {
             shared,
-            datapath,
-            netlink,
+            address,
+            xdp,
             defence: RefCell::new(defence),
             rates: RefCell::default(),
             refusals: Default::default(),
-            addresses_are_stale: Cell::new(false),
             reloading: Default::default(),
             resolver: Rc::default(),
             quotas: Default::default(),
@@ -297,7 +288,7 @@ impl Control {
     }
 
     fn announce(&self, socket: &SocketFile) {
-        let served = &self.datapath.report().served;
+        let served = &self.xdp.report().interfaces;
         for (one, reason) in served.iter().filter_map(|one| Some((one, one.fallback.as_ref()?))) {
             tracing::warn!("{}", one.warning(reason));
         }
@@ -309,7 +300,7 @@ impl Control {
             .load()
             .as_ref()
             .map(|keys| tracing::field::display(keys.identity()));
-        let (listen, workers) = (self.datapath.address, self.shared.mailboxes.len());
+        let (listen, workers) = (self.address, self.shared.mailboxes.len());
         tracing::info!(key, %listen, socket = %socket.0.display(), workers, "ready, using {datapath}");
     }
 
@@ -345,7 +336,7 @@ impl Control {
 
     async fn tick(&self) -> Result<Vec<Report>> {
         let reports = self.ask_all(|reply| Mail::Report { max_tunnels: 0, reply }).await;
-        let gate = self.shared.steering.stats().into_iter().sum();
+        let gate = self.shared.steering.stats();
         self.rates.borrow_mut().record(now(), gate);
         let shed = reports.iter().map(|report| report.first_packets_shed).sum();
         self.defence.borrow_mut().tick(now(), gate, shed)?;
@@ -358,25 +349,18 @@ impl Control {
         };
         self.heap.borrow_mut().watch(now(), reports.iter().map(held).sum());
         self.report_refused_sends(&reports);
-        if self.addresses_are_stale.get() {
-            self.refresh_addresses();
-        }
         Ok(reports)
     }
 
     fn on_errand(self: &Rc<Self>, errand: Errand) {
         let uid = match &errand {
             Errand::Order(caller, _) | Errand::Resolve(caller, ..) => Some(caller.uid),
-            Errand::Question { .. } | Errand::NextHop { .. } => None,
+            Errand::Question { .. } => None,
         };
         let is_admin = uid.is_some_and(|uid| self.shared.policy.load().is_admin(uid));
         let (control, permit) = (self.clone(), uid.and_then(|uid| self.quotas.admit(uid)));
         spawn_local(async move {
             match (errand, &permit) {
-                (Errand::NextHop { worker, path }, _) => {
-                    let hop = control.netlink.next_hop(path, control.shared.steering.port()).await;
-                    control.shared.mailboxes[worker].send(Mail::NextHop(path, hop));
-                }
                 // Nobody can keep an admin from looking, blocking or reloading.
                 (Errand::Order(caller, order), _) if is_admin => {
                     control.on_order(caller, order, None).await

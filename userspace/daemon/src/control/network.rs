@@ -1,11 +1,15 @@
-//! Follows the host's network: its addresses, routes and neighbours, and what its firewall refuses.
+//! Follows the host's network: its addresses and routes, and what its firewall refuses.
 
 use super::Control;
 use crate::shared::{Mail, Report};
-use minimalt_datapath::{Change, now};
+use minimalt_io::{NetworkWatcher, now};
 use minimalt_proto::Time;
 use std::cell::Cell;
+use std::io;
+use std::os::fd::AsFd;
 use std::time::Duration;
+use tokio::io::Interest;
+use tokio::net::UdpSocket;
 
 const WARN_EVERY: Duration = Duration::from_secs(60);
 
@@ -15,35 +19,30 @@ pub(super) struct Refusals {
     quiet_until: Cell<Time>,
 }
 
-impl Control {
-    pub(super) fn on_changes(&self, changes: impl Iterator<Item = Change>) {
-        let report = self.datapath.report();
-        let devices = || report.served.iter().filter_map(|served| served.device.as_ref());
-        let (mut network, mut next_hops) = (false, false);
-        for change in changes {
-            match change {
-                Change::Network => network = true,
-                Change::NextHops { interface } => {
-                    next_hops |= devices().any(|device| device.index == interface);
-                }
-            }
-        }
-        if network {
-            self.broadcast(|| Mail::NetworkChanged);
-            self.upkeep.register_soon();
-            self.refresh_addresses();
-        } else if next_hops {
-            self.broadcast(|| Mail::NextHopsChanged);
-        }
+pub(super) struct Watcher {
+    watcher: NetworkWatcher,
+    /// The same socket, in a type that tokio can wait on without `unsafe`.
+    readiness: UdpSocket,
+}
+
+impl Watcher {
+    pub fn new() -> io::Result<Self> {
+        let watcher = NetworkWatcher::new()?;
+        let readiness = UdpSocket::from_std(watcher.as_fd().try_clone_to_owned()?.into())?;
+        Ok(Self { watcher, readiness })
     }
 
-    pub(super) fn refresh_addresses(&self) {
-        let refreshed = self.datapath.refresh_addresses();
-        if let (false, Err(error)) =
-            (self.addresses_are_stale.replace(refreshed.is_err()), refreshed)
-        {
-            tracing::warn!("cannot tell the gate of new addresses, and will try again: {error}");
-        }
+    pub async fn changed(&self) -> io::Result<()> {
+        let take =
+            || self.watcher.take_changed().then_some(()).ok_or(io::ErrorKind::WouldBlock.into());
+        self.readiness.async_io(Interest::READABLE, take).await
+    }
+}
+
+impl Control {
+    pub(super) fn on_network_changed(&self) {
+        self.broadcast(|| Mail::NetworkChanged);
+        self.upkeep.register_soon();
     }
 
     pub(super) fn report_refused_sends(&self, reports: &[Report]) {

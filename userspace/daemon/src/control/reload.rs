@@ -6,7 +6,7 @@ use crate::config::{Config, Policy};
 use crate::shared::Mail;
 use anyhow::{Result, ensure};
 use minimalt_client::{Code, Refusal};
-use minimalt_datapath::PuzzleMode;
+use minimalt_io::PuzzleMode;
 use minimalt_proto::Identity;
 use sd_notify::NotifyState;
 use std::cell::Cell;
@@ -117,7 +117,7 @@ impl Control {
         }
         let (old, new) = (&self.shared.policy.swap(policy.clone()).naming, &policy.naming);
         if !old.is_directory || !old.trust.has_all_authorities_of(&new.trust) {
-            self.shared.directory.may_have_missed_hosts(minimalt_datapath::now());
+            self.shared.directory.may_have_missed_hosts(minimalt_io::now());
         }
         if !new.trust.has_all_authorities_of(&old.trust) {
             self.doubt_registrations();

@@ -5,7 +5,7 @@ use foldhash::HashMap;
 use futures_util::FutureExt;
 use futures_util::future::{LocalBoxFuture, Shared};
 use minimalt_client::{Code, Refusal};
-use minimalt_datapath::now;
+use minimalt_io::now;
 use minimalt_proto::{Target, Time};
 use std::cell::RefCell;
 use std::io;

@@ -1,7 +1,7 @@
 //! Solves servers' puzzles on one thread of its own, within a share of one CPU.
 
 use crate::shared::{Mail, Shared};
-use minimalt_datapath::now;
+use minimalt_io::now;
 use minimalt_proto::{PuzzleJob, Time};
 use std::sync::mpsc::Receiver;
 use std::time::Duration;

@@ -3,9 +3,10 @@
 use super::Control;
 use crate::config::file::Keyword;
 use crate::shared::{Mail, Report};
-use minimalt_datapath::{Counter, GateStats, Served, SetupError, now};
+use minimalt_io::{Counter, GateStats, SetupError, now};
 use minimalt_proto::wire::header::Role;
 use minimalt_proto::{Time, TunnelInfo};
+use minimalt_xdp::InterfaceReport;
 use serde_json::{Value, json};
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
@@ -37,7 +38,7 @@ fn named(stats: GateStats) -> BTreeMap<&'static str, u64> {
     Counter::ALL.into_iter().map(|counter| (counter.name(), stats[counter])).collect()
 }
 
-fn interface(Served { interface, device, xdp, fallback }: &Served) -> Value {
+fn interface(InterfaceReport { interface, device, xdp, fallback }: &InterfaceReport) -> Value {
     let (device, xdp) = (device.as_ref(), xdp.as_ref());
     json!({
         "interface": interface,
@@ -104,14 +105,14 @@ impl Control {
     pub(super) async fn status(&self, max_tunnels: usize) -> String {
         let reports = self.ask_all(|reply| Mail::Report { max_tunnels, reply }).await;
         let total = |field: fn(&Report) -> u64| reports.iter().map(field).sum::<u64>();
-        let minimalt_datapath::Report { served, losses } = &*self.datapath.report();
+        let minimalt_xdp::Report { interfaces: served, losses } = &*self.xdp.report();
         let mut counters = BTreeMap::from([
             ("dropped_overflow", losses.overflow),
             ("dropped_undelivered", losses.undelivered),
             ("first_packets_shed", total(|report| report.first_packets_shed)),
             ("log_lines_dropped", crate::logging::dropped_lines()),
             ("capture_dropped", total(|report| report.capture_dropped)),
-            ("worker_allocations", total(|report| report.allocations)),
+            ("worker_allocations", 0),
         ]);
         for (name, count) in
             reports.iter().flat_map(|report| report.protocol.named().chain(report.port.named()))
@@ -119,9 +120,9 @@ impl Control {
             *counters.entry(name).or_default() += count;
         }
         let (now, steering) = (now(), &self.shared.steering);
-        let (settings, [in_xdp, in_daemon]) = (steering.settings(), steering.stats());
+        let (settings, [in_xdp, in_daemon]) = (steering.settings(), steering.stats_by_gate());
         let gate = [in_xdp, in_daemon].into_iter().sum();
-        let listen = std::net::SocketAddr::new(self.datapath.address.ip(), settings.port);
+        let listen = std::net::SocketAddr::new(self.address.ip(), settings.port);
         let policy = self.shared.policy.load();
         let mut services = self.shared.offers.names();
         services

@@ -5,9 +5,9 @@ use super::names::Source;
 use crate::address::Host;
 use crate::services::WARM;
 use foldhash::HashMap;
-use minimalt_datapath::now;
 use minimalt_directory::authority::DAY;
 use minimalt_directory::{Answer, Certificate, Date, Question, ServiceRecord};
+use minimalt_io::now;
 use minimalt_proto::Time;
 use nix::ifaddrs::getifaddrs;
 use nix::net::if_::InterfaceFlags;
@@ -182,7 +182,7 @@ impl Control {
         let (naming, keys) = (&self.shared.policy.load().naming, self.shared.host_keys.load());
         let (certificate, keys) = (naming.certificate.as_ref()?, keys.as_ref()?);
         let addresses = match &naming.advertise[..] {
-            [] => own_addresses(self.datapath.address),
+            [] => own_addresses(self.address),
             listed => listed.to_vec(),
         };
         let record =

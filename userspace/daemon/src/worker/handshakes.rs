@@ -1,6 +1,6 @@
 //! First packets wait here, so that key agreements never hold up established tunnels for long.
 
-use minimalt_datapath::Arrival;
+use minimalt_io::Arrival;
 use minimalt_proto::limits::MAX_PACKET;
 use std::collections::VecDeque;
 

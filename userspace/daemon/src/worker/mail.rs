@@ -3,7 +3,6 @@
 use super::Worker;
 use super::platform::WorkerPlatform;
 use crate::shared::{Mail, Report};
-use minimalt_datapath::CountingAllocator;
 use minimalt_proto::{LookupId, Time};
 
 const MAIL_PER_TURN: usize = 256;
@@ -36,8 +35,6 @@ impl Worker {
             Mail::Migration(migration) => self.take_tunnel(*migration),
             Mail::Packet(arrival, mut packet) => self.on_forwarded_packet(arrival, &mut packet),
             Mail::Solved(job, solution) => self.endpoint.solved(&job, solution),
-            Mail::NextHop(path, hop) => self.port.on_resolved(path, hop),
-            Mail::NextHopsChanged => self.port.forget_next_hops(),
             Mail::NetworkChanged => self.on_network_changed(),
             Mail::Blocked(networks) => self.endpoint.close_tunnels_from(|address| {
                 networks.iter().any(|network| network.contains(&address))
@@ -83,7 +80,6 @@ impl Worker {
         let mut protocol = self.endpoint.counters();
         protocol.connections_evicted += self.shares.evicted;
         Report {
-            allocations: CountingAllocator::on_this_thread(),
             protocol,
             port: self.stragglers.add_to(self.port.counters()),
             tunnel_count: self.endpoint.tunnel_count(),

@@ -17,11 +17,13 @@ pub struct Migration {
 impl Worker {
     /// Call when no session waits to be watched or closed.
     pub(super) fn migrate(&mut self) {
-        let crowding = &self.shared.steering.crowding;
-        crowding
-            .set(self.index as u8, self.endpoint.is_nearly_full() || self.handshakes.has_backlog());
+        let steering = &self.shared.steering;
+        steering.set_overloaded(
+            self.index as u8,
+            self.endpoint.is_nearly_full() || self.handshakes.has_backlog(),
+        );
         while let Some(misplaced) = self.misplaced.pop() {
-            if !self.shared.steering.crowding.is_crowded(misplaced.worker) {
+            if !self.shared.steering.is_overloaded(misplaced.worker) {
                 self.send_tunnel(misplaced);
             }
         }

@@ -25,7 +25,7 @@ pub use greeting::Door;
 pub use migration::Migration;
 
 use crate::config::Policy;
-use crate::shared::{Errand, Mail, Shared};
+use crate::shared::{Mail, Shared};
 use agenda::Agenda;
 use anyhow::Result;
 use buffers::Scratch;
@@ -34,7 +34,7 @@ use foldhash::HashMap;
 use greeting::Greeting;
 use grounds::Grounds;
 use handshakes::Handshakes;
-use minimalt_datapath::{Port, Routes, TunnelTable, now};
+use minimalt_io::{Port, Routes, TunnelTable, now};
 use minimalt_proto::{
     Config, ConnectionKey, Endpoint, Event, Failure, Found, Incoming, MoveHint, ResetCode,
     SharedState, Time,
@@ -267,7 +267,6 @@ impl Worker {
         self.tend_sockets();
         self.migrate();
         self.endpoint.platform_mut::<WorkerPlatform>().table.settle();
-        self.ask_for_next_hops();
         if self.now >= self.tidy_at {
             self.tidy();
         }
@@ -320,14 +319,6 @@ impl Worker {
             // If the mailbox is full the probe is lost, and its sender tries again.
             Event::ForwardProbe { worker, probe: inquiry } => {
                 drop(self.shared.mailboxes[worker].try_send(Mail::Inquiry(inquiry)))
-            }
-        }
-    }
-
-    fn ask_for_next_hops(&mut self) {
-        while let Some(path) = self.port.next_unresolved() {
-            if self.shared.control.try_send(Errand::NextHop { worker: self.index, path }).is_err() {
-                self.port.on_resolved(path, None);
             }
         }
     }

@@ -5,7 +5,7 @@ use super::handshakes::Handshakes;
 use super::platform::WorkerPlatform;
 use crate::shared::{Mail, Shared};
 use foldhash::HashMap;
-use minimalt_datapath::{Arrival, PortCounters};
+use minimalt_io::{Arrival, PortCounters};
 use minimalt_proto::wire::header::GateKey;
 use minimalt_proto::{Endpoint, Received, Time};
 use std::time::Duration;

@@ -2,7 +2,7 @@
 
 use crate::shared::Shared;
 use foldhash::HashMap;
-use minimalt_datapath::{Routes, TunnelTable};
+use minimalt_io::{Routes, TunnelTable};
 use minimalt_proto::limits::MAX_PACKET;
 use minimalt_proto::wire::header::GateKey;
 use minimalt_proto::wire::token::{TokenKeys, TunnelIndex};

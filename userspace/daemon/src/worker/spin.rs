@@ -1,7 +1,7 @@
 //! Polls for a moment before sleeping, while work keeps coming: waking a sleeping core costs its
 //! sender more than a packet does.
 
-use minimalt_datapath::{now, set_busy_poll};
+use minimalt_io::{now, set_busy_poll};
 use minimalt_proto::Time;
 use mio::Poll;
 use std::time::Duration;

@@ -118,6 +118,11 @@ impl TokenKeys {
         self.keys[self.newest as usize & 1] = fresh;
     }
 
+    /// Both keys and the index of the newest, as the kernel's gate stores them.
+    pub fn parts(&self) -> ([TokenKey; 2], u64) {
+        (self.keys, self.newest)
+    }
+
     pub fn newest(&self) -> &TokenKey {
         &self.keys[self.newest as usize & 1]
     }

@@ -115,7 +115,7 @@ impl Proxy {
             self.dialler.dial_name(&to.host, to.port).await.context("plain TCP failed")?;
         let (total, repaid_at) = &mut *lock(&fallback.tally);
         *total += 1;
-        if PLAIN_LOG_BUDGET.take(repaid_at, minimalt_datapath::now()) {
+        if PLAIN_LOG_BUDGET.take(repaid_at, minimalt_io::now()) {
             tracing::warn!(plain_total = *total, "{to} has no record, and goes unencrypted");
         }
         Ok(Way::Plain(dialled))

@@ -1,0 +1,82 @@
+//! Packets are built in place into a batch for one path, which goes to the first carrier that takes it.
+
+use super::Port;
+use crate::carrier::{Batch, Carrier};
+use minimalt_proto::limits::MAX_JUMBO_PACKET;
+use minimalt_proto::{PacketSink, Path};
+
+/// Below the size limit of one IP packet in either family, which applies to a GSO batch too.
+const MAX_BATCH_BYTES: usize = 65_000;
+
+pub(super) struct SendBuffer {
+    /// The batch, and behind it the packet that is being built.
+    bytes: Box<[u8]>,
+    len: usize,
+    /// The batch's path and segment length, unless it is empty.
+    batch: Option<(Path, usize)>,
+    reserved: Option<Path>,
+}
+
+impl SendBuffer {
+    pub fn new() -> Self {
+        let bytes = vec![0; MAX_BATCH_BYTES + MAX_JUMBO_PACKET].into();
+        Self { bytes, len: 0, batch: None, reserved: None }
+    }
+
+    fn can_append(&self, path: Path, len: usize, max_segments: usize) -> bool {
+        self.batch.is_none_or(|(batch_path, segment_len)| {
+            batch_path == path
+                && self.len.is_multiple_of(segment_len)
+                && len <= segment_len
+                && self.len + len <= MAX_BATCH_BYTES
+                && self.len < max_segments * segment_len
+        })
+    }
+}
+
+impl Port {
+    /// Sends what has been committed.
+    pub fn flush(&mut self) {
+        self.end_batch();
+        self.carriers.iter_mut().for_each(|(_, carrier)| carrier.flush());
+    }
+
+    /// Whether packets wait for another [`Self::flush`], for which no event will come.
+    pub fn is_stalled(&self) -> bool {
+        self.carriers.iter().any(|(_, carrier)| carrier.is_stalled())
+    }
+}
+
+impl PacketSink for Port {
+    fn reserve(&mut self, path: Path, len: usize) -> &mut [u8] {
+        self.outgoing.reserved = Some(path);
+        &mut self.outgoing.bytes[self.outgoing.len..][..len]
+    }
+
+    fn commit(&mut self, len: usize) {
+        let path = self.outgoing.reserved.take().expect("a packet was reserved");
+        if !self.outgoing.can_append(path, len, self.udp.max_segments()) {
+            let start = self.outgoing.len;
+            self.end_batch();
+            self.outgoing.bytes.copy_within(start..start + len, 0);
+        }
+        self.outgoing.batch.get_or_insert((path, len));
+        self.outgoing.len += len;
+    }
+
+    fn end_batch(&mut self) {
+        let Some((path, segment_len)) = self.outgoing.batch.take() else { return };
+        let bytes = &self.outgoing.bytes[..std::mem::take(&mut self.outgoing.len)];
+        let source_port = self.udp.address().port();
+        let mut batch = Batch { path, source_port, ingress: None, segment_len, bytes };
+        if let Some(cache) = &self.ingress {
+            batch.ingress = cache.get(path);
+            if self.carriers.iter_mut().any(|(_, carrier)| carrier.send(self.now, &batch)) {
+                return;
+            }
+            // This batch must not overtake those that other carriers have queued.
+            self.carriers.iter_mut().for_each(|(_, carrier)| carrier.flush());
+        }
+        self.udp.send(self.now, &batch);
+    }
+}

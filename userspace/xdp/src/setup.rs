@@ -1,0 +1,106 @@
+//! Opens a datapath with the XDP gate, where that can be had.
+
+use crate::attach::Helper;
+use crate::carrier::Resolver;
+use crate::error::refused;
+use crate::supervisor::{Context, Supervisor};
+use crate::{Device, InterfaceReport, Link, Options, Preference, Program, Report};
+use arc_swap::ArcSwap;
+use minimalt_io::{BoundSockets, Datapath, MAX_WORKERS, SetupError};
+use std::io;
+use std::os::fd::AsFd;
+use std::sync::{Arc, Mutex, PoisonError};
+
+/// Keeps the gate attached until it is closed or dropped.
+#[derive(Default)]
+pub struct XdpHandle {
+    report: Arc<ArcSwap<Report>>,
+    supervisor: Arc<Mutex<Option<Supervisor>>>,
+    /// Until its thread starts.
+    resolver: Mutex<Option<Resolver>>,
+}
+
+fn default_workers(io: &minimalt_io::Options, options: &Options) -> io::Result<u8> {
+    if io.knock.is_none() || options.gated().is_empty() {
+        return Ok(1);
+    }
+    let links = Link::all()?;
+    let devices =
+        options.gated().iter().flat_map(|name| Device::under(&links, name, options.attach));
+    let queues = devices.flatten().map(|device| device.driver.receive_queues).fold(1, u32::max);
+    let cpus = std::thread::available_parallelism().map_or(1, usize::from) as u32;
+    Ok(queues.min(cpus).min(MAX_WORKERS.into()) as u8)
+}
+
+fn load_gate(
+    io: &minimalt_io::Options,
+    options: &Options,
+) -> Result<(Arc<Program>, Helper), SetupError> {
+    let mut program = Program::load(io.max_ids, io.max_token_tunnels)
+        .map_err(|error| refused("load the gate", &error))?;
+    let shared = program.load_shared(options.sharing);
+    let gate = program.descriptor()?;
+    let helper = Helper::start(options.gated(), gate.as_fd(), shared.as_ref(), options.sharing)
+        .map_err(|error| refused("start the helper process", &error))?;
+    Ok((Arc::new(program), helper))
+}
+
+/// Binds UDP as [`Datapath::bind`] does, and attaches the gate. Unless XDP is demanded, an interface
+/// that cannot have it is served by UDP, and [`XdpHandle::report`] says why.
+///
+/// It starts [the helper process](crate#the-helper-process), but no thread.
+pub fn open(
+    io: &minimalt_io::Options,
+    options: &Options,
+) -> Result<(Datapath, XdpHandle), SetupError> {
+    let workers = io.workers.map_or_else(|| default_workers(io, options), Ok)?;
+    let (sockets, handle) = (BoundSockets::bind(io.listen, workers)?, XdpHandle::default());
+    let (program, helper) = match (!options.gated().is_empty()).then(|| load_gate(io, options)) {
+        Some(Ok(loaded)) => loaded,
+        Some(Err(error)) if options.preference == Preference::Xdp => return Err(error),
+        Some(Err(error)) => {
+            let by_udp = |name: &String| InterfaceReport::by_udp(name, error.clone());
+            let interfaces = options.gated().iter().map(by_udp).collect();
+            handle.report.store(Arc::new(Report { interfaces, ..Report::default() }));
+            return Ok((Datapath::new(sockets, io, None)?, handle));
+        }
+        None => return Ok((Datapath::new(sockets, io, None)?, handle)),
+    };
+    let datapath = Datapath::new(sockets, io, Some(program.clone()))?;
+    let (resolver, next_hops) = Resolver::new()?;
+    let cx = Context::new(options, &datapath, program, helper, next_hops)?;
+    let supervisor = Supervisor::start(cx, handle.report.clone())?;
+    *handle.supervisor.lock().unwrap_or_else(PoisonError::into_inner) = Some(supervisor);
+    *handle.resolver.lock().unwrap_or_else(PoisonError::into_inner) = Some(resolver);
+    Ok((datapath, handle))
+}
+
+impl XdpHandle {
+    /// Starts the threads that look up next hops and follow changes of interfaces and addresses, so
+    /// the caller has nothing to tell the gate when the network changes. They need no privilege.
+    pub fn supervise(&self) -> io::Result<()> {
+        let resolver = self.resolver.lock().unwrap_or_else(PoisonError::into_inner).take();
+        if let Some(resolver) = resolver {
+            let thread = |name: &str| std::thread::Builder::new().name(name.into());
+            let (supervisor, watcher) = (self.supervisor.clone(), Supervisor::watcher()?);
+            thread("next-hops").spawn(move || resolver.run())?;
+            thread("interfaces").spawn(move || Supervisor::run(&supervisor, &watcher))?;
+        }
+        Ok(())
+    }
+
+    pub fn report(&self) -> Arc<Report> {
+        self.report.load_full()
+    }
+
+    /// Detaches the gate, and ends the helper process.
+    pub fn close(&self) {
+        drop(self.supervisor.lock().unwrap_or_else(PoisonError::into_inner).take());
+    }
+}
+
+impl Drop for XdpHandle {
+    fn drop(&mut self) {
+        self.close();
+    }
+}
