@@ -1,12 +1,13 @@
-use crate::RateLimiter;
 use crate::wire::boxing::Version;
+use crate::wire::record::Record;
+use crate::{Failure, RateLimiter};
 use std::time::Duration;
 
 #[derive(Debug, Clone)]
 pub struct Config {
     pub rekey_interval: Duration,
     pub ephemeral_interval: Duration,
-    /// How long a connection or lookup waits for the server's verdict.
+    /// How long a connection or lookup waits for the server's answer.
     pub connect_timeout: Duration,
     /// How long a tunnel without connections is kept.
     pub idle_timeout: Duration,
@@ -17,11 +18,11 @@ pub struct Config {
     pub max_key_lifetime: Option<Duration>,
     /// The version that a client asks for when the server accepts it.
     pub preferred_version: Version,
-    /// Use them with peers that do. The platform must have token keys.
+    /// Use one-time IDs with peers that support them. The platform must have token keys.
     pub one_time_ids: bool,
-    /// A client refuses a server whose record does not offer them.
+    /// A client refuses a server whose record does not offer one-time IDs.
     pub require_one_time_ids: bool,
-    /// Every packet to a validated address has the base size.
+    /// Pad every packet to a validated address to the base size.
     pub pad_packets: bool,
     /// A client sends a request again if, by its own clock, the server restarted before it left.
     pub resend_after_restart: bool,
@@ -32,7 +33,7 @@ pub struct Config {
     pub max_memory: u64,
     /// A client gives up on harder puzzles.
     pub max_puzzle_bits: u8,
-    /// New connections on one tunnel. Past it, the tunnel pays with a puzzle.
+    /// New connections on one tunnel. Above this rate, the client must solve a puzzle.
     pub connection_rate: RateLimiter,
     /// The difficulty of that puzzle.
     pub tunnel_puzzle_bits: u8,
@@ -46,6 +47,19 @@ impl Config {
     /// No key outlives this, counted from the earliest moment that it can have been used.
     pub fn erasure_window(&self) -> Duration {
         self.rekey_interval.max(self.ephemeral_interval).saturating_mul(2)
+    }
+
+    /// The box version to use with a server, unless these settings rule the server out.
+    pub(crate) fn version_for(&self, record: &Record) -> Result<Version, Failure> {
+        let lifetime = record.lifetime();
+        if let Some(limit) = self.max_key_lifetime.filter(|limit| lifetime > *limit) {
+            return Err(Failure::KeyLivesTooLong { lifetime, limit });
+        }
+        if self.require_one_time_ids && !record.one_time_ids {
+            return Err(Failure::NeedsOneTimeIds);
+        }
+        let mut versions = [self.preferred_version].into_iter().chain(Version::ALL);
+        versions.find(|version| record.versions & version.bit() != 0).ok_or(Failure::Incompatible)
     }
 }
 

@@ -1,10 +1,10 @@
-//! One connection: two streams, and where it stands in its life.
+//! One connection: its streams, its datagrams and its state.
 
 use crate::handles::TunnelKey;
 use crate::memory::Memory;
-use crate::stream::{Account, Datagrams, RecvStream, RpcReader, SendStream};
+use crate::stream::{Datagrams, RecvStream, RpcReader, SendStream};
 use crate::wire::rpc::{Create, RpcHeader};
-use crate::{Counters, Failure, Holder, Identity, ServiceName, SessionId, Target, Time};
+use crate::{Failure, Holder, Identity, ServiceName, SessionId, Target, Time};
 use minimalt_sodium::SigningKey;
 use std::sync::Arc;
 use std::time::Duration;
@@ -35,23 +35,36 @@ pub struct Status {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum SendState {
     InFlight,
-    /// The peer's daemon has all that was written, and the end if that was.
+    /// The peer has acknowledged all that was written, including any end of the stream.
     Flushed,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(crate) enum Stage {
     /// Connection 0.
+    #[default]
     Control,
-    /// A client waits for the verdict.
+    /// A client waits for the server to accept or refuse.
     Requested(Request),
     /// A server waits for the whole of the create RPC.
     Creating,
-    /// A server waits for its application's verdict.
+    /// A server waits for its application to accept or refuse.
     Offered,
     Open,
 }
 
+/// Whether the application has a connection's key.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) enum AppRef {
+    /// Not yet, or no longer.
+    #[default]
+    None,
+    Held,
+    /// Held, and an `Event::Changed` is queued for it.
+    Notified,
+}
+
+#[derive(Default)]
 pub(crate) struct Connection {
     pub stage: Stage,
     pub failure: Option<Failure>,
@@ -59,24 +72,24 @@ pub(crate) struct Connection {
     /// `None` while it waits for a tunnel or for credit.
     pub id: Option<u64>,
     pub session: SessionId,
-    /// At a server, once it has read the create.
+    /// Whom it counts against. A server sets this when it reads the create RPC.
     pub holder: Holder,
     pub send: SendStream,
     pub recv: RecvStream,
     pub reader: RpcReader,
     /// `None` until the first is sent or received.
     pub datagrams: Option<Box<Datagrams>>,
-    /// How long its small writes may wait for company.
+    /// How long its small writes may wait to share a packet.
     pub max_delay: Duration,
-    /// Payload bytes that the application still owes the message it began.
+    /// Payload bytes still to be written of the message that was begun.
     pub message_left: usize,
     pub created: Time,
     /// When a packet first carried any of it on its present tunnel.
     pub first_sent: Option<Time>,
-    /// The application knows the key and has not released it.
-    pub held: bool,
-    pub notified: bool,
+    pub app: AppRef,
+    /// It is in its tunnel's queue of connections with something to send.
     pub queued: bool,
+    /// What the application waits to be told of.
     pub wants_space: bool,
     pub wants_flush: bool,
 }
@@ -85,25 +98,12 @@ impl Connection {
     /// All but connection 0 must have been admitted by [`Memory::admit_connection`].
     pub fn new(stage: Stage, now: Time) -> Self {
         Self {
-            held: matches!(stage, Stage::Requested(_)),
+            app: if matches!(stage, Stage::Requested(_)) { AppRef::Held } else { AppRef::None },
             stage,
-            failure: None,
-            tunnel: None,
-            id: None,
-            session: SessionId::default(),
-            holder: Holder::default(),
             send: SendStream::new(),
             recv: RecvStream::new(now),
-            reader: RpcReader::default(),
-            datagrams: None,
-            max_delay: Duration::ZERO,
-            message_left: 0,
             created: now,
-            first_sent: None,
-            notified: false,
-            queued: false,
-            wants_space: false,
-            wants_flush: false,
+            ..Self::default()
         }
     }
 
@@ -128,10 +128,14 @@ impl Connection {
         self.send.growth() + self.recv.growth() + datagrams
     }
 
-    /// Those that its buffers have from the pool.
+    /// How many chunks its buffers have from the pool.
     pub fn chunks(&self) -> usize {
         let datagrams = self.datagrams.as_ref().map_or(0, |datagrams| datagrams.chunks());
         self.send.chunks() + self.recv.chunks() + datagrams
+    }
+
+    pub fn open_datagrams(&mut self) -> &mut Datagrams {
+        self.datagrams.get_or_insert_default()
     }
 
     pub fn has_datagrams_to_send(&self) -> bool {
@@ -142,40 +146,18 @@ impl Connection {
         self.send.next_offset().is_some() || self.has_datagrams_to_send()
     }
 
-    /// Acts on the datagrams, if there are any, of a connection that no tunnel holds.
-    pub fn with_detached_datagrams(
-        &mut self,
-        memory: &mut Memory,
-        counters: &mut Counters,
-        act: impl FnOnce(&mut Datagrams, &mut Account),
-    ) {
-        let tunnel_growth = &mut self.growth();
-        if let Some(datagrams) = &mut self.datagrams {
-            act(datagrams, &mut Account { memory, tunnel_growth, counters });
-        }
-    }
-
     pub fn write_control(&mut self, memory: &mut Memory, function: u16, body: &[u8]) {
         let header = RpcHeader { control: true, function, len: body.len() as u32 };
         self.send.write(memory, &header.encode());
         self.send.write(memory, body);
     }
 
-    /// The failure that tells the truth about what the service may have got.
+    /// Chooses the failure by what the service may have received.
     pub fn failure_for(&self, reason: &'static str) -> Failure {
         match (&self.stage, self.first_sent) {
             (Stage::Requested(_), None) => Failure::Timeout,
             (Stage::Requested(_), Some(_)) => Failure::UnknownOutcome(reason),
             _ => Failure::Reset(reason),
-        }
-    }
-
-    pub fn free(mut self, memory: &mut Memory, counters: &mut Counters) {
-        self.with_detached_datagrams(memory, counters, Datagrams::clear);
-        self.send.clear(memory);
-        self.recv.clear(memory);
-        if !matches!(self.stage, Stage::Control) {
-            memory.release_connection(self.growth());
         }
     }
 }

@@ -1,107 +1,112 @@
-//! The state that all of an endpoint's tunnels share.
+//! What an endpoint lends to the tunnel that it is running.
 
-use crate::connection::Connection;
-use crate::handles::TunnelKey;
-use crate::holdings::Holdings;
+use crate::connection::{AppRef, Connection, Stage};
 use crate::host::Host;
-use crate::memory::Memory;
+use crate::memory::{Account, Memory};
 use crate::records::Records;
-use crate::stream::{Account, Datagrams};
+use crate::stream::Datagrams;
 use crate::transport::Outcome;
 use crate::users::UserSecrets;
-use crate::{Config, ConnectionKey, Counters, Event, Failure, Platform, Time};
+use crate::{Config, ConnectionKey, Counters, Event, Failure, Holdings, Time};
 use slotmap::SlotMap;
 use std::collections::VecDeque;
-use std::net::IpAddr;
 
 pub(crate) struct Context {
     pub now: Time,
     pub config: Config,
     pub host: Host,
+    /// They are not kept in their tunnels, since a connection can outlive one or wait for one.
     pub connections: SlotMap<ConnectionKey, Connection>,
     pub memory: Memory,
+    /// Who holds the incoming connections, while memory for them is short.
     pub holdings: Holdings<ConnectionKey>,
-    /// The packet in hand has proved a new tunnel's address.
-    pub just_proved: Option<(IpAddr, TunnelKey)>,
     pub records: Records,
     pub users: UserSecrets,
-    pub key_share: crate::key_share::PrecomputedKeyShare,
     pub events: VecDeque<Event>,
     pub counters: Counters,
-    /// Scratch space between loss recovery and the owners of what was sent.
+    /// Acknowledged and lost frames, on their way from loss recovery to whatever sent them.
     pub outcomes: Vec<Outcome>,
-    pub tunnel_count: usize,
     pub draining: bool,
-    /// The worker that read the packet in hand, if that is where its tunnel would best live.
-    pub reader: Option<u8>,
 }
 
 impl Context {
-    pub fn new(config: Config, platform: Box<dyn Platform>, now: Time, worker: u8) -> Self {
+    pub fn new(config: Config, host: Host, now: Time) -> Self {
         Self {
             now,
             memory: Memory::new(config.max_memory),
             config,
-            host: Host::new(platform, worker),
+            host,
             connections: SlotMap::default(),
             holdings: Holdings::default(),
-            just_proved: None,
-            records: Records::default(),
-            users: UserSecrets::default(),
-            key_share: Default::default(),
+            records: Records::new(),
+            users: UserSecrets::new(),
             events: VecDeque::new(),
             counters: Counters::default(),
             outcomes: Vec::new(),
-            tunnel_count: 0,
             draining: false,
-            reader: None,
         }
     }
 
+    /// The account of the tunnel whose total growth this is.
+    pub fn account<'a>(&'a mut self, growth: &'a mut u64) -> Account<'a> {
+        Account { memory: &mut self.memory, growth, counters: &mut self.counters }
+    }
+
+    /// Acts on a connection, with the account of its tunnel.
+    pub fn with_account<T>(
+        &mut self,
+        key: ConnectionKey,
+        growth: &mut u64,
+        act: impl FnOnce(&mut Connection, &mut Account) -> T,
+    ) -> T {
+        let Self { connections, memory, counters, .. } = self;
+        act(&mut connections[key], &mut Account { memory, growth, counters })
+    }
+
+    /// Acts on a connection's datagrams, if it has ever had any.
+    pub fn with_datagrams<T>(
+        &mut self,
+        key: ConnectionKey,
+        growth: &mut u64,
+        act: impl FnOnce(&mut Datagrams, &mut Account) -> T,
+    ) -> Option<T> {
+        self.with_account(key, growth, |it, account| Some(act(it.datagrams.as_mut()?, account)))
+    }
+
+    /// Queues an [`Event::Changed`], unless one is queued or the application has no key.
     pub fn notify(&mut self, key: ConnectionKey) {
         let connection = &mut self.connections[key];
-        if connection.held && !std::mem::replace(&mut connection.notified, true) {
+        if connection.app == AppRef::Held {
+            connection.app = AppRef::Notified;
             self.events.push_back(Event::Changed(key));
         }
     }
 
-    /// A connection's datagrams, and the account to charge them to.
-    pub fn datagrams<'a>(
-        &'a mut self,
-        key: ConnectionKey,
-        tunnel_growth: &'a mut u64,
-    ) -> (&'a mut Datagrams, Account<'a>) {
-        let Self { connections, memory, counters, .. } = self;
-        (
-            connections[key].datagrams.get_or_insert_default(),
-            Account { memory, tunnel_growth, counters },
-        )
-    }
-
-    /// For a connection that no tunnel holds. Its first failure is the one that counts.
+    /// Fails a connection that is in no tunnel. Only its first failure is kept.
     pub fn fail(&mut self, key: ConnectionKey, failure: Failure) {
         let connection = &mut self.connections[key];
         if connection.failure.is_none() {
             connection.failure = Some(failure);
             connection.send.clear(&mut self.memory);
-            connection.with_detached_datagrams(
-                &mut self.memory,
-                &mut self.counters,
-                Datagrams::stop,
-            );
+            let mut growth = connection.growth();
+            self.with_datagrams(key, &mut growth, Datagrams::abort);
             self.notify(key);
         }
-        self.collect(key);
+        self.free_if_unused(key);
     }
 
     /// Frees a connection once neither a tunnel nor the application holds it.
-    pub fn collect(&mut self, key: ConnectionKey) {
+    pub fn free_if_unused(&mut self, key: ConnectionKey) {
         let connection = &self.connections[key];
-        if !connection.held
-            && connection.tunnel.is_none()
-            && let Some(connection) = self.connections.remove(key)
-        {
-            connection.free(&mut self.memory, &mut self.counters);
+        if connection.app != AppRef::None || connection.tunnel.is_some() {
+            return;
+        }
+        self.with_datagrams(key, &mut connection.growth(), Datagrams::clear);
+        let mut connection = self.connections.remove(key).expect("it was just used");
+        connection.send.clear(&mut self.memory);
+        connection.recv.clear(&mut self.memory);
+        if !matches!(connection.stage, Stage::Control) {
+            self.memory.release_connection(connection.growth());
         }
     }
 }

@@ -25,7 +25,7 @@ counters! {
     probes_answered,
     records_verified,
     tunnels_opened,
-    /// Tunnels ended because the client never proved its address.
+    /// Tunnels ended because the client never validated its address.
     never_validated,
     /// Idle tunnels whose client did not answer the liveness puzzle.
     idle_collected,
@@ -45,9 +45,10 @@ counters! {
     tunnels_evicted,
     /// Packets sent under a one-time token.
     tokens_used,
-    /// Packets sent under a tunnel's ID, with no data, because its pool was dry.
+    /// Packets sent under a tunnel's ID, with no data, because it had no tokens.
     token_recoveries,
     data_frames_lost,
+    /// Puzzles posed inside tunnels, to clients over a rate limit or idle.
     tolls_posed,
     ids_throttled,
     protocol_violations,

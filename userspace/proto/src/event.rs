@@ -16,9 +16,9 @@ use std::time::Duration;
 pub enum Event {
     /// Answer with `accept` or `reset`, and `release` it in the end.
     Incoming(Incoming),
-    /// The connection has a new status, bytes or datagrams to read, or the room or flush that was waited for.
+    /// The connection has a new status or data to read, or the room or flush that was waited for.
     Changed(ConnectionKey),
-    /// A connection was refused because its user's authenticator did not hold.
+    /// A connection was refused because its user's authenticator was wrong.
     AuthenticationFailed {
         service: ServiceName,
         claimed: Identity,
@@ -27,12 +27,12 @@ pub enum Event {
     Found(LookupId, Result<Box<Found>, Failure>),
     /// Solve this away from the packet path, then call `solved`.
     Solve(PuzzleJob),
-    /// A probe about a tunnel of another worker. Hand it to that endpoint's `answer`.
+    /// A probe about a tunnel of another worker. Give it to that endpoint's `answer_probe`.
     ForwardProbe {
         worker: usize,
         probe: Box<PendingProbe>,
     },
-    /// Another worker reads this tunnel's packets. It may be given to `export_tunnel`, or ignored.
+    /// Another worker reads this tunnel's packets. Give this to `export_tunnel`, or ignore it.
     MoveHint(MoveHint),
 }
 
@@ -61,7 +61,7 @@ pub struct Incoming {
     pub session: SessionId,
 }
 
-/// The caller's name for a lookup.
+/// Chosen by the caller, to match a lookup with its result.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct LookupId(pub u64);
 

@@ -1,7 +1,7 @@
-//! Who holds how much of something that is running out, and so who must give way.
+//! Counts who holds a resource that is running out, to choose whom to evict.
 //!
-//! Nothing is counted while there is plenty. Once a reserve is reached, the owner takes a holdings a few
-//! times a second, and each newcomer contests it.
+//! Nothing is counted while there is plenty. Once the reserve is reached, the owner takes a snapshot
+//! a few times a second, and checks each newcomer against it.
 
 use crate::{Identity, ServiceName, Time};
 use foldhash::HashMap;
@@ -16,12 +16,12 @@ const LEVELS: usize = 3;
 const IPV4_TAG: u64 = 1 << 32;
 const UID_TAG: u64 = 2 << 32;
 
-/// The last part of a limit, which no one source can fill. A small limit keeps up to two places.
+/// The last part of a limit, which no one source can fill. Of a small limit it is up to two.
 pub(crate) fn reserve_of(limit: u64) -> u64 {
     (limit / 32).max((limit / 4).min(2))
 }
 
-/// A source or a local uid, then a user, then a service.
+/// Whom something counts against: a source address or local uid, then a user, then a service.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Holder([u64; LEVELS]);
 
@@ -44,8 +44,8 @@ impl Holder {
         Self([self.0[0], hasher.hash_one(user), hasher.hash_one(service)])
     }
 
-    /// The same call, from where `source` is.
-    pub(crate) fn from(self, source: Self) -> Self {
+    /// The same user and service, at another source.
+    pub(crate) fn with_source(self, source: Self) -> Self {
         Self([source.0[0], self.0[1], self.0[2]])
     }
 
@@ -76,57 +76,50 @@ impl<T> Tree<T> {
         self.0.get(&group).map_or(0, |group| group.count)
     }
 
-    fn group(&mut self, key: GroupKey) -> &mut Group<T> {
-        self.0.entry(key).or_insert_with(|| Group {
-            count: 0,
-            biggest: None,
-            children: Vec::new(),
-            holdings: Vec::new(),
-        })
+    fn entry(&mut self, key: GroupKey) -> &mut Group<T> {
+        let empty = || Group { count: 0, biggest: None, children: vec![], holdings: vec![] };
+        self.0.entry(key).or_insert_with(empty)
     }
 
     fn add(&mut self, holder: Holder, holding: T) {
-        self.group(holder.group(LEVELS)).holdings.push(holding);
+        self.entry(holder.group(LEVELS)).holdings.push(holding);
         for depth in 0..LEVELS {
             let (parent, child) = (holder.group(depth), holder.group(depth + 1));
-            self.group(child).count += 1;
+            self.entry(child).count += 1;
             if self.count(child) == 1 {
-                self.group(parent).children.push(child);
+                self.entry(parent).children.push(child);
             }
-            if self
-                .group(parent)
-                .biggest
-                .is_none_or(|biggest| self.count(biggest) < self.count(child))
-            {
-                self.group(parent).biggest = Some(child);
+            let biggest = self.entry(parent).biggest;
+            if biggest.is_none_or(|biggest| self.count(biggest) < self.count(child)) {
+                self.entry(parent).biggest = Some(child);
             }
         }
     }
 
-    /// A sibling of one of the holder's groups that would still be no smaller after giving way.
+    /// A sibling of one of the holder's groups that would still be no smaller after an eviction.
     fn bigger_than(&self, holder: Holder, depth: usize) -> Option<GroupKey> {
         let biggest = self.0.get(&holder.group(depth))?.biggest?;
         (self.count(biggest) > self.count(holder.group(depth + 1)) + 1).then_some(biggest)
     }
 
-    /// The newest holding of the group's biggest part.
+    /// Removes the newest holding of the group's biggest part.
     fn take(&mut self, mut key: GroupKey) -> Option<T> {
-        while let Some(mut part) = self.group(key).biggest {
-            // Any other will do until the next holdings.
+        while let Some(mut part) = self.entry(key).biggest {
+            // Any other will do until the next snapshot.
             while self.count(part) == 0 {
-                part = self.group(key).children.pop()?;
+                part = self.entry(key).children.pop()?;
             }
-            (self.group(key).biggest, key) = (Some(part), part);
+            (self.entry(key).biggest, key) = (Some(part), part);
         }
-        let holding = self.group(key).holdings.pop()?;
-        (1..=LEVELS).for_each(|depth| self.group(Holder(key.1).group(depth)).count -= 1);
+        let holding = self.entry(key).holdings.pop()?;
+        (1..=LEVELS).for_each(|depth| self.entry(Holder(key.1).group(depth)).count -= 1);
         Some(holding)
     }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Admission<T> {
-    /// This gives way to the newcomer.
+    /// Admit the newcomer, and end this holding.
     Evict(T),
     /// Nobody has much more, and the newcomer's source has nothing.
     Admit,
@@ -135,18 +128,15 @@ pub enum Admission<T> {
 
 pub struct Holdings<T> {
     by_source: Tree<T>,
-    /// For a service that holds a little of each of many sources.
+    /// Catches a service that many sources hold a little of each.
     by_service: Tree<T>,
     expires: Time,
 }
 
 impl<T> Default for Holdings<T> {
     fn default() -> Self {
-        Self {
-            by_source: Tree(HashMap::default()),
-            by_service: Tree(HashMap::default()),
-            expires: Time::ZERO,
-        }
+        let tree = || Tree(HashMap::default());
+        Self { by_source: tree(), by_service: tree(), expires: Time::ZERO }
     }
 }
 
@@ -177,13 +167,13 @@ impl<T: Copy> Holdings<T> {
         self.by_source.count(holder.group(1))
     }
 
-    /// As [`Self::admit`] would, for a newcomer that may take from nobody yet.
+    /// Whether [`Self::admit`] would refuse, for a newcomer that may evict nobody yet.
     pub(crate) fn refuses(&self, newcomer: Holder) -> bool {
         self.held_by_source(newcomer) > 0
             && (0..LEVELS).all(|depth| self.by_source.bigger_than(newcomer, depth).is_none())
     }
 
-    /// Passes over holdings that have ended since the holdings.
+    /// Decides on a newcomer. It skips holdings that have ended since the snapshot.
     pub fn admit(&mut self, newcomer: Holder, is_held: impl Fn(T) -> bool) -> Admission<T> {
         loop {
             match self.admit_once(newcomer) {
@@ -194,14 +184,16 @@ impl<T: Copy> Holdings<T> {
     }
 
     fn admit_once(&mut self, newcomer: Holder) -> Admission<T> {
-        let is_stranger = self.held_by_source(newcomer) == 0;
+        let holds_nothing = self.held_by_source(newcomer) == 0;
         let by_source = (0..LEVELS).find_map(|depth| self.by_source.bigger_than(newcomer, depth));
         let by_service =
-            self.by_service.bigger_than(newcomer.by_service(), 0).filter(|_| is_stranger);
+            self.by_service.bigger_than(newcomer.by_service(), 0).filter(|_| holds_nothing);
         let victim = match (by_source, by_service) {
             (Some(group), _) => self.by_source.take(group),
             (None, Some(group)) => self.by_service.take(group),
-            (None, None) => return if is_stranger { Admission::Admit } else { Admission::Refuse },
+            (None, None) => {
+                return if holds_nothing { Admission::Admit } else { Admission::Refuse };
+            }
         };
         victim.map_or(Admission::Admit, Admission::Evict)
     }
@@ -229,7 +221,7 @@ mod tests {
     }
 
     #[test]
-    fn biggest_holder_gives_way_down_to_an_even_share() {
+    fn biggest_holder_is_evicted_down_to_an_even_share() {
         let hog = || std::iter::repeat_n(caller(1, 1, "a"), 100);
         for (newcomer, expected) in [
             (caller(2, 1, "a"), 50),
@@ -242,12 +234,12 @@ mod tests {
     }
 
     #[test]
-    fn hog_that_spreads_over_many_users_gives_way_all_the_same() {
+    fn hog_that_spreads_over_many_users_is_evicted_all_the_same() {
         assert_eq!(gains((0..100).map(|user| caller(1, user, "a")), caller(2, 1, "a")), 50);
     }
 
     #[test]
-    fn crowd_gives_way_only_to_another_service() {
+    fn crowd_is_evicted_only_for_another_service() {
         let crowd = || (1..100).map(|source| caller(source, 1, "a"));
         assert_eq!(
             [gains(crowd(), caller(200, 1, "a")), gains(crowd(), caller(200, 1, "b"))],

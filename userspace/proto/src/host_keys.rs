@@ -38,7 +38,7 @@ struct RecordTemplate {
 #[derive(Debug, Clone)]
 pub struct HostKeys {
     pub(crate) long_term: SigningKey,
-    terms: RecordTemplate,
+    template: RecordTemplate,
     current: Arc<Ephemeral>,
     previous: Option<Arc<Ephemeral>>,
 }
@@ -54,28 +54,29 @@ impl HostKeys {
         wall: Duration,
     ) -> Self {
         let versions = versions.iter().fold(0, |bits, version| bits | version.bit());
-        let terms = RecordTemplate { versions, interval, one_time_ids: false };
-        let current = issue(&long_term, terms, 0, ephemeral, now, wall);
-        Self { long_term, terms, current, previous: None }
+        let template = RecordTemplate { versions, interval, one_time_ids: false };
+        let current = issue(&long_term, template, 0, ephemeral, now, wall);
+        Self { long_term, template, current, previous: None }
     }
 
     /// The same keys, with records that offer one-time IDs from now on.
     pub fn offering_one_time_ids(&self) -> Self {
-        let (terms, key) = (RecordTemplate { one_time_ids: true, ..self.terms }, &self.current);
+        let (template, key) =
+            (RecordTemplate { one_time_ids: true, ..self.template }, &self.current);
         let current =
-            issue(&self.long_term, terms, key.serial, key.secret.clone(), key.created, key.wall);
-        Self { terms, current, ..self.clone() }
+            issue(&self.long_term, template, key.serial, key.secret.clone(), key.created, key.wall);
+        Self { template, current, ..self.clone() }
     }
 
     pub fn rotated(&self, ephemeral: Secret, now: Time, wall: Duration) -> Self {
         let serial = self.current.serial + 1;
-        let current = issue(&self.long_term, self.terms, serial, ephemeral, now, wall);
+        let current = issue(&self.long_term, self.template, serial, ephemeral, now, wall);
         let previous = Some(self.current.clone()).filter(|key| now < key.erase_at);
-        Self { long_term: self.long_term.clone(), terms: self.terms, current, previous }
+        Self { long_term: self.long_term.clone(), template: self.template, current, previous }
     }
 
     pub fn rotate_at(&self) -> Time {
-        self.current.created + self.terms.interval
+        self.current.created + self.template.interval
     }
 
     pub fn identity(&self) -> Identity {
@@ -96,7 +97,7 @@ impl HostKeys {
     }
 
     pub(crate) fn accepts(&self, version: u8) -> Option<Version> {
-        Version::from_wire(version).filter(|version| self.terms.versions & version.bit() != 0)
+        Version::from_wire(version).filter(|version| self.template.versions & version.bit() != 0)
     }
 
     pub(crate) fn live(&self, now: Time) -> impl Iterator<Item = &Ephemeral> {
@@ -111,31 +112,31 @@ impl HostKeys {
 
 fn issue(
     long_term: &SigningKey,
-    terms: RecordTemplate,
+    template: RecordTemplate,
     serial: u64,
     secret: Secret,
     now: Time,
     wall: Duration,
 ) -> Arc<Ephemeral> {
     // A tunnel's first keys are erased no later than this key, so it needs time left to rekey.
-    let advertised = terms.interval * 7 / 4;
+    let advertised = template.interval * 7 / 4;
     let public = public_key(&secret);
     let record = Record {
         identity: Identity::of(long_term),
         ephemeral: public,
         slot: (serial % 2) as u8,
-        versions: terms.versions,
+        versions: template.versions,
         min_first_packet: BASE_PACKET as u16,
         not_before: wall.as_secs(),
         not_after: (wall + advertised).as_secs(),
-        one_time_ids: terms.one_time_ids,
+        one_time_ids: template.one_time_ids,
     };
     Arc::new(Ephemeral {
         serial,
         secret,
         public,
         created: now,
-        erase_at: now + terms.interval * 2,
+        erase_at: now + template.interval * 2,
         wall,
         usable_until: now + advertised,
         signed: record.sign(long_term),

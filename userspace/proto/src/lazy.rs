@@ -2,13 +2,13 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::{Deref, DerefMut};
 
 /// A collection that takes one word until it is first changed. An idle tunnel has many, all empty.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(crate) struct Lazy<T>(Option<Box<T>>);
 
 pub(crate) trait Collection: Default + 'static {
     const EMPTY: &Self;
 
-    fn holds_nothing(&self) -> bool;
+    fn is_empty(&self) -> bool;
 }
 
 macro_rules! collections {
@@ -16,8 +16,8 @@ macro_rules! collections {
         impl<$($parameter: 'static),*> Collection for $name<$($parameter),*> {
             const EMPTY: &Self = &Self::new();
 
-            fn holds_nothing(&self) -> bool {
-                self.is_empty()
+            fn is_empty(&self) -> bool {
+                $name::is_empty(self)
             }
         }
     )*};
@@ -26,12 +26,9 @@ macro_rules! collections {
 collections!(VecDeque<T>, BTreeSet<T>, BTreeMap<K, V>);
 
 impl<T: Collection> Lazy<T> {
-    pub const fn new() -> Self {
-        Self(None)
-    }
-
+    /// Frees the collection if it is empty.
     pub fn shrink(&mut self) {
-        self.0.take_if(|collection| collection.holds_nothing());
+        self.0.take_if(|collection| collection.is_empty());
     }
 }
 

@@ -27,6 +27,7 @@ mod records;
 mod rekey;
 mod stream;
 mod time;
+mod timers;
 mod token_pool;
 mod transport;
 mod tunnel;

@@ -35,7 +35,7 @@ pub const MAX_WINDOW: u64 = 16 << 20;
 /// What a tunnel's windows and send buffers may grow by, all together.
 pub const MAX_TUNNEL_GROWTH: u64 = 64 << 20;
 pub const MAX_STREAM_GAPS: usize = 4096;
-/// A stream may have one gap for this much of its window, which is what is charged for it.
+/// A stream may have one gap for this much of its window, so that the window covers their memory.
 pub const WINDOW_PER_GAP: u64 = 512;
 /// Bytes of datagrams that wait in each direction of a connection, with 4 more for each.
 pub const MAX_DATAGRAM_QUEUE: u64 = 1 << 20;
@@ -48,9 +48,9 @@ pub const MAX_PACKETS_IN_FLIGHT: usize = 32_768;
 pub const MAX_ANNOUNCED_IDS: usize = 4;
 /// A server's current ID and those announced. A client has two in use, two announced, and a probe's.
 pub const MAX_IDS_PER_TUNNEL: usize = 1 + MAX_ANNOUNCED_IDS;
-/// Key agreements for users, after which a tunnel's new connections wait until it proves its address.
+/// Key agreements for users, after which new connections wait until an address is validated.
 pub const MAX_UNVALIDATED_USERS: u8 = 2;
-/// Tokens that one tunnel holds, and that it owes.
+/// The most tokens that one tunnel holds, and the most that it owes.
 pub const MAX_TOKENS: usize = 65_536;
 pub const MAX_CACHED_RECORDS: usize = 65_536;
 pub const MAX_CACHED_USERS: usize = 65_536;
@@ -61,9 +61,10 @@ pub const TOMBSTONE_LIFETIME: Duration = Duration::from_secs(60);
 /// How long a tunnel outlives a silent peer whose host says that its port is closed.
 pub const CLOSED_PORT_TIMEOUT: Duration = Duration::from_secs(60);
 pub const ANNOUNCEMENT_RATE: RateLimiter = RateLimiter::per_second(20, 40);
-/// Key agreements for users not seen before. Past it, the tunnel pays with a puzzle.
+/// Key agreements for users not seen before. Above this rate, the client must solve a puzzle.
 pub const NEW_USER_RATE: RateLimiter = RateLimiter::per_second(50, 100);
-/// Forged or replayed packets from a tunnel's own address. Past it, the ID is throttled and left behind.
+/// Forged or replayed packets from a tunnel's own address. Above this rate, the ID is
+/// throttled and the tunnel rekeys.
 pub const INVALID_PACKET_RATE: RateLimiter = RateLimiter::per_second(200, 400);
 /// Records that a server pushes, or that answer one probe. Each costs a signature check.
 pub const RECORD_RATE: RateLimiter = RateLimiter::per_second(2, 8);

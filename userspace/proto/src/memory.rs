@@ -1,9 +1,11 @@
-//! The pool behind all buffers, and the account of what has been promised from it.
+//! The pool behind all buffers, and the accounting of what is reserved from it.
 
+use crate::Counters;
+use crate::holdings::reserve_of;
 use crate::limits::{INITIAL_WINDOW, MAX_TUNNEL_GROWTH};
 
 pub(crate) const CHUNK: usize = 16 * 1024;
-const MAX_SPARE_CHUNKS: usize = 2048;
+const MAX_FREE_CHUNKS: usize = 2048;
 /// A receive window and a send buffer.
 const PER_CONNECTION: u64 = 2 * INITIAL_WINDOW;
 
@@ -24,9 +26,10 @@ impl TunnelUsage {
     }
 }
 
+#[derive(Default)]
 pub(crate) struct Memory {
-    spare: Vec<Chunk>,
-    /// The fewest spare chunks since the last trim: that many were not needed.
+    free: Vec<Chunk>,
+    /// The fewest free chunks at any time since the last trim.
     unused: usize,
     lent: usize,
     connections: usize,
@@ -37,15 +40,7 @@ pub(crate) struct Memory {
 
 impl Memory {
     pub fn new(limit: u64) -> Self {
-        Self {
-            spare: Vec::new(),
-            unused: 0,
-            lent: 0,
-            connections: 0,
-            unvalidated_connections: 0,
-            reserved: 0,
-            limit,
-        }
+        Self { limit, ..Self::default() }
     }
 
     pub fn reserved(&self) -> u64 {
@@ -57,10 +52,10 @@ impl Memory {
     }
 
     pub fn pooled(&self) -> u64 {
-        (self.spare.len() * CHUNK) as u64
+        (self.free.len() * CHUNK) as u64
     }
 
-    /// Connection 0 is nearly always empty, so it reserves nothing and borrows while this holds.
+    /// Connection 0 is nearly always empty, so it reserves nothing. It is used only while this holds.
     pub fn is_plentiful(&self) -> bool {
         self.in_use() < self.limit / 4
     }
@@ -71,9 +66,9 @@ impl Memory {
         admitted
     }
 
-    /// In whole connections.
+    /// The last part of the limit, which no one source may fill, in whole connections.
     fn reserve_len(&self) -> u64 {
-        crate::holdings::reserve_of(self.limit / PER_CONNECTION) * PER_CONNECTION
+        reserve_of(self.limit / PER_CONNECTION) * PER_CONNECTION
     }
 
     /// Whether the next connection would take from the reserve.
@@ -82,11 +77,11 @@ impl Memory {
     }
 
     pub fn connections_in_reserve(&self) -> usize {
-        (self.reserved + self.reserve_len()).saturating_sub(self.limit).div_ceil(PER_CONNECTION)
-            as usize
+        let bytes = (self.reserved + self.reserve_len()).saturating_sub(self.limit);
+        bytes.div_ceil(PER_CONNECTION) as usize
     }
 
-    pub fn has_used_half_the_reserve(&self) -> bool {
+    pub fn is_reserve_half_used(&self) -> bool {
         self.reserved + self.reserve_len() / 2 > self.limit
     }
 
@@ -94,14 +89,14 @@ impl Memory {
         self.reserved >= self.limit / 4 * 3
     }
 
-    /// Whether peers that have not proved their addresses, and so may be anyone, hold their share.
-    /// They can evict nobody, so they get none of the last quarter of the reserve.
+    /// Peers with unvalidated addresses may hold a quarter of the memory. They cannot evict
+    /// anyone, so they get none of the last quarter of the reserve.
     pub fn is_closed_to_unvalidated(&self) -> bool {
         self.unvalidated_connections as u64 * PER_CONNECTION >= self.limit / 4
             || self.reserved + self.reserve_len() / 4 > self.limit
     }
 
-    /// While there are few, what their datagrams hold adds little to their share.
+    /// Whether there are so many that their datagrams could take much memory.
     pub fn has_many_unvalidated(&self) -> bool {
         self.unvalidated_connections as u64 * PER_CONNECTION > self.limit / 64
             && self.unvalidated_connections > 1
@@ -111,77 +106,82 @@ impl Memory {
         self.connections
     }
 
-    /// Growth stops at half the limit, so that it never keeps new connections out.
-    pub fn grow(&mut self, bytes: u64, tunnel_growth: &mut u64) -> bool {
-        *tunnel_growth + bytes <= MAX_TUNNEL_GROWTH
-            && self.grow_within(bytes, tunnel_growth, self.limit / 2)
-    }
-
-    /// For the little that a connection needs to pass datagrams at all, whatever its neighbours hold.
-    pub fn grow_to_minimum(&mut self, bytes: u64, tunnel_growth: &mut u64) -> bool {
-        self.grow_within(bytes, tunnel_growth, self.limit / 8 * 7)
-    }
-
-    pub fn shrink(&mut self, bytes: u64, tunnel_growth: &mut u64) {
-        self.reserved -= bytes;
-        *tunnel_growth -= bytes;
-    }
-
-    fn grow_within(&mut self, bytes: u64, tunnel_growth: &mut u64, up_to: u64) -> bool {
-        let granted = self.reserve(bytes, up_to);
-        if granted {
-            *tunnel_growth += bytes;
-        }
-        granted
-    }
-
     pub fn release_connection(&mut self, growth: u64) {
         self.connections -= 1;
         self.reserved -= PER_CONNECTION + growth;
     }
 
     /// Whether an endpoint whose memory is not yet scarce has room for it.
-    pub fn can_export(&self, holding: TunnelUsage) -> bool {
-        holding.reserved() <= self.limit / 4
+    pub fn can_export(&self, usage: TunnelUsage) -> bool {
+        usage.reserved() <= self.limit / 4
     }
 
-    pub fn export(&mut self, holding: TunnelUsage) {
-        self.connections -= holding.connections;
-        self.reserved -= holding.reserved();
-        self.lent -= holding.chunks;
+    pub fn export(&mut self, usage: TunnelUsage) {
+        self.connections -= usage.connections;
+        self.reserved -= usage.reserved();
+        self.lent -= usage.chunks;
     }
 
-    pub fn import(&mut self, holding: TunnelUsage) {
-        self.connections += holding.connections;
-        self.reserved += holding.reserved();
-        self.lent += holding.chunks;
+    pub fn import(&mut self, usage: TunnelUsage) {
+        self.connections += usage.connections;
+        self.reserved += usage.reserved();
+        self.lent += usage.chunks;
     }
 
     fn reserve(&mut self, bytes: u64, up_to: u64) -> bool {
         let fits = self.reserved + bytes <= up_to;
-        if fits {
-            self.reserved += bytes;
-        }
+        self.reserved += if fits { bytes } else { 0 };
         fits
     }
 
     /// Frees the chunks that nothing has needed since the last call.
     pub fn trim(&mut self) {
-        self.spare.drain(..self.unused);
-        self.unused = self.spare.len();
+        self.free.drain(..self.unused);
+        self.unused = self.free.len();
     }
 
-    pub(crate) fn take(&mut self) -> Chunk {
+    pub fn take(&mut self) -> Chunk {
         self.lent += 1;
-        let chunk = self.spare.pop().unwrap_or_else(|| vec![0; CHUNK].into_boxed_slice());
-        self.unused = self.unused.min(self.spare.len());
+        let chunk = self.free.pop().unwrap_or_else(|| vec![0; CHUNK].into_boxed_slice());
+        self.unused = self.unused.min(self.free.len());
         chunk
     }
 
-    pub(crate) fn give_back(&mut self, chunk: Chunk) {
+    pub fn give_back(&mut self, chunk: Chunk) {
         self.lent -= 1;
-        if self.spare.len() < MAX_SPARE_CHUNKS {
-            self.spare.push(chunk);
+        if self.free.len() < MAX_FREE_CHUNKS {
+            self.free.push(chunk);
         }
+    }
+}
+
+/// Charges buffers that grow to both the endpoint and one tunnel.
+pub(crate) struct Account<'a> {
+    pub memory: &'a mut Memory,
+    /// The bytes that the tunnel has reserved beyond its connections' initial windows.
+    pub growth: &'a mut u64,
+    pub counters: &'a mut Counters,
+}
+
+impl Account<'_> {
+    /// Growth stops at half the limit, so that it never keeps new connections out.
+    pub fn grow(&mut self, bytes: u64) -> bool {
+        *self.growth + bytes <= MAX_TUNNEL_GROWTH && self.grow_within(bytes, self.memory.limit / 2)
+    }
+
+    /// Has a higher limit, for the least that a connection needs to pass datagrams at all.
+    pub fn grow_to_minimum(&mut self, bytes: u64) -> bool {
+        self.grow_within(bytes, self.memory.limit / 8 * 7)
+    }
+
+    pub fn shrink(&mut self, bytes: u64) {
+        self.memory.reserved -= bytes;
+        *self.growth -= bytes;
+    }
+
+    fn grow_within(&mut self, bytes: u64, up_to: u64) -> bool {
+        let granted = self.memory.reserve(bytes, up_to);
+        *self.growth += if granted { bytes } else { 0 };
+        granted
     }
 }

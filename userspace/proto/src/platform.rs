@@ -8,8 +8,8 @@ use std::any::Any;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
-/// Both ends of a packet's way. The local address is explicit, so that the kernel never moves a
-/// tunnel unawares or answers from another address.
+/// A packet's two addresses. The local one is explicit, so that the kernel cannot change a
+/// tunnel's source address or answer from another.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Path {
     pub local: IpAddr,
@@ -20,7 +20,7 @@ pub trait Platform: Any + Send {
     fn fill_random(&mut self, bytes: &mut [u8]);
 
     /// `None` on a host that only connects. All workers must see a rotation at the same instant:
-    /// one that lagged would call a tunnel gone and then open it.
+    /// one that lagged could open a tunnel that another has reported gone.
     fn host_keys(&self) -> Option<Arc<HostKeys>>;
 
     /// The local address that reaches `remote`, if any does.
@@ -47,7 +47,7 @@ pub trait Platform: Any + Send {
         None
     }
 
-    /// A slot to claim, for which no live token exists.
+    /// An index to claim, for which no live token exists.
     fn new_tunnel_index(&mut self) -> Option<TunnelIndex> {
         None
     }

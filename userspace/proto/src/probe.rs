@@ -2,6 +2,7 @@
 
 use crate::context::Context;
 use crate::handles::Owner;
+use crate::host::Host;
 use crate::limits::{BASE_PACKET, RECORD_RATE};
 use crate::records::CachedRecord;
 use crate::transport::{INITIAL_RTT, max_backoff};
@@ -24,12 +25,13 @@ use std::time::Duration;
 #[derive(Debug, Default)]
 pub(crate) struct GatePuzzle {
     pub solution: Option<Solution>,
+    /// The difficulty of the last puzzle, if that was above the limit.
     pub too_hard: Option<u8>,
     solving: bool,
 }
 
 impl GatePuzzle {
-    /// Anyone on the path can forge a puzzle, so one never stops the sending or fails a request.
+    /// Anyone on the path can forge a puzzle, so one neither stops the sending nor fails a request.
     pub fn on_posed(&mut self, cx: &mut Context, owner: Owner, id: TunnelId, puzzle: Puzzle) {
         self.too_hard = Some(puzzle.bits).filter(|bits| *bits > cx.config.max_puzzle_bits);
         if self.too_hard.is_none() && !std::mem::replace(&mut self.solving, true) {
@@ -46,13 +48,13 @@ impl GatePuzzle {
 }
 
 pub(crate) struct Answered {
-    pub known: CachedRecord,
+    pub cached: CachedRecord,
     pub address: SocketAddr,
     pub rtt: Duration,
     pub verdict: Option<Verdict>,
 }
 
-/// What a probe shows on the wire. It is never seen from two addresses.
+/// A probe's ID and keys. They are replaced when the local address changes, to prevent linking.
 struct ProbeKeys {
     id: TunnelId,
     client_key: ClientKey,
@@ -62,26 +64,16 @@ struct ProbeKeys {
 }
 
 impl ProbeKeys {
-    fn new(
-        cx: &mut Context,
-        owner: Owner,
-        server: &Identity,
-        peer: SocketAddr,
-    ) -> Result<Self, Failure> {
-        let (secret, client_key) = cx.host.key_pair();
+    fn new(host: &mut Host, owner: Owner, server: Identity, to: Path) -> Result<Self, Failure> {
+        let (secret, client_key) = host.key_pair();
         let shared = agreement_key(&server.0).and_then(|server| agree(&secret, &server));
-        let chain = ChainKey::for_probe(&shared.ok_or(Failure::InvalidKey)?, &client_key, server);
+        let chain = ChainKey::for_probe(&shared.ok_or(Failure::InvalidKey)?, &client_key, &server);
         let id = TunnelId::of(&client_key);
-        if !cx.host.claim(id.at(Role::Client), owner, peer) {
+        if !host.claim(id.at(Role::Client), owner, to.remote) {
             return Err(Failure::LocalLimit("tunnel IDs"));
         }
-        Ok(Self {
-            id,
-            client_key,
-            send: chain.client_key(),
-            receive: chain.server_key(),
-            next_nonce: 0,
-        })
+        let (send, receive) = (chain.client_key(), chain.server_key());
+        Ok(Self { id, client_key, send, receive, next_nonce: 0 })
     }
 }
 
@@ -89,10 +81,10 @@ pub(crate) struct Probe {
     pub puzzle: GatePuzzle,
     pub due: Time,
     owner: Owner,
-    target: Arc<Target>,
+    pub target: Arc<Target>,
     keys: ProbeKeys,
-    /// The local address that the keys belongs to. `None` once the port has changed.
-    worn_at: Option<IpAddr>,
+    /// The local address that the keys belong to. `None` once the port has changed.
+    keys_used_at: Option<IpAddr>,
     /// The address to try next, as an index into the target's.
     next_address: usize,
     last_address: SocketAddr,
@@ -115,8 +107,8 @@ impl Probe {
             puzzle: GatePuzzle::default(),
             due: cx.now,
             owner,
-            keys: ProbeKeys::new(cx, owner, &target.identity, first.remote)?,
-            worn_at: Some(first.local),
+            keys: ProbeKeys::new(&mut cx.host, owner, target.identity, first)?,
+            keys_used_at: Some(first.local),
             next_address: target.addresses.iter().position(|a| *a == first.remote).unwrap_or(0),
             last_address: first.remote,
             target,
@@ -134,9 +126,9 @@ impl Probe {
 
     /// After a change in this host's network. True if the probe will come from elsewhere now.
     pub fn reroute(&mut self, cx: &mut Context, new_port: bool) -> bool {
-        let moved = new_port || cx.host.platform.source_for(self.last_address) != self.worn_at;
+        let moved = new_port || cx.host.platform.source_for(self.last_address) != self.keys_used_at;
         if moved {
-            (self.worn_at, self.due) = (None, cx.now);
+            (self.keys_used_at, self.due) = (None, cx.now);
         }
         moved
     }
@@ -165,13 +157,11 @@ impl Probe {
             cx.now + self.first_interval.saturating_mul(1 << self.tries.min(16)).min(ceiling);
         self.tries += 1;
         let Some(path) = self.next_path(cx) else { return };
-        if self.worn_at != Some(path.local) {
-            let Ok(fresh) = ProbeKeys::new(cx, self.owner, &self.target.identity, path.remote)
-            else {
-                return;
-            };
+        if self.keys_used_at != Some(path.local) {
+            let fresh = ProbeKeys::new(&mut cx.host, self.owner, self.target.identity, path);
+            let Ok(fresh) = fresh else { return };
             cx.host.release(std::mem::replace(&mut self.keys, fresh).id.at(Role::Client));
-            (self.worn_at, self.puzzle.solution, self.puzzle.solving) =
+            (self.keys_used_at, self.puzzle.solution, self.puzzle.solving) =
                 (Some(path.local), None, false);
         }
         (self.last_address, self.last_sent) = (path.remote, cx.now);
@@ -226,14 +216,14 @@ impl Probe {
         let guess = if self.tries > 1 { rtt.max(INITIAL_RTT) } else { rtt };
         let answered = Answer::parse(text).and_then(|answer| {
             let server = self.target.identity;
-            let known = cx.records.learn(cx.now, server, answer.record, address, guess)?;
-            Ok(Answered { known, address, rtt, verdict: answer.verdict })
+            let cached = cx.records.learn(cx.now, server, answer.record, address, guess)?;
+            Ok(Answered { cached, address, rtt, verdict: answer.verdict })
         });
         cx.counters.dropped_malformed += u64::from(answered.is_err());
         answered.ok()
     }
 
-    pub fn end(self, cx: &mut Context) {
-        cx.host.release(self.id().at(Role::Client));
+    pub fn end(self, host: &mut Host) {
+        host.release(self.id().at(Role::Client));
     }
 }

@@ -22,10 +22,6 @@ impl RangeSet {
         self.0.back().cloned()
     }
 
-    pub fn pop_first(&mut self) -> Option<Range<u64>> {
-        self.0.pop_front()
-    }
-
     pub fn iter(&self) -> impl DoubleEndedIterator<Item = Range<u64>> + Clone {
         self.0.iter().cloned()
     }
@@ -67,17 +63,41 @@ impl RangeSet {
         }
         let kept = [range.end..self.0[to - 1].end, self.0[from].start..range.start];
         self.0.drain(from..to);
-        for fragment in kept.into_iter().filter(|fragment| !fragment.is_empty()) {
-            self.0.insert(from, fragment);
+        for part in kept.into_iter().filter(|part| !part.is_empty()) {
+            self.0.insert(from, part);
         }
     }
 
-    /// Takes out whatever joins on to `0..end`, and returns the new end.
+    /// Removes the ranges that extend `0..end` without a gap, and returns the new end.
     pub fn absorb_prefix(&mut self, mut end: u64) -> u64 {
         while let Some(next) = self.0.pop_front_if(|next| next.start <= end) {
             end = end.max(next.end);
         }
         end
+    }
+}
+
+/// Numbers that have been seen. Past `MAX_RANGES`, all up to the lowest range count as seen.
+#[derive(Debug, Default)]
+pub(crate) struct ReplayFilter<const MAX_RANGES: usize> {
+    ranges: RangeSet,
+    floor: u64,
+}
+
+impl<const MAX_RANGES: usize> ReplayFilter<MAX_RANGES> {
+    pub fn ranges(&self) -> &RangeSet {
+        &self.ranges
+    }
+
+    pub fn contains(&self, number: u64) -> bool {
+        number < self.floor || self.ranges.contains(number)
+    }
+
+    pub fn insert(&mut self, number: u64) {
+        self.ranges.insert(number..number + 1);
+        if self.ranges.len() > MAX_RANGES {
+            self.floor = self.floor.max(self.ranges.0.pop_front().map_or(0, |lowest| lowest.end));
+        }
     }
 }
 

@@ -1,8 +1,8 @@
 use crate::Time;
 use std::time::Duration;
 
-/// A rate with a burst. Its state is one time, kept by the caller: when all that was spent will
-/// have been earned back.
+/// A token bucket. The caller keeps its state, `repaid_at`, which is the time at which the bucket
+/// will be full again.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct RateLimiter {
     pub cost_nanos: u64,
@@ -15,7 +15,7 @@ impl RateLimiter {
         Self { cost_nanos, burst_nanos: cost_nanos * burst as u64 }
     }
 
-    /// Spends one unit, if there is one.
+    /// Takes one unit, if there is one.
     pub fn take(&self, repaid_at: &mut Time, now: Time) -> bool {
         let next = (*repaid_at).max(now) + Duration::from_nanos(self.cost_nanos);
         let allowed = next <= now + Duration::from_nanos(self.burst_nanos);

@@ -6,7 +6,7 @@ use crate::handles::Owner;
 use crate::host_keys::HostKeys;
 use crate::limits::BASE_PACKET;
 use crate::rekey::{KeyChain, OpenedBy};
-use crate::tunnel::{Arrival, Server, Side};
+use crate::tunnel::{Arrival, Origin, Server, Side};
 use crate::wire::boxing::Version;
 use crate::wire::codec::Writer;
 use crate::wire::header::{
@@ -17,23 +17,23 @@ use crate::wire::schedule::ChainKey;
 use crate::{Counters, Event, PacketSink, Path, PendingProbe};
 use minimalt_sodium::agree;
 
-/// Picks the counter for a dropped packet.
-type Drop = fn(&mut Counters) -> &mut u64;
-const MALFORMED: Drop = |counters| &mut counters.dropped_malformed;
-const UNKNOWN: Drop = |counters| &mut counters.dropped_unknown;
-const FORGED: Drop = |counters| &mut counters.dropped_forged;
-const REPLAY: Drop = |counters| &mut counters.dropped_replay;
-const FULL: Drop = |counters| &mut counters.dropped_full;
+/// Selects the counter for a dropped packet.
+type DropCounter = fn(&mut Counters) -> &mut u64;
+const MALFORMED: DropCounter = |counters| &mut counters.dropped_malformed;
+const UNKNOWN: DropCounter = |counters| &mut counters.dropped_unknown;
+const FORGED: DropCounter = |counters| &mut counters.dropped_forged;
+const REPLAY: DropCounter = |counters| &mut counters.dropped_replay;
+const FULL: DropCounter = |counters| &mut counters.dropped_full;
 
 impl Endpoint {
-    pub(super) fn on_first_packet(&mut self, header: &Header, from: Path, packet: &mut [u8]) {
+    pub(super) fn on_first_packet(&mut self, header: &Header, from: Origin, packet: &mut [u8]) {
         let fields = FirstFields::read(packet);
         let result = match self.cx.host.platform.host_keys() {
             Some(_) if TunnelId::of(&fields.key) != header.id => Err(MALFORMED),
             Some(keys) if fields.slot == LONG_TERM_SLOT => {
-                self.on_probe(&keys, header, fields, from, packet)
+                self.on_probe(&keys, header, from.path, packet)
             }
-            Some(_) => self.open_tunnel(header, fields, from, packet),
+            Some(_) => self.accept_tunnel(header, from, packet),
             None => Err(UNKNOWN),
         };
         if let Err(counter) = result {
@@ -42,23 +42,23 @@ impl Endpoint {
     }
 
     /// Checks run cheapest first, and nothing is kept for a packet that does not authenticate.
-    fn open_tunnel(
+    fn accept_tunnel(
         &mut self,
         header: &Header,
-        fields: FirstFields,
-        from: Path,
+        from: Origin,
         packet: &mut [u8],
-    ) -> Result<(), Drop> {
-        let (now, len, is_full) = (self.cx.now, packet.len(), self.is_full_for(from.remote.ip()));
-        let shared = self.shared.clone();
-        let mut guard = shared.lock(header.id, now);
+    ) -> Result<(), DropCounter> {
+        let (now, len, fields) = (self.cx.now, packet.len(), FirstFields::read(packet));
+        let is_full = self.is_full_for(from.path.remote.ip());
+        let state = self.shared.clone();
+        let mut guard = state.lock(header.id, now);
         let shard = &mut *guard;
-        // Read under the lock: keys from before it may have lost their replay set since.
+        // Read the keys under the lock, or a rotation could have freed their replay set.
         let keys = self.cx.host.platform.host_keys().ok_or(UNKNOWN)?;
         let version = keys.accepts(fields.version).ok_or(MALFORMED)?;
         let ephemeral =
             keys.live(shard.now).find(|key| key.slot() == fields.slot).ok_or(UNKNOWN)?;
-        let accepted = shard.replays.of(ephemeral.serial);
+        let accepted = shard.replays.entry(ephemeral.serial);
         if accepted.contains(&header.id) {
             return Err(REPLAY);
         }
@@ -79,29 +79,28 @@ impl Endpoint {
         let cx = &mut self.cx;
         let opened = self.tunnels.try_insert_with_key(|key| {
             // The gate must know the ID before the client can learn that it was accepted.
-            let claimed = cx.host.claim(header.gate_key(), Owner::Tunnel(key), from.remote);
-            let origin = (header.id, ephemeral.serial);
-            let open = || Box::new(Server::accept(cx, key, chain, &first, from, origin));
-            claimed.then(open).ok_or(FULL)
+            let claimed = cx.host.claim(header.gate_key(), Owner::Tunnel(key), from.path.remote);
+            let (id, serial) = (header.id, ephemeral.serial);
+            claimed
+                .then(|| Server::accept(cx, key, chain, &first, from.path, id, serial))
+                .ok_or(FULL)
         });
         let key = opened.inspect_err(|_| minimalt_sodium::wipe(text))?;
         accepted.insert(header.id);
-        let home = Location::At { worker: self.cx.host.worker, tunnel: key };
-        shard.locations.insert(self.tunnels[key].link.handle, home);
+        shard.locations.insert(self.tunnels[key].core.handle, Location::At(cx.host.worker, key));
         drop(guard);
-        self.cx.counters.tunnels_opened += 1;
-        self.cx.tunnel_count = self.tunnels.len();
+        cx.counters.tunnels_opened += 1;
         let arrival = Arrival { from, len, opened_by: OpenedBy::Current, by_token: false };
-        self.with_tunnel(key, |tunnel, cx| tunnel.on_plaintext(cx, arrival, text));
+        self.with_tunnel(key, |tunnel, cx| _ = tunnel.on_plaintext(cx, arrival, text));
         Ok(())
     }
 
-    /// The sender has proved the key behind the ID, so a tunnel that announced it named another's.
+    /// The sender has proved that it owns this ID, so any tunnel that announced it has lied.
     fn reclaim_announced_id(&mut self, header: &Header) {
         if let Some(Owner::Tunnel(key)) = self.cx.host.owner(header.gate_key()) {
             self.cx.counters.protocol_violations += 1;
             self.with_tunnel(key, |tunnel, cx| {
-                tunnel.link.close("the peer announced another's key");
+                tunnel.core.close("the peer announced another's key");
                 tunnel.release_ids(cx);
             });
         }
@@ -111,10 +110,10 @@ impl Endpoint {
         &mut self,
         keys: &HostKeys,
         header: &Header,
-        fields: FirstFields,
         from: Path,
         packet: &mut [u8],
-    ) -> Result<(), Drop> {
+    ) -> Result<(), DropCounter> {
+        let fields = FirstFields::read(packet);
         if fields.version != Version::Salsa as u8 {
             return Err(MALFORMED);
         }
@@ -127,12 +126,8 @@ impl Endpoint {
         minimalt_sodium::wipe(text);
         let question = question.map_err(|_| MALFORMED)?;
         self.reclaim_announced_id(header);
-        self.answer_probe(Box::new(PendingProbe {
-            from,
-            id: header.id,
-            key: chain.server_key(),
-            question,
-        }));
+        let key = chain.server_key();
+        self.answer_probe(Box::new(PendingProbe { from, id: header.id, key, question }));
         Ok(())
     }
 
@@ -143,56 +138,57 @@ impl Endpoint {
 
     pub(super) fn answer_probes(&mut self, sink: &mut dyn PacketSink) {
         while let Some(probe) = self.pending_probes.pop_front() {
-            let verdict = match probe
-                .question
-                .map(|question| self.verdict_on(&question, probe.from))
-                .transpose()
-            {
-                Ok(verdict) => verdict,
-                Err(Location::At { worker, .. }) => {
+            let verdict = probe.question.map(|question| self.verdict_on(&question, probe.from));
+            match verdict.transpose() {
+                Ok(verdict) => self.send_answer(&probe, verdict, sink),
+                Err(Location::At(worker, _)) => {
                     self.cx.events.push_back(Event::ForwardProbe { worker: worker.into(), probe });
-                    continue;
                 }
                 // The client asks again.
-                Err(Location::InTransit) => {
-                    self.cx.counters.dropped_unknown += 1;
-                    continue;
-                }
-            };
-            let Some(keys) = self.cx.host.platform.host_keys() else { continue };
-            // No probe is shorter than this. It can be replayed, so the nonce is random.
-            let packet = self.cx.host.reserve(sink, probe.from, BASE_PACKET);
-            let nonce = u64::from_ne_bytes(self.cx.host.random());
-            Header { kind: Kind::Answer, id: probe.id, nonce }.write(packet);
-            packet[32..ANSWER_HEADER].copy_from_slice(&self.cx.host.random::<16>());
-            let mut out = Writer::new(&mut packet[ANSWER_HEADER..]);
-            Answer { record: keys.record(self.cx.now), verdict }.write(&mut out);
-            if self.cx.config.pad_packets {
-                out.pad_to(BASE_PACKET - ANSWER_HEADER);
+                Err(Location::InTransit) => self.cx.counters.dropped_unknown += 1,
             }
-            let len = ANSWER_HEADER + out.written();
-            Version::Salsa.seal(&probe.key, &mut packet[..len], ANSWER_HEADER);
-            sink.commit(len);
-            self.cx.counters.probes_answered += 1;
-            self.cx.counters.packets_sent += 1;
         }
     }
 
-    /// Only the worker that has a live tunnel can speak for it.
+    fn send_answer(
+        &mut self,
+        probe: &PendingProbe,
+        verdict: Option<Verdict>,
+        sink: &mut dyn PacketSink,
+    ) {
+        let Some(keys) = self.cx.host.platform.host_keys() else { return };
+        // No probe is shorter than this, so there is no amplification. A probe can be replayed, so
+        // the nonce is random.
+        let packet = self.cx.host.reserve(sink, probe.from, BASE_PACKET);
+        let nonce = u64::from_ne_bytes(self.cx.host.random());
+        Header { kind: Kind::Answer, id: probe.id, nonce }.write(packet);
+        packet[32..ANSWER_HEADER].copy_from_slice(&self.cx.host.random::<16>());
+        let mut out = Writer::new(&mut packet[ANSWER_HEADER..]);
+        Answer { record: keys.record(self.cx.now), verdict }.write(&mut out);
+        if self.cx.config.pad_packets {
+            out.pad_to(BASE_PACKET - ANSWER_HEADER);
+        }
+        let len = ANSWER_HEADER + out.written();
+        Version::Salsa.seal(&probe.key, &mut packet[..len], ANSWER_HEADER);
+        sink.commit(len);
+        self.cx.counters.probes_answered += 1;
+        self.cx.counters.packets_sent += 1;
+    }
+
+    /// Fails with the location of a live tunnel that is not here, since only its worker can answer.
     fn verdict_on(&mut self, question: &Question, from: Path) -> Result<Verdict, Location> {
         let mut shard = self.shared.lock(question.first_id, self.cx.now);
-        let home = match shard.locations.get(&question.handle) {
-            Some(home) => *home,
-            None => return Ok(self.verdict_on_absent(&mut shard, question, from)),
+        let Some(&location) = shard.locations.get(&question.handle) else {
+            return Ok(self.verdict_on_absent(&mut shard, question, from));
         };
         drop(shard);
-        let mut verdict = Err(home);
-        if let Location::At { worker, tunnel } = home
+        let mut verdict = Err(location);
+        if let Location::At(worker, tunnel) = location
             && worker == self.cx.host.worker
         {
             self.with_tunnel(tunnel, |tunnel, cx| {
                 if let Side::Server(server) = &mut tunnel.side {
-                    verdict = Ok(server.on_question(&mut tunnel.link, cx, question));
+                    verdict = Ok(server.on_question(&mut tunnel.core, cx, question));
                 }
             });
         }
@@ -200,11 +196,11 @@ impl Endpoint {
     }
 
     fn verdict_on_absent(&self, shard: &mut Shard, question: &Question, from: Path) -> Verdict {
-        let (now, mut full, keys) =
-            (shard.now, self.is_full_for(from.remote.ip()), self.cx.host.platform.host_keys());
+        let (now, keys) = (shard.now, self.cx.host.platform.host_keys());
+        let mut full = self.is_full_for(from.remote.ip());
         let mut live = keys.iter().flat_map(|keys| keys.live(now));
         if let Some(ephemeral) = live.find(|key| key.public == question.ephemeral) {
-            let accepted = shard.replays.of(ephemeral.serial);
+            let accepted = shard.replays.entry(ephemeral.serial);
             if accepted.len() >= shard.max_replays {
                 full = true;
             } else if full || question.abandon {

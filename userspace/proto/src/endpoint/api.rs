@@ -1,17 +1,15 @@
 //! What an application does with a connection. Every key must be one that it still holds.
 
 use super::Endpoint;
-use crate::connection::{Connection, Stage};
-use crate::context::Context;
+use crate::connection::{AppRef, Connection, Stage};
 use crate::limits::{MAX_DATAGRAM, MAX_MESSAGE};
-use crate::stream::{Account, Datagrams};
-use crate::tunnel::Link;
+use crate::memory::Account;
 use crate::wire::rpc::{ACCEPT, RpcHeader};
 use crate::{ConnectionKey, Failure, Framing, Request, ResetCode, SendState, Status, Time};
 use std::io::IoSlice;
 use std::time::Duration;
 
-/// If a request came with the connection, its acceptance waits this long to ride with the answer.
+/// If a request came with the connection, the accept RPC waits this long for the answer.
 const ACCEPT_DELAY: Duration = Duration::from_micros(500);
 /// Less room than this is not worth a read from the application.
 const MIN_SEND_SPACE: usize = 4096;
@@ -42,16 +40,6 @@ impl Endpoint {
         Ok(key)
     }
 
-    fn with_link(&mut self, key: ConnectionKey, act: impl FnOnce(&mut Link, &mut Context)) {
-        if let Some(tunnel) = self.cx.connections[key].tunnel {
-            self.with_tunnel(tunnel, |tunnel, cx| act(&mut tunnel.link, cx));
-        }
-    }
-
-    fn wake(&mut self, key: ConnectionKey) {
-        self.with_link(key, |link, cx| link.connections.wake(cx, key));
-    }
-
     /// Takes an incoming connection. Nothing of it is readable before this.
     pub fn accept(&mut self, key: ConnectionKey) {
         let connection = &mut self.cx.connections[key];
@@ -60,8 +48,8 @@ impl Endpoint {
             connection.write_control(&mut self.cx.memory, ACCEPT, &[]);
             let expects_answer = connection.recv.has_unread();
             let due = if expects_answer { self.cx.now + ACCEPT_DELAY } else { Time::ZERO };
-            self.with_link(key, |link, cx| _ = link.connections.wake_by(cx, key, due));
-            self.make_room_for(key);
+            self.with_core(key, |core, cx| _ = core.connections.schedule(cx, key, due));
+            self.make_room_for_connection(key);
         }
     }
 
@@ -75,15 +63,15 @@ impl Endpoint {
 
     /// Bytes that may be written now, headers included. After a zero, an event announces more.
     pub fn poll_send_space(&mut self, key: ConnectionKey) -> usize {
-        let connection = &mut self.cx.connections[key];
+        let connection = &self.cx.connections[key];
         if !connection.is_writable() {
             return 0;
         }
         if let Some(tunnel) = connection.tunnel {
-            let link = &mut self.tunnels[tunnel].link;
-            let window = link.recovery.window();
-            connection.send.grow(window, &mut self.cx.memory, &mut link.connections.growth);
+            let window = self.tunnels[tunnel].core.path.congestion_window();
+            self.with_account(key, |connection, account| connection.send.grow(window, account));
         }
+        let connection = &mut self.cx.connections[key];
         let space = connection.send.space();
         connection.wants_space = space < MIN_SEND_SPACE;
         if connection.wants_space { 0 } else { space }
@@ -107,39 +95,48 @@ impl Endpoint {
         let connection = &mut self.cx.connections[key];
         if connection.is_writable() {
             connection.send.write(&mut self.cx.memory, bytes);
-            self.with_link(key, |link, cx| link.connections.on_written(cx, key, bytes.len()));
+            self.with_core(key, |core, cx| core.connections.on_written(cx, key, bytes.len()));
         }
     }
 
-    /// Lets this connection's small writes wait that long for company. They go sooner when they
-    /// fill a packet, or when anything else leaves on the tunnel.
+    /// Lets this connection's small writes wait up to `delay` to share a packet. They go sooner
+    /// when they fill one, or when the tunnel sends anything else.
     pub fn set_max_delay(&mut self, key: ConnectionKey, delay: Duration) {
         self.cx.connections[key].max_delay = delay;
     }
 
-    fn with_datagrams<T>(
+    /// Acts on a connection, with the account of its tunnel if it has one.
+    fn with_account<T>(
         &mut self,
         key: ConnectionKey,
-        act: impl FnOnce(&mut Datagrams, &mut Account) -> T,
+        act: impl FnOnce(&mut Connection, &mut Account) -> T,
     ) -> T {
         let connection = &self.cx.connections[key];
         let growth = match connection.tunnel {
-            Some(tunnel) => &mut self.tunnels[tunnel].link.connections.growth,
+            Some(tunnel) => &mut self.tunnels[tunnel].core.connections.growth,
             None => &mut connection.growth(),
         };
-        let (datagrams, mut account) = self.cx.datagrams(key, growth);
-        act(datagrams, &mut account)
+        self.cx.with_account(key, growth, act)
     }
 
-    /// Queues a datagram for its one try. False if it is dropped instead: it is over
+    /// Call after the application has read from a connection, or released it.
+    fn on_consumed(&mut self, key: ConnectionKey) {
+        self.with_core(key, |core, cx| {
+            core.connections.on_consumed(cx, key, core.path.rtt.smoothed())
+        });
+    }
+
+    /// Queues a datagram, which is sent once. False if it is dropped instead: it is over
     /// [`MAX_DATAGRAM`], the queue is full, or the connection is not writable.
     pub fn send_datagram(&mut self, key: ConnectionKey, function: u16, payload: &[u8]) -> bool {
         let queued = payload.len() <= MAX_DATAGRAM
             && self.cx.connections[key].is_writable()
-            && self.with_datagrams(key, |queue, account| queue.push(account, function, payload));
+            && self.with_account(key, |it, account| {
+                it.open_datagrams().push(account, function, payload)
+            });
         if queued {
             let len = DATAGRAM_OVERHEAD + payload.len();
-            self.with_link(key, |link, cx| link.connections.on_written(cx, key, len));
+            self.with_core(key, |core, cx| core.connections.on_written(cx, key, len));
         } else {
             self.cx.counters.datagrams_dropped += 1;
         }
@@ -151,7 +148,7 @@ impl Endpoint {
     pub fn take_datagrams(&mut self, key: ConnectionKey, take: impl FnMut(u16, &[u8]) -> bool) {
         let connection = &self.cx.connections[key];
         if connection.is_open() && connection.datagrams.is_some() {
-            self.with_datagrams(key, |queue, account| queue.take(account, take));
+            self.with_account(key, |it, account| it.open_datagrams().take(account, take));
         }
     }
 
@@ -162,7 +159,7 @@ impl Endpoint {
             self.reset(key, ResetCode::Aborted);
         } else if connection.is_writable() {
             connection.send.finish(connection.has_datagrams_to_send());
-            self.wake(key);
+            self.with_core(key, |core, cx| _ = core.connections.schedule(cx, key, Time::ZERO));
         }
     }
 
@@ -188,16 +185,14 @@ impl Endpoint {
         let Connection { reader, recv, .. } = connection;
         let before = recv.consumed();
         let Ok(blocked) = reader.deliver(recv, &mut self.cx.memory, framing, write) else {
-            self.with_link(key, |link, cx| link.connections.reset_malformed(cx, key));
+            self.with_core(key, |core, cx| core.connections.reset_malformed(cx, key));
             self.cx.fail(key, Failure::Reset("the peer sent a malformed RPC"));
             return Delivery::Waiting;
         };
         let (progressed, drained) = (recv.consumed() > before, recv.is_drained());
         let ended = drained && connection.failure.is_none();
         if progressed || drained {
-            self.with_link(key, |link, cx| {
-                link.connections.on_consumed(cx, key, link.recovery.rtt.smoothed)
-            });
+            self.on_consumed(key);
         }
         match (blocked, ended) {
             (true, _) => Delivery::Blocked,
@@ -219,21 +214,19 @@ impl Endpoint {
     /// Aborts a connection, or with another code, refuses one that has not been accepted.
     pub fn reset(&mut self, key: ConnectionKey, code: ResetCode) {
         let failure = self.cx.connections[key].failure_for("this end aborted it");
-        self.with_link(key, |link, cx| link.connections.reset(cx, key, code, failure));
+        self.with_core(key, |core, cx| core.connections.reset(cx, key, code, failure));
         self.cx.fail(key, failure);
     }
 
-    /// Gives the key up. A connection that has ended in both directions still gets its last bytes
-    /// through; any other is reset.
+    /// Gives the key up. A connection that has ended in both directions still delivers its last
+    /// bytes. Any other is reset.
     pub fn release(&mut self, key: ConnectionKey) {
         let connection = &self.cx.connections[key];
         if connection.send.is_open() || !connection.recv.is_drained() {
             self.reset(key, ResetCode::Aborted);
         }
-        self.with_link(key, |link, cx| {
-            link.connections.on_consumed(cx, key, link.recovery.rtt.smoothed)
-        });
-        self.cx.connections[key].held = false;
-        self.cx.collect(key);
+        self.on_consumed(key);
+        self.cx.connections[key].app = AppRef::None;
+        self.cx.free_if_unused(key);
     }
 }

@@ -2,8 +2,7 @@
 
 use super::Endpoint;
 use super::shared_state::Location;
-use crate::connection::Connection;
-use crate::handles::Owner;
+use crate::connection::{AppRef, Connection};
 use crate::memory::TunnelUsage;
 use crate::records::Entry;
 use crate::tunnel::{Side, Tunnel};
@@ -17,7 +16,7 @@ use std::sync::Arc;
 pub struct MovedTunnel {
     tunnel: Box<Tunnel>,
     connections: Vec<(ConnectionKey, Connection)>,
-    holding: TunnelUsage,
+    usage: TunnelUsage,
     /// What a client knows of its server.
     records: Option<Entry>,
     left_at: Time,
@@ -26,20 +25,17 @@ pub struct MovedTunnel {
 impl MovedTunnel {
     /// The gate steers these to the old endpoint until the tunnel has arrived.
     pub fn gate_keys(&self) -> Vec<GateKey> {
-        self.tunnel.link.gate_keys()
+        self.tunnel.core.gate_keys()
     }
 
     /// The keys that the application held its connections by.
     pub fn held_connections(&self) -> impl Iterator<Item = ConnectionKey> {
-        self.connections.iter().filter(|(_, connection)| connection.held).map(|(key, _)| *key)
+        self.connections.iter().filter(|(_, it)| it.app != AppRef::None).map(|(key, _)| *key)
     }
 
     /// The server of a client's tunnel, and whether new connections to it join this tunnel.
     pub fn target(&self) -> Option<(&Arc<Target>, bool)> {
-        match &self.tunnel.side {
-            Side::Client(client) => Some((&client.target, !client.dedicated)),
-            Side::Server(_) => None,
-        }
+        self.tunnel.client().map(|client| (&client.target, !client.dedicated))
     }
 }
 
@@ -52,93 +48,75 @@ impl Endpoint {
     }
 
     /// Takes the tunnel out, if it can move now and the application can move every connection that
-    /// it holds on it. Those keys are void from then on.
+    /// it holds on it. Those keys are invalid from then on.
     pub fn export_tunnel(
         &mut self,
-        MoveHint { tunnel: key, .. }: MoveHint,
+        hint: MoveHint,
         can_move: impl Fn(ConnectionKey) -> bool,
     ) -> Option<MovedTunnel> {
-        let cx = &mut self.cx;
-        let tunnel = self.tunnels.get(key).filter(|tunnel| tunnel.can_move() && !cx.draining)?;
-        let (connections, keys) = (&tunnel.link.connections, tunnel.link.connections.keys());
-        let mut holding =
-            TunnelUsage { connections: connections.count(), growth: connections.growth, chunks: 0 };
-        if !cx.memory.can_export(holding)
-            || keys.iter().any(|key| cx.connections[*key].held && !can_move(*key))
-        {
+        let cx = &self.cx;
+        let tunnel = self.tunnels.get(hint.tunnel).filter(|it| it.can_move() && !cx.draining)?;
+        let (count, growth) = (tunnel.core.connections.count(), tunnel.core.connections.growth);
+        let mut usage = TunnelUsage { connections: count, growth, chunks: 0 };
+        let keys = tunnel.core.connections.keys();
+        let is_stuck = |key: &_| cx.connections[*key].app != AppRef::None && !can_move(*key);
+        if !cx.memory.can_export(usage) || keys.iter().any(is_stuck) {
             return None;
         }
 
-        let mut tunnel = self.tunnels.remove(key)?;
-        cx.tunnel_count = self.tunnels.len();
-        self.timers
-            .remove(&(std::mem::replace(&mut tunnel.armed, Time::NEVER), Owner::Tunnel(key)));
+        let (mut tunnel, cx) = (self.take_tunnel(hint.tunnel), &mut self.cx);
         if std::mem::take(&mut tunnel.queued) {
-            self.busy.retain(|busy| *busy != key);
+            self.run_queue.retain(|key| *key != hint.tunnel);
         }
-        cx.host.export_ids(&tunnel.link.gate_keys());
+        cx.host.export_ids(&tunnel.core.gate_keys());
         let take = |key| Some((key, cx.connections.remove(key)?));
         let connections: Vec<_> = keys.into_iter().filter_map(take).collect();
-        holding.chunks = connections.iter().map(|(_, connection)| connection.chunks()).sum();
-        cx.memory.export(holding);
-        let records = match &tunnel.side {
-            Side::Client(client) => {
-                if !client.dedicated {
-                    self.shared_tunnels.remove(&client.target);
-                }
-                cx.records.export(&client.target.identity)
-            }
-            Side::Server(server) => {
-                let mut shard = self.shared.lock(server.first_id, cx.now);
-                shard.locations.insert(tunnel.link.handle, Location::InTransit);
-                None
-            }
-        };
-        Some(MovedTunnel { tunnel, connections, holding, records, left_at: cx.now })
+        usage.chunks = connections.iter().map(|(_, connection)| connection.chunks()).sum();
+        cx.memory.export(usage);
+        if let Side::Server(server) = &tunnel.side {
+            let mut shard = self.shared.lock(server.first_id, cx.now);
+            shard.locations.insert(tunnel.core.handle, Location::InTransit);
+        }
+        let records = tunnel.client().and_then(|client| cx.records.export(&client.target.identity));
+        Some(MovedTunnel { tunnel, connections, usage, records, left_at: cx.now })
     }
 
     /// Returns each connection's new key, by its old one. Any of them may have changed meanwhile
     /// with no event.
     pub fn import_tunnel(&mut self, moved: MovedTunnel) -> HashMap<ConnectionKey, ConnectionKey> {
-        let MovedTunnel { tunnel, connections, holding, records, left_at } = moved;
+        let MovedTunnel { tunnel, connections, usage, records, left_at } = moved;
         self.set_time(left_at);
         let (key, cx) = (self.tunnels.insert(tunnel), &mut self.cx);
-        cx.tunnel_count = self.tunnels.len();
         cx.counters.tunnels_migrated += 1;
-        cx.memory.import(holding);
-        let adopt = |(old, connection)| {
-            (
-                old,
-                cx.connections.insert(Connection {
-                    tunnel: Some(key),
-                    notified: false,
-                    ..connection
-                }),
-            )
-        };
-        let renamed: HashMap<_, _> = connections.into_iter().map(adopt).collect();
+        cx.memory.import(usage);
+        let mut new_keys = HashMap::default();
+        for (old_key, mut connection) in connections {
+            connection.tunnel = Some(key);
+            // Its event stayed in the other endpoint's queue.
+            if connection.app == AppRef::Notified {
+                connection.app = AppRef::Held;
+            }
+            new_keys.insert(old_key, cx.connections.insert(connection));
+        }
         let tunnel = &mut self.tunnels[key];
-        tunnel.link.connections.rename(key, |old| renamed.get(&old).copied());
-        tunnel.move_in(cx, key);
+        tunnel.core.connections.remap(key, &new_keys);
+        tunnel.on_imported(cx, key);
         match &mut tunnel.side {
             Side::Client(client) => {
-                records
-                    .into_iter()
-                    .for_each(|entry| cx.records.import(client.target.identity, entry));
-                // If this worker shares another, the newcomer closes with its last connection.
+                if let Some(entry) = records {
+                    cx.records.import(client.target.identity, entry);
+                }
+                // If a shared tunnel is here already, this one closes when it is idle.
                 client.dedicated = client.dedicated
                     || *self.shared_tunnels.entry(client.target.clone()).or_insert(key) != key;
             }
             Side::Server(server) => {
-                let home = Location::At { worker: cx.host.worker, tunnel: key };
-                self.shared
-                    .lock(server.first_id, cx.now)
-                    .locations
-                    .insert(tunnel.link.handle, home);
+                let mut shard = self.shared.lock(server.first_id, cx.now);
+                shard.locations.insert(tunnel.core.handle, Location::At(cx.host.worker, key));
             }
         }
         // The network may have changed while it was between the two.
         self.with_tunnel(key, |tunnel, cx| _ = tunnel.reroute(cx, false));
-        renamed
+        new_keys
     }
 }

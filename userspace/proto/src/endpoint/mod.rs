@@ -4,31 +4,34 @@ mod accept;
 mod api;
 mod connect;
 mod eviction;
+mod lookup;
 mod migration;
+mod receive;
 mod shared_state;
 
 pub use api::Delivery;
 pub use migration::MovedTunnel;
+pub use receive::Received;
 pub use shared_state::SharedState;
 
+use crate::connection::AppRef;
 use crate::context::Context;
 use crate::handles::{LookupKey, Owner, TunnelKey};
-use crate::limits::MAX_PACKET;
-use crate::tunnel::{CloseReason, Side, Tunnel};
-use crate::wire::header::{GateKey, Header, Kind};
+use crate::host::Host;
+use crate::key_share::PrecomputedKeyShare;
+use crate::timers::Timers;
+use crate::tunnel::{CloseReason, Core, Side, Tunnel};
 use crate::wire::puzzle::Solution;
-use crate::wire::token::Token;
 use crate::{
-    Config, Counters, Event, Holdings, PacketSink, Path, PendingProbe, Platform, PuzzleJob, Target,
-    Time, TunnelInfo,
+    Config, ConnectionKey, Counters, Event, Holdings, PacketSink, PendingProbe, Platform,
+    PuzzleJob, Target, Time, TunnelInfo,
 };
-use arrayvec::ArrayVec;
-use connect::Lookup;
 use foldhash::{HashMap, HashSet};
+use lookup::Lookup;
 use shared_state::Ending;
 use slotmap::SlotMap;
 use std::any::Any;
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::VecDeque;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
@@ -38,28 +41,21 @@ const TUNNEL_QUOTA: usize = 88;
 const POLL_QUOTA: u64 = 88;
 const TIMERS_PER_POLL: usize = 256;
 
-/// What became of a packet.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Received {
-    Done,
-    /// It is a first packet, for an ID that a tunnel has announced, and not that tunnel's. It is
-    /// unchanged. If the gate would admit it as a new one, give it to [`Endpoint::receive_first`].
-    IdCollision,
-}
-
 pub struct Endpoint {
     cx: Context,
     /// Boxed, so that the table stays small and growing it moves little.
     tunnels: SlotMap<TunnelKey, Box<Tunnel>>,
     /// Tunnels with something to do.
-    busy: VecDeque<TunnelKey>,
-    timers: BTreeSet<(Time, Owner)>,
+    run_queue: VecDeque<TunnelKey>,
+    timers: Timers,
+    /// The tunnel that new connections to each server join.
     shared_tunnels: HashMap<Arc<Target>, TunnelKey>,
     lookups: SlotMap<LookupKey, Lookup>,
     lookups_by_target: HashMap<Arc<Target>, LookupKey>,
+    key_share: PrecomputedKeyShare,
     shared: Arc<SharedState>,
+    /// Who holds the tunnels, while they are short, and how many this end opened and is using.
     tunnel_holdings: Holdings<TunnelKey>,
-    /// As of that holdings.
     client_tunnels: usize,
     pending_probes: VecDeque<Box<PendingProbe>>,
 }
@@ -77,6 +73,7 @@ impl Endpoint {
         Self::for_worker(config, platform, now, shared, 0)
     }
 
+    /// One of several endpoints that serve the same port.
     pub fn for_worker(
         config: Config,
         platform: Box<dyn Platform>,
@@ -85,13 +82,14 @@ impl Endpoint {
         worker: u8,
     ) -> Self {
         Self {
-            cx: Context::new(config, platform, now, worker),
+            cx: Context::new(config, Host::new(platform, worker), now),
             tunnels: SlotMap::default(),
-            busy: VecDeque::new(),
-            timers: BTreeSet::new(),
+            run_queue: VecDeque::new(),
+            timers: Timers::default(),
             shared_tunnels: HashMap::default(),
             lookups: SlotMap::default(),
             lookups_by_target: HashMap::default(),
+            key_share: PrecomputedKeyShare::default(),
             shared,
             tunnel_holdings: Holdings::default(),
             client_tunnels: 0,
@@ -116,197 +114,110 @@ impl Endpoint {
         self.cx.now = self.cx.now.max(now);
     }
 
-    /// Whether [`Self::receive`] would spend a key agreement on this packet.
-    pub fn needs_key_agreement(&self, packet: &[u8]) -> bool {
-        Header::parse(packet).is_some_and(|header| {
-            header.kind == Kind::First && self.cx.host.owner(header.gate_key()).is_none()
-        })
-    }
-
-    /// The ID that a packet is for, if this endpoint does not have it.
-    pub fn unknown_id(&self, packet: &[u8]) -> Option<GateKey> {
-        let by_token = || {
-            Some(self.cx.host.platform.token_keys()?.open(&Token::of(packet)?)?.tunnel.gate_key())
-        };
-        let id = Header::parse(packet).map(|header| header.gate_key()).or_else(by_token);
-        id.filter(|id| self.cx.host.owner(*id).is_none())
-    }
-
-    /// Opens the packet in place, and leaves no plaintext in it.
-    pub fn receive(&mut self, from: Path, packet: &mut [u8]) {
-        self.receive_read_by(None, from, packet);
-    }
-
-    /// As [`Self::receive`], with the worker that read the packet if its tunnel should live there.
-    pub fn receive_read_by(
-        &mut self,
-        reader: Option<u8>,
-        from: Path,
-        packet: &mut [u8],
-    ) -> Received {
-        self.cx.reader = reader;
-        self.cx.counters.packets_received += 1;
-        self.refresh_holdings();
-        let received = self.take_packet(from, packet);
-        self.make_room_for_proved_tunnel();
-        received
-    }
-
-    /// For a first packet that the gate has charged a key agreement for.
-    pub fn receive_first(&mut self, reader: Option<u8>, from: Path, packet: &mut [u8]) {
-        if self.receive_read_by(reader, from, packet) == Received::IdCollision
-            && let Some(header) = Header::parse(packet)
-        {
-            self.on_first_packet(&header, from, packet);
-        }
-    }
-
-    fn take_packet(&mut self, from: Path, packet: &mut [u8]) -> Received {
-        let Some(header) = Header::parse(packet) else {
-            self.receive_by_token(from, packet);
-            return Received::Done;
-        };
-        match (self.cx.host.owner(header.gate_key()), header.kind) {
-            (Some(Owner::Tunnel(key)), Kind::Puzzle | Kind::Answer) => {
-                self.with_tunnel(key, |tunnel, cx| tunnel.on_stateless(cx, &header, from, packet));
-            }
-            (Some(Owner::Tunnel(key)), Kind::First)
-                if self.tunnels[key].has_only_announced(header.id) =>
-            {
-                // A failed try may destroy the packet.
-                let (mut copy, mut opened) = (ArrayVec::<u8, MAX_PACKET>::new(), false);
-                copy.try_extend_from_slice(packet).expect("no longer packet is a first one");
-                self.with_tunnel(key, |tunnel, cx| {
-                    opened = tunnel.receive(cx, &header, from, &mut copy)
-                });
-                return if opened { Received::Done } else { Received::IdCollision };
-            }
-            (Some(Owner::Tunnel(key)), _) => {
-                self.with_tunnel(key, |tunnel, cx| _ = tunnel.receive(cx, &header, from, packet));
-            }
-            (Some(Owner::Lookup(key)), _) => self.on_lookup_packet(key, &header, from, packet),
-            (None, Kind::First) => self.on_first_packet(&header, from, packet),
-            (None, _) => self.cx.counters.dropped_unknown += 1,
-        }
-        Received::Done
-    }
-
-    /// The gate has spent the token. Packet numbers catch whatever replay gets past it.
-    fn receive_by_token(&mut self, from: Path, packet: &mut [u8]) {
-        let Some((token, keys)) = Token::of(packet).zip(self.cx.host.platform.token_keys()) else {
-            return self.cx.counters.dropped_malformed += 1;
-        };
-        match keys.open(&token).and_then(|stub| self.cx.host.owner(stub.tunnel.gate_key())) {
-            Some(Owner::Tunnel(key)) => {
-                self.with_tunnel(key, |tunnel, cx| tunnel.receive_by_token(cx, from, packet));
-            }
-            _ => self.cx.counters.dropped_unknown += 1,
-        }
-    }
-
-    /// Acts on a tunnel, and gives it a turn in the next poll.
+    /// Acts on a tunnel, and queues it to run in the next poll.
     fn with_tunnel(&mut self, key: TunnelKey, act: impl FnOnce(&mut Tunnel, &mut Context)) {
         let Some(tunnel) = self.tunnels.get_mut(key) else { return };
         if !std::mem::replace(&mut tunnel.queued, true) {
-            self.busy.push_back(key);
+            self.run_queue.push_back(key);
         }
         act(tunnel, &mut self.cx);
     }
 
-    fn with_each_tunnel(&mut self, mut act: impl FnMut(&mut Tunnel, &mut Context)) {
-        for key in self.tunnels.keys().collect::<Vec<_>>() {
+    fn with_tunnels_where(
+        &mut self,
+        filter: impl Fn(&Tunnel) -> bool,
+        mut act: impl FnMut(&mut Tunnel, &mut Context),
+    ) {
+        let matching = self.tunnels.iter().filter(|(_, tunnel)| filter(tunnel));
+        for key in Vec::from_iter(matching.map(|(key, _)| key)) {
             self.with_tunnel(key, &mut act);
         }
     }
 
-    /// Runs timers and sends. The time must have been read after the last packet was received, since
-    /// at-most-once rests on it. Call it again while [`Self::deadline`] is not in the future.
+    /// Acts on the tunnel of a connection, if it has one.
+    fn with_core(&mut self, key: ConnectionKey, act: impl FnOnce(&mut Core, &mut Context)) {
+        if let Some(tunnel) = self.cx.connections[key].tunnel {
+            self.with_tunnel(tunnel, |tunnel, cx| act(&mut tunnel.core, cx));
+        }
+    }
+
+    /// Runs timers and sends. For at-most-once delivery, the time must have been read after the
+    /// last packet was received. Call it again while [`Self::deadline`] is not in the future.
     pub fn poll(&mut self, sink: &mut dyn PacketSink) {
         let stop_at = self.cx.counters.packets_sent + POLL_QUOTA;
         self.answer_probes(sink);
         for _ in 0..TIMERS_PER_POLL {
-            let Some(&(_, owner)) = self.timers.first().filter(|(due, _)| *due <= self.cx.now)
-            else {
-                break;
-            };
-            self.timers.pop_first();
-            match owner {
-                Owner::Lookup(key) => self.advance_lookup(key, sink),
-                Owner::Tunnel(key) => self.with_tunnel(key, |tunnel, _| tunnel.armed = Time::NEVER),
+            match self.timers.pop_due(self.cx.now) {
+                Some(Owner::Lookup(key)) => self.on_lookup_timer(key, sink),
+                Some(Owner::Tunnel(key)) => self.with_tunnel(key, |it, _| it.timer = Time::NEVER),
+                None => break,
             }
         }
         while self.cx.counters.packets_sent < stop_at
-            && let Some(key) = self.busy.pop_front()
+            && let Some(key) = self.run_queue.pop_front()
         {
             self.run_tunnel(key, sink);
         }
     }
 
     fn run_tunnel(&mut self, key: TunnelKey, sink: &mut dyn PacketSink) {
-        let tunnel = &mut self.tunnels[key];
-        tunnel.advance(&mut self.cx);
-        if let Some(close_reason) = tunnel.link.close_reason {
-            return self.remove_tunnel(key, close_reason, sink);
+        let (tunnel_count, tunnel) = (self.tunnels.len(), &mut self.tunnels[key]);
+        tunnel.run_timers(&mut self.cx, tunnel_count);
+        if let Some(reason) = tunnel.core.close_reason {
+            return self.remove_tunnel(key, reason, sink);
         }
         tunnel.queued = tunnel.transmit(&mut self.cx, sink, TUNNEL_QUOTA);
         if tunnel.queued {
-            self.busy.push_back(key);
+            self.run_queue.push_back(key);
         }
         tunnel.shrink(self.cx.now);
-        // A deadline that moves later is left to fire early, which keeps this off the busy path.
+        // A timer is never moved later. It fires early instead, so most packets do not touch it.
         let deadline = tunnel.deadline(&self.cx);
-        if deadline < tunnel.armed {
-            self.timers.remove(&(tunnel.armed, Owner::Tunnel(key)));
-            self.timers.insert((deadline, Owner::Tunnel(key)));
-            tunnel.armed = deadline;
+        if deadline < tunnel.timer {
+            self.timers.set(Owner::Tunnel(key), &mut tunnel.timer, deadline);
         }
     }
 
-    fn remove_tunnel(
-        &mut self,
-        key: TunnelKey,
-        close_reason: CloseReason,
-        sink: &mut dyn PacketSink,
-    ) {
-        let Some(mut tunnel) = self.tunnels.remove(key) else { return };
-        self.cx.tunnel_count = self.tunnels.len();
-        self.timers.remove(&(tunnel.armed, Owner::Tunnel(key)));
-        if matches!(close_reason, CloseReason::Closed(_) | CloseReason::Revoked) {
-            tunnel.send_goodbye(&mut self.cx, sink);
+    /// Takes a tunnel out of the table, the timers and the shared tunnels.
+    fn take_tunnel(&mut self, key: TunnelKey) -> Box<Tunnel> {
+        let mut tunnel = self.tunnels.remove(key).expect("the caller has looked at it");
+        self.timers.set(Owner::Tunnel(key), &mut tunnel.timer, Time::NEVER);
+        if let Some(client) = tunnel.client().filter(|client| !client.dedicated) {
+            self.shared_tunnels.remove(&client.target);
         }
-        tunnel.release_ids(&mut self.cx);
-        match &tunnel.side {
-            Side::Client(client) => {
-                if !client.dedicated {
-                    self.shared_tunnels.remove(&client.target);
-                }
-                let (records, server) = (&mut self.cx.records, &client.target.identity);
-                match close_reason {
-                    // The server may be stopping. A request that waits for a probe is safe meanwhile.
-                    CloseReason::Goodbye { .. } => records.distrust(server, client.ephemeral),
-                    CloseReason::Gone { .. } => {
-                        records.distrust_directory(server, client.ephemeral)
-                    }
-                    CloseReason::Closed(_) | CloseReason::Revoked => {}
-                }
+        tunnel
+    }
+
+    fn remove_tunnel(&mut self, key: TunnelKey, reason: CloseReason, sink: &mut dyn PacketSink) {
+        let (mut tunnel, cx) = (self.take_tunnel(key), &mut self.cx);
+        if matches!(reason, CloseReason::Local(_) | CloseReason::Revoked) {
+            tunnel.send_goodbye(cx, sink);
+        }
+        tunnel.release_ids(cx);
+        match (&tunnel.side, reason) {
+            // The server may be stopping. A request that waits for a probe's answer is not at risk.
+            (Side::Client(client), CloseReason::Goodbye { .. }) => {
+                cx.records.distrust(&client.target.identity, client.ephemeral);
             }
-            Side::Server(server) => {
-                let shard = &mut *self.shared.lock(server.first_id, self.cx.now);
-                shard.locations.remove(&tunnel.link.handle);
-                shard.tombstones.add(tunnel.link.handle, shard.now, Ending::Ended);
+            (Side::Client(client), CloseReason::Gone { .. }) => {
+                cx.records.distrust_directory(&client.target.identity, client.ephemeral);
+            }
+            (Side::Client(_), _) => {}
+            (Side::Server(server), _) => {
+                let shard = &mut *self.shared.lock(server.first_id, cx.now);
+                shard.locations.remove(&tunnel.core.handle);
+                shard.tombstones.add(tunnel.core.handle, shard.now, Ending::Ended);
             }
         }
-        for connection in tunnel.link.connections.detach_all(&mut self.cx) {
-            self.retry_connection(connection, close_reason);
+        for connection in tunnel.core.connections.detach_all(cx) {
+            self.retry_connection(connection, reason);
         }
     }
 
+    /// When to call [`Self::next_event`] and [`Self::poll`] next.
     pub fn deadline(&self) -> Time {
-        if self.busy.is_empty() && self.pending_probes.is_empty() && self.cx.events.is_empty() {
-            self.timers.first().map_or(Time::NEVER, |(due, _)| *due)
-        } else {
-            Time::ZERO
-        }
+        let has_work = !self.run_queue.is_empty() || !self.pending_probes.is_empty();
+        if has_work || !self.cx.events.is_empty() { Time::ZERO } else { self.timers.earliest() }
     }
 
     pub fn events_waiting(&self) -> usize {
@@ -317,8 +228,9 @@ impl Endpoint {
         loop {
             let event = self.cx.events.pop_front()?;
             let Event::Changed(key) = event else { return Some(event) };
-            if let Some(connection) = self.cx.connections.get_mut(key).filter(|c| c.held) {
-                connection.notified = false;
+            let connection = self.cx.connections.get_mut(key);
+            if let Some(connection) = connection.filter(|it| it.app != AppRef::None) {
+                connection.app = AppRef::Held;
                 return Some(event);
             }
         }
@@ -327,14 +239,20 @@ impl Endpoint {
     /// The result of an [`Event::Solve`], or `None` if it was given up.
     pub fn solved(&mut self, job: &PuzzleJob, solution: Option<Solution>) {
         match job.owner {
-            Owner::Lookup(key) => self.on_lookup_solved(key, job, solution),
+            Owner::Lookup(key) => {
+                let lookup = self.lookups.get_mut(key);
+                if let Some(lookup) = lookup.filter(|it| Some(it.probe.id()) == job.posed_for) {
+                    lookup.probe.on_solved(self.cx.now, solution);
+                    self.set_lookup_timer(key);
+                }
+            }
             Owner::Tunnel(key) => self.with_tunnel(key, |t, cx| t.on_solved(cx, job, solution)),
         }
     }
 
-    /// Does ahead of time what the next tunnel will likely need. Call it when there is nothing else to do. True if it did anything.
+    /// Does the next tunnel's key agreement ahead of time. Call it when idle. True if it did work.
     pub fn precompute(&mut self) -> bool {
-        self.cx.key_share.refill(&mut self.cx.host)
+        self.key_share.refill(&mut self.cx.host)
     }
 
     /// Frees what has expired. Call it about once a second, and when the host's keys rotate.
@@ -354,25 +272,29 @@ impl Endpoint {
     /// moved; the caller may then take a new port, and say so with `new_port`.
     pub fn network_changed(&mut self, new_port: bool) -> bool {
         let mut moved = false;
-        self.with_each_tunnel(|tunnel, cx| {
-            tunnel.link.forget_own_packet_limit();
+        let reroute = |tunnel: &mut Tunnel, cx: &mut Context| {
+            tunnel.core.path.mtu.forget_own_limit();
             moved |= tunnel.reroute(cx, new_port);
-        });
-        self.reroute_lookups(new_port) || moved
+        };
+        self.with_tunnels_where(|_| true, reroute);
+        for key in Vec::from_iter(self.lookups.keys()) {
+            moved |= self.lookups[key].probe.reroute(&mut self.cx, new_port);
+            self.set_lookup_timer(key);
+        }
+        moved
     }
 
-    /// ICMP has said that nothing listens at these. It looks at every tunnel, so call it seldom.
+    /// ICMP has reported these ports closed. This looks at every tunnel, so call it seldom.
     pub fn on_ports_closed(&mut self, peers: &HashSet<SocketAddr>) {
-        let affected =
-            self.tunnels.iter().filter(|(_, tunnel)| peers.contains(&tunnel.link.peer()));
-        for key in affected.map(|(key, _)| key).collect::<Vec<_>>() {
-            self.with_tunnel(key, |tunnel, cx| tunnel.link.on_port_closed(cx.now));
-        }
+        self.with_tunnels_where(
+            |tunnel| peers.contains(&tunnel.core.path.peer()),
+            |tunnel, cx| tunnel.core.on_port_closed(cx.now),
+        );
     }
 
     /// Rekeys every tunnel now. Returns how many there are.
     pub fn rekey_all(&mut self) -> usize {
-        self.with_each_tunnel(|tunnel, _| tunnel.request_rekey());
+        self.with_tunnels_where(|_| true, |tunnel, _| tunnel.request_rekey());
         self.tunnels.len()
     }
 
@@ -384,7 +306,7 @@ impl Endpoint {
     /// Ends every tunnel in the polls that follow, telling the peers.
     pub fn close_all(&mut self) {
         self.drain();
-        self.with_each_tunnel(|tunnel, _| tunnel.link.close("this daemon is stopping"));
+        self.with_tunnels_where(|_| true, |tunnel, _| tunnel.core.close("this daemon is stopping"));
     }
 
     pub fn counters(&self) -> Counters {
@@ -403,7 +325,7 @@ impl Endpoint {
         self.tunnels.values().map(|tunnel| tunnel.info(self.cx.now))
     }
 
-    /// Those not yet wholly finished, whether or not the application still holds them.
+    /// Connections that are not yet freed, whether or not the application still holds them.
     pub fn connection_count(&self) -> usize {
         self.cx.memory.connections()
     }
@@ -413,7 +335,7 @@ impl Endpoint {
         self.cx.memory.pooled()
     }
 
-    /// Bytes in buffers now, and bytes promised to them.
+    /// Bytes in buffers now, and bytes reserved for them.
     pub fn memory(&self) -> (u64, u64) {
         (self.cx.memory.in_use(), self.cx.memory.reserved())
     }

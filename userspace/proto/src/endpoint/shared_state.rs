@@ -12,7 +12,7 @@ use std::hash::BuildHasher;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-/// A shard is locked through a key agreement, so there are enough that workers seldom meet.
+/// A shard is locked during a key agreement, so there are enough that workers seldom wait.
 const SHARDS_PER_WORKER: usize = 16;
 
 pub struct SharedState {
@@ -22,8 +22,7 @@ pub struct SharedState {
 
 /// The tunnels whose first IDs hash alike.
 pub(super) struct Shard {
-    /// The latest time that any worker has acted on, so that no key that one has found expired is
-    /// live for another.
+    /// The latest time that any worker has used, so that all agree on which keys have expired.
     pub now: Time,
     pub replays: ReplaySets,
     pub max_replays: usize,
@@ -34,7 +33,8 @@ pub(super) struct Shard {
 /// Where a live tunnel is.
 #[derive(Clone, Copy)]
 pub(super) enum Location {
-    At { worker: u8, tunnel: TunnelKey },
+    /// A worker, and its key for the tunnel.
+    At(u8, TunnelKey),
     InTransit,
 }
 
@@ -58,7 +58,7 @@ impl SharedState {
         lock(&self.shards[self.hasher.hash_one(first_id) as usize % self.shards.len()], now)
     }
 
-    /// Each worker tidies its share of the shards.
+    /// Each worker frees what has expired in its share of the shards.
     pub(super) fn maintain(&self, worker: u8, now: Time, oldest_key_serial: u64) {
         let own = self.shards.chunks(SHARDS_PER_WORKER).nth(worker.into()).unwrap_or_default();
         for mut shard in own.iter().map(|shard| lock(shard, now)) {
@@ -79,7 +79,7 @@ fn lock(shard: &Mutex<Shard>, now: Time) -> MutexGuard<'_, Shard> {
 pub(super) struct ReplaySets(BTreeMap<u64, HashSet<TunnelId>>);
 
 impl ReplaySets {
-    pub fn of(&mut self, key_serial: u64) -> &mut HashSet<TunnelId> {
+    pub fn entry(&mut self, key_serial: u64) -> &mut HashSet<TunnelId> {
         self.0.entry(key_serial).or_default()
     }
 
@@ -92,12 +92,12 @@ impl ReplaySets {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Ending {
     Ended,
-    /// Its ID entered the replay set before any packet of it did.
+    /// A probe put its ID in the replay set before any first packet arrived.
     NeverOpened,
 }
 
-/// The quiet of a tunnel that never opened: longer than any client waits.
-pub(super) const ALWAYS: Duration = Duration::from_secs(u32::MAX as u64);
+/// The `quiet` reported for a tunnel that never opened. It is longer than any client waits.
+pub(super) const NEVER_OPENED: Duration = Duration::from_secs(u32::MAX as u64);
 
 /// When recent tunnels ended.
 pub(super) struct Tombstones {
@@ -113,11 +113,11 @@ impl Tombstones {
         Self { ended: HashMap::default(), oldest_first: VecDeque::new(), horizon: now, capacity }
     }
 
-    pub fn add(&mut self, handle: Handle, now: Time, life: Ending) {
+    pub fn add(&mut self, handle: Handle, now: Time, ending: Ending) {
         if self.oldest_first.len() >= self.capacity {
             self.forget_oldest();
         }
-        self.ended.insert(handle, (now, life));
+        self.ended.insert(handle, (now, ending));
         self.oldest_first.push_back((now, handle));
     }
 
@@ -138,10 +138,10 @@ impl Tombstones {
         }
     }
 
-    /// For how long nothing from a tunnel that is not open can have been delivered.
+    /// For a tunnel that is not open: how long it has certainly delivered nothing.
     pub fn quiet(&self, handle: &Handle, now: Time) -> Duration {
         match self.ended.get(handle) {
-            Some((_, Ending::NeverOpened)) => ALWAYS,
+            Some((_, Ending::NeverOpened)) => NEVER_OPENED,
             Some((ended, Ending::Ended)) => now - *ended,
             None => now - self.horizon,
         }

@@ -5,12 +5,12 @@
 //! generation can have carried traffic, and can erase it in time without hearing from the client.
 
 use crate::Time;
-use crate::context::Context;
 use crate::handles::Owner;
+use crate::host::Host;
 use crate::limits::{MAX_ANNOUNCED_IDS, MAX_GENERATION_LEAP};
 use crate::wire::boxing::Version;
 use crate::wire::frame::Announcement;
-use crate::wire::header::{ClientKey, Role, TunnelId};
+use crate::wire::header::{ClientKey, GateKey, Role, TunnelId};
 use crate::wire::schedule::ChainKey;
 use arrayvec::ArrayVec;
 use minimalt_sodium::Secret;
@@ -32,6 +32,7 @@ pub(crate) struct Generation {
     throttled: bool,
 }
 
+/// How far an announcement has come on its way to the server.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Progress {
     Due,
@@ -61,12 +62,12 @@ pub(crate) struct KeyChain {
     pub version: Version,
     /// `None` once erased, until the next rekey.
     pub current: Option<Generation>,
-    /// A client still listens under this until the server uses the new one.
+    /// A client still opens packets under this until the server uses the new one.
     previous: Option<Box<Generation>>,
     /// The chain key of generation `floor`, the earliest that has not begun.
     chain: ChainKey,
     floor: u64,
-    /// By generation.
+    /// Sorted by generation.
     pub announced: Vec<Announced>,
 }
 
@@ -97,10 +98,15 @@ impl KeyChain {
         self.current.as_ref().map_or(self.floor, |current| current.number)
     }
 
+    fn in_use(&self) -> impl Iterator<Item = &Generation> {
+        self.current.iter().chain(self.previous.as_deref())
+    }
+
     /// Opens a packet under the generation with this ID.
     pub fn open<'p>(
         &mut self,
-        cx: &mut Context,
+        host: &mut Host,
+        now: Time,
         id: TunnelId,
         header_len: usize,
         packet: &'p mut [u8],
@@ -109,8 +115,7 @@ impl KeyChain {
         if let Some(current) = self.current.as_mut().filter(|current| current.id == id) {
             let text = version.open(&current.receive, packet, header_len).ok()?;
             current.confirmed = true;
-            let previous = self.previous.take().map(|boxed| *boxed);
-            self.discard(cx, previous);
+            release(host, self.role, self.previous.take().as_deref());
             return Some((text, OpenedBy::Current));
         }
         if let Some(previous) = self.previous.as_ref().filter(|previous| previous.id == id) {
@@ -118,18 +123,18 @@ impl KeyChain {
             return Some((text, OpenedBy::Previous));
         }
         let index = self.announced.iter().position(|announced| announced.id == id)?;
-        let (mut next, chain) = self.derive(index, cx.now, self.announced[index].erase_at);
+        let (mut next, chain) = self.derive(index, now, self.announced[index].erase_at);
         let text = version.open(&next.receive, packet, header_len).ok();
         let text = text.filter(|_| self.role == Role::Server)?;
         next.confirmed = true;
-        self.begin(cx, index, next, &chain);
+        self.begin(host, index, next, &chain);
         Some((text, OpenedBy::Announced))
     }
 
     /// The IDs that a packet under a token may stand for, the likeliest first, and whether trying
     /// each takes a derivation.
     pub fn candidates(&self) -> ArrayVec<(TunnelId, bool), { MAX_ANNOUNCED_IDS + 2 }> {
-        let used = self.current.iter().chain(self.previous.as_deref()).map(|used| (used.id, false));
+        let used = self.in_use().map(|used| (used.id, false));
         let announced = self.announced.iter().filter(|_| self.role == Role::Server);
         used.chain(announced.map(|held| (held.id, true))).collect()
     }
@@ -141,105 +146,103 @@ impl KeyChain {
         (generation(self.role, &chain, announcement, now, erase_at), chain)
     }
 
-    fn begin(&mut self, cx: &mut Context, index: usize, next: Generation, its_chain: &ChainKey) {
+    fn begin(&mut self, host: &mut Host, index: usize, next: Generation, chain: &ChainKey) {
         self.announced.remove(index);
-        self.drop_announced_before(cx, next.number);
-        self.retire(cx);
-        (self.chain, self.floor) = (its_chain.next(&[]), next.number + 1);
+        self.drop_announced_before(host, next.number);
+        self.retire(host);
+        (self.chain, self.floor) = (chain.next(&[]), next.number + 1);
         self.current = Some(next);
-        cx.counters.rekeys += 1;
     }
 
     /// A client's rekey. False if the server has accepted no announcement.
-    pub fn advance(&mut self, cx: &mut Context) -> bool {
+    pub fn advance(&mut self, host: &mut Host, now: Time, erase_at: Time) -> bool {
         let accepted = |announced: &Announced| announced.progress == Progress::Accepted;
         let Some(index) = self.announced.iter().position(accepted) else { return false };
-        let (next, chain) = self.derive(index, cx.now, cx.now + cx.config.erasure_window());
-        self.begin(cx, index, next, &chain);
+        let (next, chain) = self.derive(index, now, erase_at);
+        self.begin(host, index, next, &chain);
         true
     }
 
     /// Stops sending under the current generation.
-    pub fn retire(&mut self, cx: &mut Context) {
-        let mut unwanted = self.current.take();
-        if unwanted.is_some() && self.role == Role::Client {
-            unwanted =
-                std::mem::replace(&mut self.previous, unwanted.map(Box::new)).map(|boxed| *boxed);
-        }
-        self.discard(cx, unwanted);
-    }
-
-    fn discard(&self, cx: &mut Context, generation: Option<Generation>) {
-        if let Some(generation) = generation {
-            cx.host.release(generation.id.at(self.role));
+    pub fn retire(&mut self, host: &mut Host) {
+        let Some(current) = self.current.take() else { return };
+        match self.role {
+            Role::Client => {
+                release(host, self.role, self.previous.replace(current.into()).as_deref())
+            }
+            Role::Server => release(host, self.role, Some(&current)),
         }
     }
 
-    fn drop_announced_before(&mut self, cx: &mut Context, generation: u64) {
+    fn drop_announced_before(&mut self, host: &mut Host, generation: u64) {
         let count = self.announced.partition_point(|a| a.announcement.generation < generation);
         self.announced
             .drain(..count)
-            .for_each(|announced| cx.host.release(announced.id.at(self.role)));
+            .for_each(|announced| host.release(announced.id.at(self.role)));
     }
 
     /// Erases every generation before this one.
-    pub fn skip_to(&mut self, cx: &mut Context, generation: u64) {
+    pub fn skip_to(&mut self, host: &mut Host, generation: u64) {
         if generation > self.floor + MAX_GENERATION_LEAP {
             return;
         }
         if self.earliest() < generation {
-            self.retire(cx);
+            self.retire(host);
         }
-        self.drop_announced_before(cx, generation);
+        self.drop_announced_before(host, generation);
         while self.floor < generation {
             (self.chain, self.floor) = (self.chain.next(&[]), self.floor + 1);
         }
     }
 
-    pub fn find_announced(&mut self, generation: u64) -> Option<&mut Announced> {
-        self.announced.iter_mut().find(|held| held.announcement.generation == generation)
+    pub fn find_announced(&self, generation: u64) -> Option<Announcement> {
+        self.announced.iter().map(|held| held.announcement).find(|it| it.generation == generation)
     }
 
-    /// A client invents its next ID. The secret half of the key is never needed.
-    pub fn announce(&mut self, cx: &mut Context, owner: Owner, peer: SocketAddr) -> bool {
+    pub fn has_announcement(&self, progress: Progress) -> bool {
+        self.announced.iter().any(|held| held.progress == progress)
+    }
+
+    /// An announcement that has been accepted stays so.
+    pub fn set_progress(&mut self, generation: u64, progress: Progress) {
+        for held in &mut self.announced {
+            if held.announcement.generation == generation && held.progress != Progress::Accepted {
+                held.progress = progress;
+            }
+        }
+    }
+
+    /// A client makes up its next ID. The secret half of the key is never needed.
+    pub fn announce(&mut self, host: &mut Host, owner: Owner, peer: SocketAddr) -> bool {
         let last = self.announced.last().map(|last| last.announcement.generation);
         let generation = last.map_or(self.floor, |last| last + 1);
-        let announcement = Announcement { generation, key: cx.host.key_pair().1 };
-        self.hold(cx, announcement, owner, peer)
+        let announcement = Announcement { generation, key: host.key_pair().1 };
+        // Only the client knows that it has not used the generation, so only it needs no deadline.
+        self.hold(host, announcement, Time::NEVER, owner, peer)
     }
 
-    /// Whether another key is held for its generation.
-    pub fn contradicts(&mut self, announcement: &Announcement) -> bool {
-        self.find_announced(announcement.generation)
-            .is_some_and(|held| held.announcement != *announcement)
-    }
-
-    /// Whether an announcement is neither held already nor for a generation that has passed.
-    pub fn is_news(&mut self, announcement: &Announcement) -> bool {
+    /// Whether its generation has yet to begin.
+    pub fn is_upcoming(&self, announcement: Announcement) -> bool {
         announcement.generation >= self.floor
-            && self.find_announced(announcement.generation).is_none()
     }
 
     /// Puts a new announcement's ID in the gate, if there is room.
     pub fn hold(
         &mut self,
-        cx: &mut Context,
+        host: &mut Host,
         announcement: Announcement,
+        erase_at: Time,
         owner: Owner,
         peer: SocketAddr,
     ) -> bool {
         let id = TunnelId::of(&announcement.key);
         if self.announced.len() >= MAX_ANNOUNCED_IDS
             || announcement.generation >= self.floor + MAX_GENERATION_LEAP
-            || !cx.host.claim(id.at(self.role), owner, peer)
+            || !host.claim(id.at(self.role), owner, peer)
         {
             return false;
         }
-        // The client knows that it has not used the generation; the server cannot.
-        let (progress, erase_at) = match self.role {
-            Role::Client => (Progress::Due, Time::NEVER),
-            Role::Server => (Progress::Accepted, cx.now + cx.config.erasure_window()),
-        };
+        let progress = if self.role == Role::Client { Progress::Due } else { Progress::Accepted };
         self.announced.reserve_exact(1);
         self.announced.push(Announced { announcement, progress, id, erase_at, throttled: false });
         self.announced.sort_unstable_by_key(|held| held.announcement.generation);
@@ -247,18 +250,15 @@ impl KeyChain {
     }
 
     pub fn deadline(&self) -> Time {
-        let used = self.current.iter().chain(self.previous.as_deref()).map(|used| used.erase_at);
+        let used = self.in_use().map(|used| used.erase_at);
         used.chain(self.announced.iter().map(|held| held.erase_at)).min().unwrap_or(Time::NEVER)
     }
 
-    pub fn erase_expired(&mut self, cx: &mut Context) {
-        let now = cx.now;
+    pub fn erase_expired(&mut self, host: &mut Host, now: Time) {
         if let Some(expired) = self.announced.iter().rfind(|held| now >= held.erase_at) {
-            self.skip_to(cx, expired.announcement.generation + 1);
+            self.skip_to(host, expired.announcement.generation + 1);
         }
-        let previous =
-            self.previous.take_if(|previous| now >= previous.erase_at).map(|boxed| *boxed);
-        self.discard(cx, previous);
+        release(host, self.role, self.previous.take_if(|it| now >= it.erase_at).as_deref());
         let current = self.current.take_if(|current| now >= current.erase_at);
         if current.is_some()
             && self.role == Role::Client
@@ -266,42 +266,36 @@ impl KeyChain {
                 self.announced.iter().rfind(|held| held.progress == Progress::Accepted)
         {
             // The server has erased these too by now, or soon will.
-            self.skip_to(cx, last.announcement.generation + 1);
+            self.skip_to(host, last.announcement.generation + 1);
         }
-        self.discard(cx, current);
+        release(host, self.role, current.as_ref());
     }
 
     /// Marks an ID as throttled. False if it was already.
     pub fn throttle(&mut self, id: TunnelId) -> bool {
-        let used = self
-            .current
-            .iter_mut()
-            .chain(self.previous.as_deref_mut())
-            .map(|used| (used.id, &mut used.throttled));
-        let mut all =
-            used.chain(self.announced.iter_mut().map(|held| (held.id, &mut held.throttled)));
-        all.any(|(held, throttled)| held == id && !std::mem::replace(throttled, true))
+        let used = self.current.iter_mut().chain(self.previous.as_deref_mut());
+        let used = used.map(|used| (used.id, &mut used.throttled));
+        let announced = self.announced.iter_mut().map(|held| (held.id, &mut held.throttled));
+        used.chain(announced)
+            .any(|(held, throttled)| held == id && !std::mem::replace(throttled, true))
     }
 
-    /// Tells the gate where the peer now is.
-    pub fn follow(&self, cx: &mut Context, peer: SocketAddr) {
-        self.ids()
-            .for_each(|(id, throttled)| cx.host.platform.update(id.at(self.role), peer, throttled));
-    }
-
-    /// Those that are claimed, and whether each is throttled.
-    pub fn ids(&self) -> impl Iterator<Item = (TunnelId, bool)> {
-        let used = self.current.iter().chain(self.previous.as_deref());
+    /// The IDs that are claimed, and whether each is throttled.
+    pub fn ids(&self) -> impl Iterator<Item = (GateKey, bool)> {
+        let used = self.in_use().map(|used| (used.id, used.throttled));
         let announced = self.announced.iter().map(|held| (held.id, held.throttled));
-        used.map(|used| (used.id, used.throttled)).chain(announced)
+        used.chain(announced).map(|(id, throttled)| (id.at(self.role), throttled))
     }
 
-    pub fn release_all(&mut self, cx: &mut Context) {
-        self.drop_announced_before(cx, u64::MAX);
-        for generation in [self.current.take(), self.previous.take().map(|boxed| *boxed)] {
-            self.discard(cx, generation);
-        }
+    pub fn release_all(&mut self, host: &mut Host) {
+        self.drop_announced_before(host, u64::MAX);
+        release(host, self.role, self.current.take().as_ref());
+        release(host, self.role, self.previous.take().as_deref());
     }
+}
+
+fn release(host: &mut Host, role: Role, generation: Option<&Generation>) {
+    generation.into_iter().for_each(|generation| host.release(generation.id.at(role)));
 }
 
 fn generation(

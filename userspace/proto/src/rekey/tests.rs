@@ -1,9 +1,11 @@
 use super::*;
 use crate::handles::TunnelKey;
-use crate::wire::header::{GateKey, SHORT_HEADER};
-use crate::{Config, HostKeys, Platform};
+use crate::wire::header::SHORT_HEADER;
+use crate::{HostKeys, Platform};
 use std::net::IpAddr;
 use std::sync::Arc;
+
+const ERASE_AT: Time = Time::from_nanos(1000);
 
 struct Anywhere;
 
@@ -31,27 +33,32 @@ impl Platform for Anywhere {
 
 /// Both ends of one tunnel, on one host.
 struct Ends {
-    cx: Context,
+    host: Host,
     client: KeyChain,
     server: KeyChain,
 }
 
 impl Ends {
     fn with_announced(count: usize) -> Self {
-        let mut cx = Context::new(Config::default(), Box::new(Anywhere), Time::ZERO, 0);
-        let (first, key) = (ChainKey(Secret::random()), cx.host.key_pair().1);
+        let mut host = Host::new(Box::new(Anywhere), 0);
+        let (first, key) = (ChainKey(Secret::random()), host.key_pair().1);
         let (owner, peer) = (Owner::Tunnel(TunnelKey::default()), ([10, 0, 0, 1], 9).into());
-        let erase_at = Time::ZERO + cx.config.erasure_window();
         let [mut client, mut server] = [Role::Client, Role::Server].map(|role| {
-            cx.host.claim(TunnelId::of(&key).at(role), owner, peer);
-            KeyChain::new(role, Version::Salsa, &first, key, Time::ZERO, erase_at)
+            host.claim(TunnelId::of(&key).at(role), owner, peer);
+            KeyChain::new(role, Version::Salsa, &first, key, Time::ZERO, ERASE_AT)
         });
         for index in 0..count {
-            assert!(client.announce(&mut cx, owner, peer));
-            assert!(server.hold(&mut cx, client.announced[index].announcement, owner, peer));
+            assert!(client.announce(&mut host, owner, peer));
+            assert!(server.hold(
+                &mut host,
+                client.announced[index].announcement,
+                ERASE_AT,
+                owner,
+                peer
+            ));
             client.announced[index].progress = Progress::Accepted;
         }
-        Self { cx, client, server }
+        Self { host, client, server }
     }
 }
 
@@ -63,43 +70,45 @@ fn seal(chain: &KeyChain) -> (TunnelId, [u8; 64]) {
 
 fn open(
     chain: &mut KeyChain,
-    cx: &mut Context,
+    host: &mut Host,
     (id, mut packet): (TunnelId, [u8; 64]),
 ) -> Option<OpenedBy> {
-    chain.open(cx, id, SHORT_HEADER, &mut packet).map(|(_, by)| by)
+    chain.open(host, Time::ZERO, id, SHORT_HEADER, &mut packet).map(|(_, by)| by)
 }
 
 #[test]
 fn each_end_erases_a_generation_once_the_other_has_used_the_next() {
-    let Ends { mut cx, mut client, mut server } = Ends::with_announced(1);
+    let Ends { mut host, mut client, mut server } = Ends::with_announced(1);
     let (old_request, old_answer) = (seal(&client), seal(&server));
-    assert!(client.advance(&mut cx));
-    assert_eq!(open(&mut client, &mut cx, old_answer), Some(OpenedBy::Previous));
-    assert_eq!(open(&mut server, &mut cx, seal(&client)), Some(OpenedBy::Announced));
-    assert_eq!(open(&mut server, &mut cx, old_request), None);
-    assert_eq!(open(&mut client, &mut cx, seal(&server)), Some(OpenedBy::Current));
-    assert_eq!(open(&mut client, &mut cx, old_answer), None);
-    assert_eq!((client.ids().count() + server.ids().count(), client.advance(&mut cx)), (2, false));
+    assert!(client.advance(&mut host, Time::ZERO, ERASE_AT));
+    assert_eq!(open(&mut client, &mut host, old_answer), Some(OpenedBy::Previous));
+    assert_eq!(open(&mut server, &mut host, seal(&client)), Some(OpenedBy::Announced));
+    assert_eq!(open(&mut server, &mut host, old_request), None);
+    assert_eq!(open(&mut client, &mut host, seal(&server)), Some(OpenedBy::Current));
+    assert_eq!(open(&mut client, &mut host, old_answer), None);
+    assert!(
+        [Role::Client, Role::Server].map(|role| host.owner(old_answer.0.at(role))) == [None; 2]
+    );
+    assert!(!client.advance(&mut host, Time::ZERO, ERASE_AT));
 }
 
 #[test]
 fn server_follows_past_a_generation_that_it_never_heard_but_not_a_forgery() {
-    let Ends { mut cx, mut client, mut server } = Ends::with_announced(2);
-    client.advance(&mut cx);
+    let Ends { mut host, mut client, mut server } = Ends::with_announced(2);
+    client.advance(&mut host, Time::ZERO, ERASE_AT);
     let skipped = seal(&client);
-    client.advance(&mut cx);
-    assert_eq!(open(&mut server, &mut cx, (seal(&client).0, [0; 64])), None);
+    client.advance(&mut host, Time::ZERO, ERASE_AT);
+    assert_eq!(open(&mut server, &mut host, (seal(&client).0, [0; 64])), None);
     assert_eq!(server.earliest(), 0);
-    assert_eq!(open(&mut server, &mut cx, seal(&client)), Some(OpenedBy::Announced));
-    assert_eq!((server.earliest(), open(&mut server, &mut cx, skipped)), (2, None));
+    assert_eq!(open(&mut server, &mut host, seal(&client)), Some(OpenedBy::Announced));
+    assert_eq!((server.earliest(), open(&mut server, &mut host, skipped)), (2, None));
 }
 
 #[test]
 fn silent_server_erases_even_the_generations_that_were_only_announced() {
-    let Ends { mut cx, mut client, mut server } = Ends::with_announced(2);
-    client.advance(&mut cx);
-    cx.now = server.deadline();
-    server.erase_expired(&mut cx);
+    let Ends { mut host, mut client, mut server } = Ends::with_announced(2);
+    client.advance(&mut host, Time::ZERO, ERASE_AT);
+    server.erase_expired(&mut host, server.deadline());
     assert_eq!((server.ids().count(), server.earliest()), (0, 3));
-    assert_eq!(open(&mut server, &mut cx, seal(&client)), None);
+    assert_eq!(open(&mut server, &mut host, seal(&client)), None);
 }

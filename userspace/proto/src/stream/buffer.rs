@@ -2,7 +2,7 @@ use crate::memory::{CHUNK, Chunk, Memory};
 use std::collections::VecDeque;
 use std::ops::Range;
 
-/// A stretch of a stream in pooled chunks, addressed by stream offset. Released bytes are wiped.
+/// A range of a stream in pooled chunks, addressed by stream offset. Released bytes are wiped.
 #[derive(Default)]
 pub(super) struct Buffer {
     /// A chunk that lies wholly in a gap is absent.
@@ -14,8 +14,8 @@ pub(super) struct Buffer {
 }
 
 impl Buffer {
-    /// The chunk index and the place within it of each fragment of a range.
-    fn fragments(&self, range: Range<u64>) -> impl Iterator<Item = (usize, Range<usize>)> + use<> {
+    /// Splits a range of the stream into chunk indexes and ranges within those chunks.
+    fn locate(&self, range: Range<u64>) -> impl Iterator<Item = (usize, Range<usize>)> + use<> {
         let (mut at, end) = ((range.start - self.base) as usize, (range.end - self.base) as usize);
         std::iter::from_fn(move || {
             let (index, from) = (at / CHUNK, at % CHUNK);
@@ -27,13 +27,12 @@ impl Buffer {
 
     pub fn write(&mut self, memory: &mut Memory, offset: u64, mut bytes: &[u8]) {
         let end = offset + bytes.len() as u64;
-        for (index, place) in self.fragments(offset..end) {
+        for (index, place) in self.locate(offset..end) {
             if self.chunks.len() <= index {
                 self.chunks.resize_with(index + 1, || None);
             }
-            let (fragment, rest) = bytes.split_at(place.len());
-            self.chunks[index].get_or_insert_with(|| memory.take())[place]
-                .copy_from_slice(fragment);
+            let (part, rest) = bytes.split_at(place.len());
+            self.chunks[index].get_or_insert_with(|| memory.take())[place].copy_from_slice(part);
             bytes = rest;
             self.end = self.end.max(end);
         }
@@ -41,21 +40,21 @@ impl Buffer {
 
     /// The range must have been written and not released.
     pub fn slices(&self, range: Range<u64>) -> impl Iterator<Item = &[u8]> {
-        self.fragments(range).map(|(index, place)| {
+        self.locate(range).map(|(index, place)| {
             &self.chunks[index].as_ref().expect("written bytes have a chunk")[place]
         })
     }
 
     pub fn read(&self, offset: u64, mut out: &mut [u8]) {
-        for fragment in self.slices(offset..offset + out.len() as u64) {
-            let (to, rest) = out.split_at_mut(fragment.len());
-            to.copy_from_slice(fragment);
+        for part in self.slices(offset..offset + out.len() as u64) {
+            let (to, rest) = out.split_at_mut(part.len());
+            to.copy_from_slice(part);
             out = rest;
         }
     }
 
     pub fn release(&mut self, memory: &mut Memory, up_to: u64) {
-        for (index, place) in self.fragments(self.start..up_to) {
+        for (index, place) in self.locate(self.start..up_to) {
             if let Some(chunk) = &mut self.chunks[index] {
                 minimalt_sodium::wipe(&mut chunk[place]);
             }
@@ -71,7 +70,7 @@ impl Buffer {
         self.base = base;
     }
 
-    /// The memory before the first unreleased byte is held from here on.
+    /// The offset from which memory is held. Bytes after it may have been released.
     pub fn base(&self) -> u64 {
         self.base
     }

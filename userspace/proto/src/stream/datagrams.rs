@@ -1,32 +1,25 @@
 //! A connection's datagrams: each is sent once, and delivered whole or not at all.
 
 use super::buffer::Buffer;
+use crate::Time;
 use crate::limits::{
     MAX_DATAGRAM, MAX_DATAGRAM_GAPS, MAX_DATAGRAM_QUEUE, MAX_PARTIAL_DATAGRAMS, REASSEMBLY_TIMEOUT,
 };
-use crate::memory::{CHUNK, Chunk, Memory};
-use crate::ranges::RangeSet;
+use crate::memory::{Account, CHUNK, Chunk, Memory};
+use crate::ranges::{RangeSet, ReplayFilter};
 use crate::wire::codec::Writer;
 use crate::wire::frame::Fragment;
-use crate::{Counters, Time};
 use minimalt_sodium::wipe;
 
 /// In a queue, a datagram follows its function and its length.
 const ENTRY_HEADER: u64 = 4;
 /// Enough to pass the largest datagram, one at a time.
-const MODEST: u64 = 4 * CHUNK as u64;
+const MINIMUM: u64 = 4 * CHUNK as u64;
 /// The most that any packet spends before its frames: its number, a challenge, and a request for
 /// tokens with a few of its own.
 const PREAMBLE: usize = 8 + 28 + 12 + 75;
 
 const _: () = assert!(MAX_DATAGRAM <= CHUNK);
-
-/// Whom datagrams are charged to and counted by.
-pub(crate) struct Account<'a> {
-    pub memory: &'a mut Memory,
-    pub tunnel_growth: &'a mut u64,
-    pub counters: &'a mut Counters,
-}
 
 #[derive(Default)]
 struct Queue {
@@ -34,8 +27,9 @@ struct Queue {
     start: u64,
     end: u64,
     count: u64,
-    /// The bytes and the number of those before `start` that may have to be sent again.
-    kept: (u64, u64),
+    /// Datagrams before `start` that have been sent, and may have to be sent again.
+    kept_bytes: u64,
+    kept_count: u64,
 }
 
 /// The most that this many bytes take in chunks, wherever in one they start.
@@ -45,12 +39,12 @@ fn footprint(len: u64) -> u64 {
 
 impl Queue {
     fn len(&self) -> u64 {
-        self.end - self.start + self.kept.0
+        self.end - self.start + self.kept_bytes
     }
 
     /// What one more datagram would add to its footprint. `None` if it is full.
-    fn cost_of(&self, payload: usize) -> Option<u64> {
-        let len = self.len() + ENTRY_HEADER + payload as u64;
+    fn cost_of(&self, payload: &[u8]) -> Option<u64> {
+        let len = self.len() + ENTRY_HEADER + payload.len() as u64;
         (len <= MAX_DATAGRAM_QUEUE).then(|| footprint(len) - footprint(self.len()))
     }
 
@@ -77,22 +71,17 @@ impl Queue {
     fn pop_and_keep(&mut self, len: usize) {
         let len = ENTRY_HEADER + len as u64;
         (self.start, self.count) = (self.start + len, self.count - 1);
-        self.kept = (self.kept.0 + len, self.kept.1 + 1);
+        (self.kept_bytes, self.kept_count) = (self.kept_bytes + len, self.kept_count + 1);
     }
 
     fn forget_kept(&mut self, memory: &mut Memory) {
-        self.kept = (0, 0);
+        (self.kept_bytes, self.kept_count) = (0, 0);
         self.buffer.release(memory, self.start);
     }
 
-    fn pop(&mut self, memory: &mut Memory, len: usize) {
-        self.pop_and_keep(len);
-        self.forget_kept(memory);
-    }
-
     fn discard(&mut self, account: &mut Account) {
-        self.buffer.clear(account.memory);
-        (self.start, self.kept) = (self.end, (0, 0));
+        self.start = self.end;
+        self.forget_kept(account.memory);
         account.counters.datagrams_dropped += std::mem::take(&mut self.count);
     }
 }
@@ -100,7 +89,7 @@ impl Queue {
 /// A datagram of which some fragments have come.
 struct Partial {
     /// The first fragment to come, which the others must agree with.
-    like: Fragment,
+    first: Fragment,
     bytes: Chunk,
     arrived: RangeSet,
     expires: Time,
@@ -121,16 +110,15 @@ pub(crate) struct Datagrams {
     /// The first outgoing datagram's number, and how much of it has left.
     next_number: u64,
     sent: usize,
-    /// All below this number have left whole at least once.
+    /// Those below this number are in `datagrams_sent`, which must not count a repeat.
     counted: u64,
-    /// They and the stream take turns.
+    /// Datagrams and the stream send a frame in turn.
     pub has_turn: bool,
     incoming: Queue,
     partial: Vec<Partial>,
-    /// Numbers that will not be delivered again: these, and all below the floor. Packet numbers
-    /// would not do, since a packet that is left unacknowledged can take effect twice.
-    seen: RangeSet,
-    floor: u64,
+    /// Numbers that will not be delivered again. Packet numbers would not do, since the frames of
+    /// a packet that is left unacknowledged can take effect twice.
+    seen: ReplayFilter<MAX_DATAGRAM_GAPS>,
     reserved: u64,
 }
 
@@ -142,8 +130,8 @@ impl Datagrams {
     fn reserve(&mut self, account: &mut Account, bytes: u64) -> bool {
         let granted = match self.reserved + bytes {
             _ if bytes == 0 => true,
-            ..=MODEST => account.memory.grow_to_minimum(bytes, account.tunnel_growth),
-            _ => account.memory.grow(bytes, account.tunnel_growth),
+            ..=MINIMUM => account.grow_to_minimum(bytes),
+            _ => account.grow(bytes),
         };
         self.reserved += if granted { bytes } else { 0 };
         granted
@@ -152,14 +140,13 @@ impl Datagrams {
     fn release_unused(&mut self, account: &mut Account) {
         let queues = footprint(self.outgoing.len()) + footprint(self.incoming.len());
         let needed = queues + (self.partial.len() * CHUNK) as u64;
-        account.memory.shrink(self.reserved - needed, account.tunnel_growth);
+        account.shrink(self.reserved - needed);
         self.reserved = needed;
     }
 
-    /// False if there is no room for it.
+    /// Queues a datagram to send. False if there is no room for it.
     pub fn push(&mut self, account: &mut Account, function: u16, payload: &[u8]) -> bool {
-        let cost = self.outgoing.cost_of(payload.len());
-        let fits = cost.is_some_and(|cost| self.reserve(account, cost));
+        let fits = self.outgoing.cost_of(payload).is_some_and(|cost| self.reserve(account, cost));
         if fits {
             self.outgoing.push(account.memory, function, payload);
         }
@@ -172,22 +159,16 @@ impl Datagrams {
 
     /// Writes the next datagram, or a fragment of one that no packet holds whole. False if it must
     /// wait for the next packet. With `keep`, it stays for [`Self::resend_kept`].
-    pub fn write(
-        &mut self,
-        account: &mut Account,
-        connection: u64,
-        keep: bool,
-        out: &mut Writer,
-    ) -> bool {
+    pub fn write(&mut self, account: &mut Account, id: u64, keep: bool, out: &mut Writer) -> bool {
         let Some((function, len)) = self.outgoing.front() else { return false };
         let fragment = Fragment { number: self.next_number, function, len, offset: self.sent };
-        let (overhead, left) = (fragment.overhead(connection), len - self.sent);
+        let (overhead, left) = (fragment.overhead(id), len - self.sent);
         let fits_a_packet = PREAMBLE + overhead + left <= out.written() + out.room();
         if overhead + left > out.room() && (fits_a_packet || overhead >= out.room()) {
             return false;
         }
         let taken = left.min(out.room() - overhead);
-        fragment.write(out, connection, taken, |to| self.outgoing.read_front(self.sent, to));
+        fragment.write(out, id, taken, |to| self.outgoing.read_front(self.sent, to));
         self.sent += taken;
         if self.sent == len {
             (self.next_number, self.sent) = (self.next_number + 1, 0);
@@ -208,8 +189,8 @@ impl Datagrams {
 
     /// They keep their numbers, so a receiver that has had one already ignores it.
     pub fn resend_kept(&mut self) {
-        let (len, count) = std::mem::take(&mut self.outgoing.kept);
-        self.outgoing.start -= len;
+        let count = std::mem::take(&mut self.outgoing.kept_count);
+        self.outgoing.start -= std::mem::take(&mut self.outgoing.kept_bytes);
         self.outgoing.count += count;
         (self.next_number, self.sent, self.has_turn) = (self.next_number - count, 0, false);
     }
@@ -231,18 +212,18 @@ impl Datagrams {
         fragment: Fragment,
         bytes: &[u8],
     ) -> bool {
-        if fragment.number < self.floor || self.seen.contains(fragment.number) {
+        if self.seen.contains(fragment.number) {
             return false;
         }
         if bytes.len() == fragment.len {
             return self.on_whole(account, fragment, bytes);
         }
-        let found = self.partial.iter().position(|held| held.like.number == fragment.number);
-        let Some(index) = found.or_else(|| self.begin(account, now, fragment)) else {
+        let found = self.partial.iter().position(|held| held.first.number == fragment.number);
+        let Some(index) = found.or_else(|| self.begin_partial(account, now, fragment)) else {
             return false;
         };
         let held = &mut self.partial[index];
-        if held.like.len != fragment.len || held.arrived.len() >= MAX_DATAGRAM_GAPS {
+        if held.first.len != fragment.len || held.arrived.len() >= MAX_DATAGRAM_GAPS {
             return false;
         }
         let place = fragment.offset..fragment.offset + bytes.len();
@@ -252,45 +233,42 @@ impl Datagrams {
             return false;
         }
         let whole = self.partial.remove(index);
-        let queued = self.on_whole(account, whole.like, &whole.bytes[..fragment.len]);
+        let queued = self.on_whole(account, whole.first, &whole.bytes[..fragment.len]);
         whole.free(account.memory);
         self.release_unused(account);
         queued
     }
 
-    fn begin(&mut self, account: &mut Account, now: Time, like: Fragment) -> Option<usize> {
+    fn begin_partial(
+        &mut self,
+        account: &mut Account,
+        now: Time,
+        first: Fragment,
+    ) -> Option<usize> {
         if self.partial.len() >= MAX_PARTIAL_DATAGRAMS {
-            self.give_up(account, 0);
+            self.drop_partial(account, 0);
         }
         if !self.reserve(account, CHUNK as u64) {
-            self.mark_seen(like.number);
+            self.seen.insert(first.number);
             account.counters.datagrams_dropped += 1;
             return None;
         }
         let (bytes, expires) = (account.memory.take(), now + REASSEMBLY_TIMEOUT);
-        self.partial.push(Partial { like, bytes, arrived: RangeSet::default(), expires });
+        self.partial.push(Partial { first, bytes, arrived: RangeSet::default(), expires });
         Some(self.partial.len() - 1)
     }
 
-    fn give_up(&mut self, account: &mut Account, index: usize) {
+    fn drop_partial(&mut self, account: &mut Account, index: usize) {
         let partial = self.partial.remove(index);
-        self.mark_seen(partial.like.number);
+        self.seen.insert(partial.first.number);
         partial.free(account.memory);
         self.release_unused(account);
         account.counters.datagrams_dropped += 1;
     }
 
-    fn mark_seen(&mut self, number: u64) {
-        self.seen.insert(number..number + 1);
-        if self.seen.len() > MAX_DATAGRAM_GAPS {
-            self.floor = self.floor.max(self.seen.pop_first().map_or(0, |oldest| oldest.end));
-        }
-    }
-
     fn on_whole(&mut self, account: &mut Account, fragment: Fragment, payload: &[u8]) -> bool {
-        self.mark_seen(fragment.number);
-        let cost = self.incoming.cost_of(payload.len());
-        let fits = cost.is_some_and(|cost| self.reserve(account, cost));
+        self.seen.insert(fragment.number);
+        let fits = self.incoming.cost_of(payload).is_some_and(|cost| self.reserve(account, cost));
         if fits {
             self.incoming.push(account.memory, fragment.function, payload);
             account.counters.datagrams_received += 1;
@@ -300,14 +278,14 @@ impl Datagrams {
         fits
     }
 
-    /// When the oldest partial datagram is given up.
+    /// When the oldest partial datagram expires.
     pub fn deadline(&self) -> Time {
         self.partial.first().map_or(Time::NEVER, |oldest| oldest.expires)
     }
 
     pub fn expire(&mut self, account: &mut Account, now: Time) {
         while self.partial.first().is_some_and(|oldest| now >= oldest.expires) {
-            self.give_up(account, 0);
+            self.drop_partial(account, 0);
         }
     }
 
@@ -330,13 +308,14 @@ impl Datagrams {
             if !taken {
                 break;
             }
-            self.incoming.pop(account.memory, len);
+            self.incoming.pop_and_keep(len);
+            self.incoming.forget_kept(account.memory);
         }
         self.release_unused(account);
     }
 
-    /// Drops all but what has arrived whole.
-    pub fn stop(&mut self, account: &mut Account) {
+    /// Drops everything except the datagrams that have arrived whole.
+    pub fn abort(&mut self, account: &mut Account) {
         self.outgoing.discard(account);
         self.expire(account, Time::NEVER);
         self.release_unused(account);
@@ -344,6 +323,6 @@ impl Datagrams {
 
     pub fn clear(&mut self, account: &mut Account) {
         self.incoming.discard(account);
-        self.stop(account);
+        self.abort(account);
     }
 }

@@ -6,7 +6,7 @@ mod reader;
 mod receive;
 mod send;
 
-pub(crate) use datagrams::{Account, Datagrams};
+pub(crate) use datagrams::Datagrams;
 pub use reader::Framing;
 pub(crate) use reader::RpcReader;
 pub(crate) use receive::RecvStream;

@@ -68,8 +68,8 @@ impl RpcReader {
         stream.consume(memory, self.offset);
     }
 
-    /// Moves over what the application does not see, and returns the next stretch that it does.
-    fn visible(&mut self, stream: &RecvStream, framing: Framing) -> Result<Range<u64>, Malformed> {
+    /// Skips what the application does not see, and returns the next range that it does.
+    fn seek(&mut self, stream: &RecvStream, framing: Framing) -> Result<Range<u64>, Malformed> {
         loop {
             if self.is_between_rpcs() {
                 let Some(header) = self.header(stream)? else {
@@ -106,24 +106,24 @@ impl RpcReader {
         mut write: impl FnMut(&[IoSlice]) -> usize,
     ) -> Result<bool, Malformed> {
         let mut blocked = false;
-        while !blocked && !self.visible(stream, framing)?.is_empty() {
+        while !blocked && !self.seek(stream, framing)?.is_empty() {
             let mut slices = ArrayVec::<IoSlice, 64>::new();
             let mut ahead = *self;
-            // An error ahead is met again, and reported, once the bytes before it are delivered.
-            while let Ok(stretch) = ahead.visible(stream, framing) {
-                if stretch.is_empty() || slices.is_full() {
+            // An error ahead is reported later, once the bytes before it are delivered.
+            while let Ok(range) = ahead.seek(stream, framing) {
+                if range.is_empty() || slices.is_full() {
                     break;
                 }
-                ahead.offset = stretch.end;
+                ahead.offset = range.end;
                 let room = slices.remaining_capacity();
-                slices.extend(stream.buffer.slices(stretch).take(room).map(IoSlice::new));
+                slices.extend(stream.buffer.slices(range).take(room).map(IoSlice::new));
             }
             let offered: usize = slices.iter().map(|slice| slice.len()).sum();
             let mut taken = write(&slices).min(offered) as u64;
             blocked = taken < offered as u64;
             while taken > 0 {
-                let stretch = self.visible(stream, framing)?;
-                let step = taken.min(stretch.end - stretch.start);
+                let range = self.seek(stream, framing)?;
+                let step = taken.min(range.end - range.start);
                 self.offset += step;
                 taken -= step;
             }

@@ -2,13 +2,14 @@ use super::buffer::Buffer;
 use crate::Time;
 use crate::error::Reject;
 use crate::limits::{INITIAL_WINDOW, MAX_STREAM_GAPS, MAX_WINDOW, WINDOW_PER_GAP};
-use crate::memory::Memory;
+use crate::memory::{Account, Memory};
 use crate::ranges::RangeSet;
 use std::time::Duration;
 
 /// On a short path, scheduling delays matter more than the round trip.
 const MIN_TUNING_PERIOD: Duration = Duration::from_millis(1);
 
+#[derive(Default)]
 pub(crate) struct RecvStream {
     pub(super) buffer: Buffer,
     consumed: u64,
@@ -18,22 +19,14 @@ pub(crate) struct RecvStream {
     end: Option<u64>,
     limit: u64,
     window: u64,
-    /// When and at which offset the present measurement of the reader's pace began.
-    paced_from: (Time, u64),
+    /// When and at which offset the present measurement of the reader's speed began.
+    measured_from: (Time, u64),
 }
 
 impl RecvStream {
     pub fn new(now: Time) -> Self {
-        Self {
-            buffer: Buffer::default(),
-            consumed: 0,
-            received: 0,
-            ahead: RangeSet::default(),
-            end: None,
-            limit: INITIAL_WINDOW,
-            window: INITIAL_WINDOW,
-            paced_from: (now, 0),
-        }
+        let window = INITIAL_WINDOW;
+        Self { limit: window, window, measured_from: (now, 0), ..Self::default() }
     }
 
     pub fn chunks(&self) -> usize {
@@ -109,16 +102,16 @@ impl RecvStream {
     }
 
     /// Doubles the window when the reader empties half of it in under two round trips.
-    pub fn tune(&mut self, now: Time, rtt: Duration, memory: &mut Memory, tunnel_growth: &mut u64) {
-        let (since, from) = self.paced_from;
+    pub fn tune(&mut self, now: Time, rtt: Duration, account: &mut Account) {
+        let (since, from) = self.measured_from;
         if self.consumed - from < self.window / 2 {
             return;
         }
         let quick = now - since < (2 * rtt).max(MIN_TUNING_PERIOD);
-        if quick && self.window < MAX_WINDOW && memory.grow(self.window, tunnel_growth) {
+        if quick && self.window < MAX_WINDOW && account.grow(self.window) {
             self.window *= 2;
         }
-        self.paced_from = (now, self.consumed);
+        self.measured_from = (now, self.consumed);
     }
 
     /// Raises the limit if that is worth a frame. The window counts from the first chunk that is
@@ -127,7 +120,7 @@ impl RecvStream {
         self.grant_from(self.buffer.base())
     }
 
-    /// For a control RPC, which must fit in the window whole.
+    /// Counts from the first unread byte, since a control RPC must fit in the window whole.
     pub fn grant_in_full(&mut self) -> bool {
         self.grant_from(self.consumed)
     }

@@ -1,6 +1,6 @@
 use super::buffer::Buffer;
 use crate::limits::{INITIAL_WINDOW, MAX_WINDOW};
-use crate::memory::Memory;
+use crate::memory::{Account, Memory};
 use crate::ranges::RangeSet;
 
 /// The part of a stream that one frame carries.
@@ -11,16 +11,19 @@ pub(crate) struct Segment {
     pub end: bool,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+/// The state of the end of the stream, its FIN.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 enum End {
+    #[default]
     Open,
-    /// Behind datagrams that have yet to leave.
+    /// It waits for queued datagrams to be sent first.
     Held,
     Due,
     Sent,
     Acknowledged,
 }
 
+#[derive(Default)]
 pub(crate) struct SendStream {
     buffer: Buffer,
     capacity: u64,
@@ -36,17 +39,7 @@ pub(crate) struct SendStream {
 
 impl SendStream {
     pub fn new() -> Self {
-        Self {
-            buffer: Buffer::default(),
-            capacity: INITIAL_WINDOW,
-            acknowledged: 0,
-            acknowledged_ahead: RangeSet::default(),
-            lost: RangeSet::default(),
-            sent: 0,
-            written: 0,
-            peer_limit: INITIAL_WINDOW,
-            end: End::Open,
-        }
+        Self { capacity: INITIAL_WINDOW, peer_limit: INITIAL_WINDOW, ..Self::default() }
     }
 
     pub fn space(&self) -> usize {
@@ -62,15 +55,12 @@ impl SendStream {
         self.capacity - INITIAL_WINDOW
     }
 
-    /// Doubles a buffer that holds the transfer back, and no other.
-    pub fn grow(&mut self, congestion_window: u64, memory: &mut Memory, tunnel_growth: &mut u64) {
+    /// Doubles the buffer if its size is what limits the transfer.
+    pub fn grow(&mut self, congestion_window: u64, account: &mut Account) {
         let useful =
             (2 * congestion_window).min(self.peer_limit - self.acknowledged + INITIAL_WINDOW);
-        let cramped = (self.space() as u64) < self.capacity / 2;
-        if cramped
-            && self.capacity < useful.min(MAX_WINDOW)
-            && memory.grow(self.capacity, tunnel_growth)
-        {
+        let half_full = (self.space() as u64) < self.capacity / 2;
+        if half_full && self.capacity < useful.min(MAX_WINDOW) && account.grow(self.capacity) {
             self.capacity *= 2;
         }
     }
@@ -91,7 +81,7 @@ impl SendStream {
         }
     }
 
-    /// Datagrams are to be sent again, and the end has not arrived before them.
+    /// Makes the end wait for datagrams that are to be sent again.
     pub fn hold_end(&mut self) {
         if self.end == End::Due {
             self.end = End::Held;
@@ -144,7 +134,7 @@ impl SendStream {
         self.lost.first().map(|lost| lost.start).or(fresh.then_some(self.sent))
     }
 
-    /// Lost bytes go first, split afresh, since the packet size may have fallen.
+    /// Lost bytes go first, split anew, since the packet size may have fallen.
     pub fn take_segment(&mut self, room: usize) -> Segment {
         let ready = self.lost.first().unwrap_or(self.sent..self.written.min(self.peer_limit));
         let stop = ready.end.min(ready.start + room as u64);

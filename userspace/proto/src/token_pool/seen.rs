@@ -1,30 +1,29 @@
 //! The tokens that a tunnel holds, or has used under its present key. A token is its packet's nonce,
-//! so one that the peer grants again must be turned down.
+//! so one that the peer grants again must be rejected.
 
-use crate::memory::Memory;
+use crate::memory::Account;
 use crate::wire::token::Token;
 use foldhash::fast::FixedState;
-use std::collections::HashSet;
+use std::collections::{HashSet, VecDeque};
 use std::hash::BuildHasher;
 
-/// It fills a hash table of 512 buckets, and reserves no memory.
+/// What fits in a hash table of 512 buckets. A set of this size reserves no memory.
 const BASE_CAPACITY: usize = 448;
 const MAX_CAPACITY: usize = BASE_CAPACITY << 10;
 /// A bucket is 5 bytes, and removals can leave the table under half full.
 const BYTES_PER_TOKEN: u64 = 12;
 
-pub(crate) struct SeenTokens {
-    /// A collision costs only the later token.
+#[derive(Default)]
+pub(super) struct SeenTokens {
+    /// After a collision, the later token is merely not used.
     fingerprints: HashSet<u32, FixedState>,
     capacity: usize,
 }
 
 impl SeenTokens {
     pub fn new(seed: u64) -> Self {
-        Self {
-            fingerprints: HashSet::with_hasher(FixedState::with_seed(seed)),
-            capacity: BASE_CAPACITY,
-        }
+        let fingerprints = HashSet::with_hasher(FixedState::with_seed(seed));
+        Self { fingerprints, capacity: BASE_CAPACITY }
     }
 
     fn fingerprint(&self, token: &Token) -> u32 {
@@ -50,27 +49,22 @@ impl SeenTokens {
         self.capacity > BASE_CAPACITY
     }
 
-    pub fn grow_if_needed(&mut self, wanted: usize, memory: &mut Memory, tunnel_growth: &mut u64) {
+    pub fn grow_if_needed(&mut self, wanted: usize, account: &mut Account) {
         while 2 * (self.fingerprints.len() + wanted) > self.capacity
             && self.capacity < MAX_CAPACITY
-            && memory.grow(self.capacity as u64 * BYTES_PER_TOKEN, tunnel_growth)
+            && account.grow(self.capacity as u64 * BYTES_PER_TOKEN)
         {
             self.capacity *= 2;
         }
     }
 
     /// For a new key, under which only the tokens that are still held can be used.
-    pub fn start_over<'a>(
-        &mut self,
-        held: impl ExactSizeIterator<Item = &'a Token>,
-        memory: &mut Memory,
-        tunnel_growth: &mut u64,
-    ) {
+    pub fn reset(&mut self, held: &VecDeque<Token>, account: &mut Account) {
         while self.has_grown() && 4 * held.len() < self.capacity {
             self.capacity /= 2;
-            memory.shrink(self.capacity as u64 * BYTES_PER_TOKEN, tunnel_growth);
+            account.shrink(self.capacity as u64 * BYTES_PER_TOKEN);
         }
         self.fingerprints = HashSet::with_hasher(self.fingerprints.hasher().clone());
-        held.for_each(|token| _ = self.fingerprints.insert(self.fingerprint(token)));
+        held.iter().for_each(|token| _ = self.fingerprints.insert(self.fingerprint(token)));
     }
 }

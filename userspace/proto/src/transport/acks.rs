@@ -2,15 +2,13 @@
 
 use crate::Time;
 use crate::limits::{MAX_ACK_DELAY, MAX_ACK_RANGES};
-use crate::ranges::RangeSet;
+use crate::ranges::ReplayFilter;
 use crate::wire::codec::Writer;
 use crate::wire::frame::Ack;
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(crate) struct Acks {
-    received: RangeSet,
-    /// Numbers below this have been forgotten, and count as duplicates.
-    floor: u64,
+    received: ReplayFilter<MAX_ACK_RANGES>,
     /// The peer knows of all that arrived below this.
     reported: u64,
     largest_at: Time,
@@ -20,19 +18,12 @@ pub(crate) struct Acks {
 
 impl Acks {
     pub fn new() -> Self {
-        Self {
-            received: RangeSet::default(),
-            floor: 0,
-            reported: 0,
-            largest_at: Time::ZERO,
-            unreported: false,
-            due: Time::NEVER,
-        }
+        Self { due: Time::NEVER, ..Self::default() }
     }
 
     /// One past the largest number received.
     fn next(&self) -> u64 {
-        self.received.last().map_or(0, |last| last.end)
+        self.received.ranges().last().map_or(0, |last| last.end)
     }
 
     pub fn is_newest(&self, number: u64) -> bool {
@@ -40,19 +31,16 @@ impl Acks {
     }
 
     pub fn is_duplicate(&self, number: u64) -> bool {
-        !self.is_newest(number) && (number < self.floor || self.received.contains(number))
+        !self.is_newest(number) && self.received.contains(number)
     }
 
-    /// A lone packet in order waits for an answer to ride on. All else is acknowledged at once.
+    /// The ACK of a single in-order packet is delayed, so that it can share a reply's packet.
     pub fn on_packet(&mut self, now: Time, number: u64, wants_ack: bool) {
         let in_order = number == self.next();
         if self.is_newest(number) {
             self.largest_at = now;
         }
-        self.received.insert(number..number + 1);
-        if self.received.len() > MAX_ACK_RANGES {
-            self.floor = self.received.pop_first().map_or(self.floor, |oldest| oldest.end);
-        }
+        self.received.insert(number);
         self.reported = self.reported.min(number);
         self.unreported = true;
         if wants_ack {
@@ -64,6 +52,7 @@ impl Acks {
         self.due
     }
 
+    /// Whether a packet has arrived since the last ACK.
     pub fn has_news(&self) -> bool {
         self.unreported
     }
@@ -73,12 +62,16 @@ impl Acks {
         let newest = self.next();
         let wanted =
             |range: &std::ops::Range<u64>| range.end > self.reported || range.end == newest;
-        Ack::write(out, now - self.largest_at, self.received.iter().rev().take_while(wanted));
+        Ack::write(
+            out,
+            now - self.largest_at,
+            self.received.ranges().iter().rev().take_while(wanted),
+        );
         (self.unreported, self.due) = (false, Time::NEVER);
         newest
     }
 
-    pub fn on_report_arrived(&mut self, below: u64) {
+    pub fn on_ack_acked(&mut self, below: u64) {
         self.reported = self.reported.max(below);
     }
 }

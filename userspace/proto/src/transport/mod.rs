@@ -1,20 +1,15 @@
-//! Per-tunnel reliability and pace: what to resend, and when and how much to send.
+//! A tunnel's loss recovery, congestion control and path.
 
 mod acks;
+mod congestion;
 mod cubic;
 mod mtu;
 mod pacer;
+mod path;
 mod recovery;
 mod rtt;
 
 pub(crate) use acks::Acks;
-pub(crate) use recovery::{Outcome, PacketInfo, Recovery, SentFrame};
-pub(crate) use rtt::{INITIAL_RTT, Rtt};
-
-use std::time::Duration;
-
-/// The ceiling on retry intervals: a second through a short outage, so that its end is noticed
-/// quickly, then slowly more.
-pub(crate) fn max_backoff(silence: Duration) -> Duration {
-    (silence / 16).clamp(Duration::from_secs(1), Duration::from_secs(30))
-}
+pub(crate) use path::TunnelPath;
+pub(crate) use recovery::{Outcome, PacketInfo, Recovery, SentFrame, max_backoff};
+pub(crate) use rtt::INITIAL_RTT;

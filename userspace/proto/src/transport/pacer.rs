@@ -10,14 +10,14 @@ const MIN_BURST: f64 = 10.0 * MAX_PACKET as f64;
 
 #[derive(Debug, Default)]
 pub(super) struct Pacer {
-    /// Bytes sent and not yet earned back, as of `updated`.
+    /// Bytes sent ahead of the pacing rate, as of `updated`.
     debt: f64,
     updated: Time,
 }
 
 impl Pacer {
     /// `None` if a packet may leave now, else when one may.
-    pub fn wait(&mut self, now: Time, bytes_per_second: f64) -> Option<Time> {
+    pub fn poll(&mut self, now: Time, bytes_per_second: f64) -> Option<Time> {
         if now != self.updated {
             let earned = (now - self.updated).as_secs_f64() * bytes_per_second;
             (self.debt, self.updated) = ((self.debt - earned).max(0.0), now);

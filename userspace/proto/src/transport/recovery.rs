@@ -1,9 +1,8 @@
 //! Loss detection and the decision to send, RFC 9002.
 
-use super::cubic::{Cubic, Link};
-use super::mtu::Mtu;
+use super::congestion::{AckEvent, Controller};
 use super::pacer::Pacer;
-use super::{Rtt, max_backoff};
+use super::path::TunnelPath;
 use crate::Time;
 use crate::error::Reject;
 use crate::lazy::Lazy;
@@ -18,39 +17,32 @@ const PACKET_THRESHOLD: u64 = 3;
 const PERSISTENT_CONGESTION_TIMEOUTS: u32 = 3;
 /// Packets sent on each timeout, whatever the window.
 const TIMEOUT_PACKETS: u8 = 2;
-/// After so many, all in flight is written off, or a peer that never acknowledges could grow it.
-const TIMEOUTS_REMEMBERED: u32 = 16;
+/// After this many, all in flight counts as lost. Else a silent peer could grow it without bound.
+const MAX_TIMEOUTS_IN_FLIGHT: u32 = 16;
 
-/// Something in a packet that is sent again if the packet is lost.
+/// The longest retry interval. It starts at a second, so that the end of a short outage is noticed.
+pub(crate) fn max_backoff(silence: Duration) -> Duration {
+    (silence / 16).clamp(Duration::from_secs(1), Duration::from_secs(30))
+}
+
+/// A frame whose sender is told when it is acknowledged or lost.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum SentFrame {
-    Data {
-        connection: u64,
-        segment: Segment,
-    },
-    Reset {
-        connection: u64,
-    },
-    Window {
-        connection: u64,
-    },
+    Ack { below: u64 },
+    Data { connection: u64, segment: Segment },
+    Reset { connection: u64 },
+    Window { connection: u64 },
     Credit,
     Puzzle,
     Solution,
-    NextTid {
-        generation: u64,
-    },
+    NextTid { generation: u64 },
     RekeyNow,
     MaxPacket,
-    /// An acknowledgment of all below this number.
-    Report {
-        below: u64,
-    },
 }
 
 #[derive(Debug, Clone, Copy)]
 pub(crate) enum Outcome {
-    Acknowledged(SentFrame),
+    Acked(SentFrame),
     Lost(SentFrame),
 }
 
@@ -65,22 +57,19 @@ pub(crate) struct PacketInfo {
 struct Sent {
     info: PacketInfo,
     time: Time,
-    /// Its items, counted from the tunnel's first.
-    first_item: u64,
-    items: u16,
+    /// The index of its first frame among all of the tunnel's, and their number.
+    first_frame: u64,
+    frames: u16,
     acknowledged: bool,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(crate) struct Recovery {
-    pub rtt: Rtt,
-    cubic: Cubic,
-    pacer: Pacer,
-    mtu: Mtu,
     /// Packets that want an acknowledgment, by number. The first is always still in flight.
     sent: Lazy<VecDeque<Sent>>,
-    items: Lazy<VecDeque<SentFrame>>,
-    items_dropped: u64,
+    /// The frames of those packets, and how many came before them.
+    frames: Lazy<VecDeque<SentFrame>>,
+    frames_dropped: u64,
     in_flight: u64,
     next_number: u64,
     next_skip: u64,
@@ -88,58 +77,26 @@ pub(crate) struct Recovery {
     largest_acknowledged: Option<u64>,
     last_sent: Time,
     /// The exponent of the backoff.
-    timeouts: u32,
+    backoff: u32,
     /// Timeouts since the last acknowledgment, and when the first of them came.
-    unanswered: (u32, Time),
+    timeouts: u32,
+    first_timeout: Time,
     timeout_packets: u8,
-    /// When the pacer lets the next packet go, if it holds one.
+    /// When the pacer lets the next packet go, if it holds one back.
     paced_until: Time,
 }
 
 impl Recovery {
-    pub fn new(rtt: Duration, ipv6: bool, random: u16) -> Self {
-        Self {
-            rtt: Rtt::new(rtt),
-            cubic: Cubic::new(),
-            pacer: Pacer::default(),
-            mtu: Mtu::new(ipv6),
-            sent: Lazy::new(),
-            items: Lazy::new(),
-            items_dropped: 0,
-            in_flight: 0,
-            next_number: 0,
-            next_skip: 4 + u64::from(random % 64),
-            skipped: None,
-            largest_acknowledged: None,
-            last_sent: Time::ZERO,
-            timeouts: 0,
-            unanswered: (0, Time::NEVER),
-            timeout_packets: 0,
-            paced_until: Time::NEVER,
-        }
-    }
-
-    pub fn window(&self) -> u64 {
-        self.cubic.window().max(2 * self.mtu() as u64)
+    pub fn new(random: u16) -> Self {
+        let next_skip = 4 + u64::from(random % 64);
+        Self { next_skip, first_timeout: Time::NEVER, paced_until: Time::NEVER, ..Self::default() }
     }
 
     pub fn packets_in_flight(&self) -> usize {
         self.sent.len()
     }
 
-    pub fn mtu(&self) -> usize {
-        self.mtu.current()
-    }
-
-    pub fn set_mtu_ceiling(&mut self, len: u16) {
-        self.mtu.set_ceiling(len);
-    }
-
-    pub fn next_mtu_probe(&mut self, now: Time) -> Option<usize> {
-        self.mtu.next_probe(now)
-    }
-
-    /// Skips a number now and then, so that a peer that acknowledges blindly is caught.
+    /// Skips a number now and then, so that a peer that acknowledges unseen packets is caught.
     pub fn take_number(&mut self, random: impl FnOnce() -> u16) -> u64 {
         if self.next_number == self.next_skip {
             self.skipped = NonZeroU64::new(self.next_number);
@@ -152,7 +109,7 @@ impl Recovery {
     }
 
     pub fn unanswered_timeouts(&self) -> u32 {
-        self.unanswered.0
+        self.timeouts
     }
 
     pub fn owes_timeout_packet(&self) -> bool {
@@ -160,49 +117,46 @@ impl Recovery {
     }
 
     /// Whether the window and the pacer let a packet go now.
-    pub fn may_send(&mut self, now: Time) -> bool {
-        if self.in_flight >= self.window() || self.sent.len() >= MAX_PACKETS_IN_FLIGHT {
+    pub fn poll_send(&mut self, path: &mut TunnelPath, now: Time) -> bool {
+        let window = path.congestion_window();
+        if self.in_flight >= window || self.sent.len() >= MAX_PACKETS_IN_FLIGHT {
             return false;
         }
-        let gain = if self.cubic.in_slow_start() { 2.0 } else { 1.25 };
-        let rate = gain * self.window() as f64 / self.rtt.smoothed.as_secs_f64().max(1e-6);
-        self.paced_until = self.pacer.wait(now, rate).unwrap_or(Time::NEVER);
+        let rate = path.controller.pacing_rate(window, path.rtt.smoothed());
+        self.paced_until = path.pacer.poll(now, rate).unwrap_or(Time::NEVER);
         self.paced_until == Time::NEVER
     }
 
-    /// Notes an item of the packet being built, which must then go to [`Self::on_sent`].
-    pub fn carry(&mut self, item: SentFrame) {
-        self.items.push_back(item);
+    /// Notes a frame of the packet being built, which must then go to [`Self::on_sent`].
+    pub fn record(&mut self, frame: SentFrame) {
+        self.frames.push_back(frame);
     }
 
-    pub fn on_sent(&mut self, now: Time, info: PacketInfo) {
-        let first_item = self
-            .sent
-            .back()
-            .map_or(self.items_dropped, |last| last.first_item + u64::from(last.items));
-        let items = (self.items_dropped + self.items.len() as u64 - first_item) as u16;
-        self.sent.push_back(Sent { info, time: now, first_item, items, acknowledged: false });
+    pub fn on_sent(&mut self, path: &mut TunnelPath, now: Time, info: PacketInfo) {
+        let after = |last: &Sent| last.first_frame + u64::from(last.frames);
+        let first_frame = self.sent.back().map_or(self.frames_dropped, after);
+        let frames = (self.frames_dropped + self.frames.len() as u64 - first_frame) as u16;
+        self.sent.push_back(Sent { info, time: now, first_frame, frames, acknowledged: false });
         self.in_flight += u64::from(info.size);
-        self.pacer.on_sent(info.size.into());
+        path.pacer.on_sent(info.size.into());
         self.last_sent = now;
         self.timeout_packets = self.timeout_packets.saturating_sub(1);
     }
 
-    fn items_of(&self, packet: &Sent) -> impl Iterator<Item = SentFrame> {
-        let first = (packet.first_item - self.items_dropped) as usize;
-        self.items.range(first..first + usize::from(packet.items)).copied()
+    fn frames_of(&self, packet: &Sent) -> impl Iterator<Item = SentFrame> {
+        let first = (packet.first_frame - self.frames_dropped) as usize;
+        self.frames.range(first..first + usize::from(packet.frames)).copied()
     }
 
-    fn pop_oldest(&mut self) {
-        if let Some(packet) = self.sent.pop_front() {
-            self.items.drain(..usize::from(packet.items));
-            self.items_dropped += u64::from(packet.items);
-        }
-    }
-
-    pub fn on_ack(&mut self, now: Time, ack: &Ack, out: &mut Vec<Outcome>) -> Result<(), Reject> {
-        let blind = |number: NonZeroU64| ack.ranges().any(|range| range.contains(&number.get()));
-        if ack.largest >= self.next_number || self.skipped.is_some_and(blind) {
+    pub fn on_ack(
+        &mut self,
+        path: &mut TunnelPath,
+        now: Time,
+        ack: &Ack,
+        out: &mut Vec<Outcome>,
+    ) -> Result<(), Reject> {
+        let covered = |number: NonZeroU64| ack.ranges().any(|range| range.contains(&number.get()));
+        if ack.largest >= self.next_number || self.skipped.is_some_and(covered) {
             return Err(Reject::Violation);
         }
         let (in_flight, mut newest) = (self.in_flight, None::<Sent>);
@@ -216,142 +170,136 @@ impl Recovery {
                 }
                 let PacketInfo { number, size, is_mtu_probe } = packet.info;
                 self.in_flight -= u64::from(size);
-                self.mtu.on_acknowledged(number, size, is_mtu_probe);
-                out.extend(self.items_of(&packet).map(Outcome::Acknowledged));
+                path.mtu.on_acknowledged(number, size, is_mtu_probe);
+                out.extend(self.frames_of(&packet).map(Outcome::Acked));
                 newest = newest.filter(|other| other.info.number > number).or(Some(packet));
             }
         }
         self.largest_acknowledged = self.largest_acknowledged.max(Some(ack.largest));
-        let acknowledged = in_flight - self.in_flight;
+        let bytes = in_flight - self.in_flight;
         if let Some(newest) = newest {
             if newest.info.number == ack.largest {
-                self.rtt.sample(now - newest.time, ack.delay);
+                path.rtt.update(now - newest.time, ack.delay);
             }
-            (self.timeouts, self.timeout_packets, self.unanswered) = (0, 0, (0, Time::NEVER));
+            (self.backoff, self.timeout_packets) = (0, 0);
+            (self.timeouts, self.first_timeout) = (0, Time::NEVER);
         }
-        self.detect_losses(now, out);
-        if let Some(newest) = newest {
-            let link = Link { rtt: self.rtt.smoothed, packet_size: self.mtu() };
-            self.cubic.on_ack(now, newest.time, acknowledged, in_flight, link);
+        self.detect_losses(path, now, out);
+        if let Some(Sent { time: newest_sent, .. }) = newest {
+            let (window, rtt, mtu) =
+                (path.controller.window(), path.rtt.smoothed(), path.mtu.current());
+            let event = AckEvent { bytes, newest_sent, in_flight, window, rtt, mtu };
+            path.controller.on_ack(now, &event);
         }
         Ok(())
     }
 
     /// When the oldest packet counts as lost, given that a later one has arrived (§6.1).
-    fn loss_time(&self) -> Option<Time> {
+    fn loss_time(&self, path: &TunnelPath) -> Option<Time> {
         let oldest = self.sent.front()?;
         match self.largest_acknowledged?.checked_sub(oldest.info.number)? {
             PACKET_THRESHOLD.. => Some(Time::ZERO),
-            _ => Some(oldest.time + self.rtt.loss_delay()),
+            _ => Some(oldest.time + path.rtt.loss_delay()),
         }
     }
 
-    fn detect_losses(&mut self, now: Time, out: &mut Vec<Outcome>) {
+    fn detect_losses(&mut self, path: &mut TunnelPath, now: Time, out: &mut Vec<Outcome>) {
         let (mut newest_lost, mut newest_large, mut run_start) = (None, None, None);
         let mut persistent = false;
         while let Some(&packet) = self.sent.front() {
             if packet.acknowledged {
                 run_start = None;
-            } else if self.loss_time().is_none_or(|time| now < time) {
+            } else if self.loss_time(path).is_none_or(|time| now < time) {
                 break;
-            } else if self.give_up_on(now, &packet, out) {
+            } else if !packet.info.is_mtu_probe {
                 let run = packet.time - *run_start.get_or_insert(packet.time);
-                persistent |= run > PERSISTENT_CONGESTION_TIMEOUTS * self.rtt.timeout();
+                persistent |= run > PERSISTENT_CONGESTION_TIMEOUTS * path.rtt.timeout();
                 newest_lost = Some(packet.time);
                 if usize::from(packet.info.size) > BASE_PACKET {
                     newest_large = Some(packet.info.number);
                 }
             }
-            self.pop_oldest();
+            self.pop_oldest(path, now, out);
         }
         if let Some(sent) = newest_lost {
-            self.cubic.on_loss(now, sent);
+            path.controller.on_loss(now, sent);
         }
-        if persistent && self.rtt.is_measured() {
-            self.cubic.on_persistent_congestion();
+        if persistent && path.rtt.is_measured() {
+            path.controller.on_persistent_congestion();
         }
         if let Some(number) = newest_large {
-            self.mtu.on_large_lost(number);
+            path.mtu.on_large_lost(number);
         }
     }
 
-    /// True if this loss is a sign of congestion.
-    fn give_up_on(&mut self, now: Time, packet: &Sent, out: &mut Vec<Outcome>) -> bool {
-        self.in_flight -= u64::from(packet.info.size);
-        out.extend(self.items_of(packet).map(Outcome::Lost));
-        if packet.info.is_mtu_probe {
-            self.mtu.on_probe_lost(now, packet.info.size);
-        }
-        !packet.info.is_mtu_probe
-    }
-
-    fn give_up_on_all(&mut self, now: Time, out: &mut Vec<Outcome>) {
-        while let Some(&packet) = self.sent.front() {
-            if !packet.acknowledged {
-                self.give_up_on(now, &packet, out);
+    /// Forgets the oldest packet, which is lost unless it has been acknowledged.
+    fn pop_oldest(&mut self, path: &mut TunnelPath, now: Time, out: &mut Vec<Outcome>) {
+        let Some(packet) = self.sent.pop_front() else { return };
+        let frames = self.frames.drain(..usize::from(packet.frames));
+        self.frames_dropped += u64::from(packet.frames);
+        if !packet.acknowledged {
+            self.in_flight -= u64::from(packet.info.size);
+            out.extend(frames.map(Outcome::Lost));
+            if packet.info.is_mtu_probe {
+                path.mtu.on_probe_lost(now, packet.info.size);
             }
-            self.pop_oldest();
         }
     }
 
-    /// Sends all that is in flight again at once, with no blame on the path.
-    pub fn resend_all(&mut self, now: Time, out: &mut Vec<Outcome>) {
-        self.give_up_on_all(now, out);
-        (self.timeouts, self.timeout_packets, self.pacer) = (0, 0, Pacer::default());
+    fn declare_all_lost(&mut self, path: &mut TunnelPath, now: Time, out: &mut Vec<Outcome>) {
+        (0..self.sent.len()).for_each(|_| self.pop_oldest(path, now, out));
     }
 
-    /// §9.4 of RFC 9000: nothing is known of a new path. The old round trip is the best guess.
-    pub fn on_new_path(&mut self, now: Time, ipv6: bool, out: &mut Vec<Outcome>) {
-        self.resend_all(now, out);
-        (self.cubic, self.mtu) = (Cubic::new(), Mtu::new(ipv6));
-        self.rtt = Rtt::new(self.rtt.smoothed);
+    /// Sends all that is in flight again at once, without a congestion response.
+    pub fn resend_all(&mut self, path: &mut TunnelPath, now: Time, out: &mut Vec<Outcome>) {
+        self.declare_all_lost(path, now, out);
+        (self.backoff, self.timeout_packets, path.pacer) = (0, 0, Pacer::default());
     }
 
-    /// A packet from a peer that had gone quiet: stop waiting out a long timeout.
+    /// Cuts the backoff short when a silent peer is heard again.
     pub fn on_peer_returned(&mut self) {
-        self.timeouts = self.timeouts.min(2);
+        self.backoff = self.backoff.min(2);
     }
 
-    fn timeout_at(&self) -> Time {
+    fn timeout_at(&self, path: &TunnelPath) -> Time {
         if self.sent.is_empty() || self.timeout_packets > 0 {
             return Time::NEVER;
         }
-        let base = self.rtt.timeout();
-        let ceiling = max_backoff(self.last_sent - self.unanswered.1).max(2 * base);
-        self.last_sent + base.saturating_mul(1 << self.timeouts.min(16)).min(ceiling)
+        let base = path.rtt.timeout();
+        let ceiling = max_backoff(self.last_sent - self.first_timeout).max(2 * base);
+        self.last_sent + base.saturating_mul(1 << self.backoff.min(16)).min(ceiling)
     }
 
-    pub fn deadline(&self) -> Time {
-        self.loss_time().unwrap_or_else(|| self.timeout_at()).min(self.paced_until)
+    pub fn deadline(&self, path: &TunnelPath) -> Time {
+        self.loss_time(path).unwrap_or_else(|| self.timeout_at(path)).min(self.paced_until)
     }
 
-    pub fn on_deadline(&mut self, now: Time, out: &mut Vec<Outcome>) {
+    pub fn on_deadline(&mut self, path: &mut TunnelPath, now: Time, out: &mut Vec<Outcome>) {
         if now >= self.paced_until {
             self.paced_until = Time::NEVER;
         }
-        if self.loss_time().is_some() {
-            self.detect_losses(now, out);
-        } else if now >= self.timeout_at() {
-            self.timeouts += 1;
-            // With no sign of the peer for long, one packet asks as well as two.
-            self.timeout_packets = if self.timeouts < 5 { TIMEOUT_PACKETS } else { 1 };
-            self.unanswered = (self.unanswered.0 + 1, self.unanswered.1.min(now));
-            if self.unanswered.0.is_multiple_of(TIMEOUTS_REMEMBERED) {
-                self.give_up_on_all(now, out);
-                self.cubic.on_persistent_congestion();
+        if self.loss_time(path).is_some() {
+            self.detect_losses(path, now, out);
+        } else if now >= self.timeout_at(path) {
+            self.backoff += 1;
+            // In a long silence, a second packet adds nothing.
+            self.timeout_packets = if self.backoff < 5 { TIMEOUT_PACKETS } else { 1 };
+            (self.timeouts, self.first_timeout) = (self.timeouts + 1, self.first_timeout.min(now));
+            if self.timeouts.is_multiple_of(MAX_TIMEOUTS_IN_FLIGHT) {
+                self.declare_all_lost(path, now, out);
+                path.controller.on_persistent_congestion();
             }
-            // A timeout proves no loss (§6.2): the oldest packet stays in flight as it is repeated.
-            let unanswered = self.sent.iter().filter(|packet| !packet.acknowledged);
-            if let Some(oldest) = unanswered.into_iter().find(|packet| packet.items > 0) {
-                out.extend(self.items_of(oldest).map(Outcome::Lost));
+            // A timeout proves no loss (§6.2), so the oldest packet is repeated but stays in flight.
+            if let Some(oldest) = self.sent.iter().find(|it| !it.acknowledged && it.frames > 0) {
+                out.extend(self.frames_of(oldest).map(Outcome::Lost));
             }
         }
     }
 
-    /// Gives back what a burst made the queues grow to.
+    /// Frees the queues if they are empty.
     pub fn shrink(&mut self) {
         if self.sent.is_empty() {
-            (self.sent, self.items) = (Lazy::new(), Lazy::new());
+            (self.sent, self.frames) = Default::default();
         }
     }
 }
@@ -359,21 +307,28 @@ impl Recovery {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::Path;
     use crate::wire::codec::{Reader, Writer};
     use crate::wire::frame::Frame;
+    use std::net::SocketAddr;
     use std::ops::Range;
+
+    type Sender = (Recovery, TunnelPath);
 
     const RTT: Duration = Duration::from_millis(100);
 
-    /// Each packet carries an item that names its number. No number under 67 is skipped.
-    fn after_sending(packets: u64) -> Recovery {
-        let mut recovery = Recovery::new(RTT, false, 63);
+    /// Each packet carries a frame that names its number. No number under 67 is skipped.
+    fn after_sending(packets: u64) -> Sender {
+        let remote: SocketAddr = ([192, 0, 2, 1], 9).into();
+        let mut path = TunnelPath::new(Path { local: remote.ip(), remote }, RTT);
+        let mut recovery = Recovery::new(63);
         for _ in 0..packets {
             let number = recovery.take_number(|| 0);
-            recovery.carry(SentFrame::Reset { connection: number });
-            recovery.on_sent(Time::ZERO, PacketInfo { number, size: 1200, is_mtu_probe: false });
+            recovery.record(SentFrame::Reset { connection: number });
+            let info = PacketInfo { number, size: 1200, is_mtu_probe: false };
+            recovery.on_sent(&mut path, Time::ZERO, info);
         }
-        recovery
+        (recovery, path)
     }
 
     fn lost(outcomes: Vec<Outcome>) -> Vec<u64> {
@@ -384,33 +339,33 @@ mod tests {
         outcomes.into_iter().filter_map(number).collect()
     }
 
-    fn acknowledge(recovery: &mut Recovery, range: Range<u64>) -> Result<Vec<u64>, Reject> {
+    fn acknowledge((recovery, path): &mut Sender, range: Range<u64>) -> Result<Vec<u64>, Reject> {
         let (mut bytes, mut outcomes) = ([0; 100], Vec::new());
         Ack::write(&mut Writer::new(&mut bytes), Duration::ZERO, std::iter::once(range));
         let Ok(Some(Frame::Ack(ack))) = Frame::next(&mut Reader(&bytes)) else { unreachable!() };
-        recovery.on_ack(Time::ZERO + RTT, &ack, &mut outcomes).map(|()| lost(outcomes))
+        recovery.on_ack(path, Time::ZERO + RTT, &ack, &mut outcomes).map(|()| lost(outcomes))
     }
 
-    fn wait(recovery: &mut Recovery) -> (Duration, Vec<u64>) {
-        let (deadline, mut outcomes) = (recovery.deadline(), Vec::new());
-        recovery.on_deadline(deadline, &mut outcomes);
+    fn wait((recovery, path): &mut Sender) -> (Duration, Vec<u64>) {
+        let (deadline, mut outcomes) = (recovery.deadline(path), Vec::new());
+        recovery.on_deadline(path, deadline, &mut outcomes);
         (deadline - Time::ZERO, lost(outcomes))
     }
 
     #[test]
     fn packet_is_lost_three_behind_an_acknowledged_one_or_an_eighth_of_a_round_trip_late() {
-        let mut recovery = after_sending(5);
-        assert_eq!(acknowledge(&mut recovery, 4..5), Ok(vec![0, 1]));
-        assert_eq!(wait(&mut recovery), (RTT * 9 / 8, vec![2, 3]));
-        assert_eq!((recovery.packets_in_flight(), recovery.window()), (0, 8400));
+        let mut sender = after_sending(5);
+        assert_eq!(acknowledge(&mut sender, 4..5), Ok(vec![0, 1]));
+        assert_eq!(wait(&mut sender), (RTT * 9 / 8, vec![2, 3]));
+        assert_eq!((sender.0.packets_in_flight(), sender.1.congestion_window()), (0, 8400));
     }
 
     #[test]
-    fn timeout_repeats_the_oldest_packet_and_blames_no_congestion() {
-        let mut recovery = after_sending(3);
-        assert_eq!(wait(&mut recovery).1, [0]);
-        assert!(recovery.owes_timeout_packet());
-        assert_eq!((recovery.packets_in_flight(), recovery.window()), (3, 12_000));
+    fn timeout_repeats_the_oldest_packet_and_keeps_the_window() {
+        let mut sender = after_sending(3);
+        assert_eq!(wait(&mut sender).1, [0]);
+        assert!(sender.0.owes_timeout_packet());
+        assert_eq!((sender.0.packets_in_flight(), sender.1.congestion_window()), (3, 12_000));
     }
 
     #[test]

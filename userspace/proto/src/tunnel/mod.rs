@@ -1,59 +1,74 @@
-//! A tunnel: what both ends do alike is in [`Link`], the rest in [`Client`] and [`Server`].
+//! A tunnel. What both ends do alike is in [`Core`], and the rest in [`Client`] and [`Server`].
 
 mod affinity;
 mod client;
 mod connections;
-mod jumbo;
 mod liveness;
 mod one_time;
-mod path;
 mod receive;
 mod server;
 mod transmit;
 
 pub(crate) use client::Client;
-pub(crate) use connections::Connections;
-pub(crate) use receive::Arrival;
 pub(crate) use server::Server;
 
 use crate::context::Context;
 use crate::handles::{Owner, TunnelKey};
-use crate::rekey::KeyChain;
-use crate::transport::{Acks, Outcome, Recovery, SentFrame};
-use crate::wire::header::TunnelId;
+use crate::rekey::{KeyChain, OpenedBy};
+use crate::transport::{Acks, Outcome, Recovery, SentFrame, TunnelPath};
+use crate::wire::header::{GateKey, TunnelId};
 use crate::wire::schedule::{ChainKey, Handle};
 use crate::{Path, Time, TunnelInfo};
 use affinity::Affinity;
-use jumbo::Jumbo;
+use connections::Connections;
 use liveness::Liveness;
-use one_time::OneTime;
-use path::Paths;
+use one_time::OneTimeIds;
 use std::time::Duration;
 
-/// How a tunnel ends.
+/// A tunnel that has carried less is not worth a look at its route's MTU.
+const BYTES_BEFORE_JUMBO: u64 = 64 * 1024;
+const SHRINK_AFTER_SILENCE: Duration = Duration::from_millis(100);
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum CloseReason {
-    /// By this end, which tells the peer.
-    Closed(&'static str),
-    /// By this end, which no longer trusts the server. No request is sent to it again.
+    /// This end closed it, and tells the peer.
+    Local(&'static str),
+    /// This end no longer trusts the server, and sends no request to it again.
     Revoked,
-    /// By the peer, which had seen no connection above this ID.
+    /// The peer closed it, and had seen no connection above this ID.
     Goodbye { highest_seen: u64 },
-    /// A probe's verdict.
+    /// The answer to a probe says that the server does not have it.
     Gone { quiet: Duration, full: bool },
 }
 
-pub(crate) struct Link {
-    pub key: TunnelKey,
-    pub keys: KeyChain,
+/// Where a packet came from.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Origin {
+    pub path: Path,
+    /// The worker that read it, if the tunnel should live on that one.
+    pub reader: Option<u8>,
+}
+
+/// What is known of an authentic packet, besides its plaintext.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Arrival {
+    pub from: Origin,
+    pub len: usize,
+    pub opened_by: OpenedBy,
+    pub by_token: bool,
+}
+
+pub(crate) struct Core {
+    key: TunnelKey,
+    keys: KeyChain,
     pub handle: Handle,
     pub connections: Connections,
-    pub recovery: Recovery,
+    pub path: TunnelPath,
+    /// Once set, the endpoint removes the tunnel in its next poll.
     pub close_reason: Option<CloseReason>,
-    paths: Paths,
+    recovery: Recovery,
     acks: Acks,
-    one_time: Option<Box<OneTime>>,
-    jumbo: Jumbo,
+    one_time: Option<Box<OneTimeIds>>,
     affinity: Affinity,
     ping_due: bool,
     opened_at: Time,
@@ -70,38 +85,32 @@ pub(crate) enum Side {
 }
 
 pub(crate) struct Tunnel {
-    pub link: Link,
+    pub core: Core,
     pub side: Side,
-    /// Its entry in the endpoint's timers, which may be earlier than need be.
-    pub armed: Time,
-    /// It is in the endpoint's queue of tunnels with something to do.
+    /// Its entry in the endpoint's timers, which may be earlier than its deadline.
+    pub timer: Time,
+    /// It is in the endpoint's run queue.
     pub queued: bool,
 }
 
-impl Link {
+impl Core {
     fn new(
         cx: &mut Context,
         key: TunnelKey,
         keys: KeyChain,
         first: &ChainKey,
-        paths: Paths,
-        rtt: Duration,
+        path: TunnelPath,
     ) -> Self {
         Self {
             key,
             handle: first.handle(),
             connections: Connections::new(key, keys.role, first.session(), cx.now),
-            recovery: Recovery::new(
-                rtt,
-                paths.peer().is_ipv6(),
-                u16::from_ne_bytes(cx.host.random()),
-            ),
             keys,
+            path,
             close_reason: None,
-            paths,
+            recovery: Recovery::new(u16::from_ne_bytes(cx.host.random())),
             acks: Acks::new(),
             one_time: None,
-            jumbo: Jumbo::default(),
             affinity: Affinity::default(),
             ping_due: false,
             opened_at: cx.now,
@@ -117,94 +126,124 @@ impl Link {
         Owner::Tunnel(self.key)
     }
 
-    pub fn is_proved(&self) -> bool {
-        !self.connections.unproved
+    /// Every ID that it has claimed, except that of a probe.
+    pub fn gate_keys(&self) -> Vec<GateKey> {
+        self.keys.ids().map(|(id, _)| id).chain(self.token_gate_key()).collect()
     }
 
-    pub fn is_idle(&self) -> bool {
-        self.connections.count() == 0 && self.connections.resets_unacknowledged.is_empty()
+    /// Tells the gate the peer's address, for each ID.
+    fn update_gate(&self, cx: &mut Context) {
+        let token_key = self.token_gate_key().map(|id| (id, false));
+        for (id, throttled) in self.keys.ids().chain(token_key) {
+            cx.host.platform.update(id, self.path.peer(), throttled);
+        }
     }
 
-    pub fn peer(&self) -> std::net::SocketAddr {
-        self.paths.peer()
+    fn resend_all(&mut self, cx: &mut Context) {
+        self.recovery.resend_all(&mut self.path, cx.now, &mut cx.outcomes);
     }
 
-    fn on_new_path(&mut self, cx: &mut Context, path: Path) {
+    fn on_new_path(&mut self, cx: &mut Context) {
         self.liveness = Liveness::Heard;
-        self.recovery.on_new_path(cx.now, path.remote.is_ipv6(), &mut cx.outcomes);
-        self.forget_own_packet_limit();
+        self.resend_all(cx);
+        self.path.reset_estimates();
+    }
+
+    fn find_own_packet_limit(&mut self, cx: &mut Context) {
+        if !self.path.mtu.knows_own_limit()
+            && self.bytes_sent + self.bytes_received >= BYTES_BEFORE_JUMBO
+            && let Some(path) = self.path.validated()
+        {
+            let limit = if cx.config.pad_packets { 0 } else { cx.host.platform.max_packet(path) };
+            self.path.mtu.set_own_limit(limit);
+        }
     }
 
     pub fn close(&mut self, reason: &'static str) {
-        self.close_reason.get_or_insert(CloseReason::Closed(reason));
+        self.close_reason.get_or_insert(CloseReason::Local(reason));
     }
 }
 
 impl Tunnel {
-    fn new(link: Link, side: Side) -> Self {
-        Self { link, side, armed: Time::NEVER, queued: false }
+    fn new(core: Core, side: Side) -> Box<Self> {
+        Box::new(Self { core, side, timer: Time::NEVER, queued: false })
     }
 
-    /// Hands what loss recovery found to whatever sent it.
-    pub fn settle(&mut self, cx: &mut Context) {
-        let mut outcomes = std::mem::take(&mut cx.outcomes);
+    pub fn client(&self) -> Option<&Client> {
+        match &self.side {
+            Side::Client(client) => Some(client),
+            Side::Server(_) => None,
+        }
+    }
+
+    /// Hands each frame that loss recovery found acknowledged or lost to whatever sent it.
+    fn dispatch_outcomes(&mut self, cx: &mut Context) {
+        let (core, mut outcomes) = (&mut self.core, std::mem::take(&mut cx.outcomes));
         for outcome in outcomes.drain(..) {
             match (outcome, &mut self.side) {
-                (Outcome::Acknowledged(SentFrame::Report { below }), _) => {
-                    self.link.acks.on_report_arrived(below);
-                }
-                (Outcome::Lost(SentFrame::MaxPacket), _) => self.link.on_packet_limit_lost(),
-                (_, Side::Client(client)) => client.on_outcome(&mut self.link, outcome),
+                (Outcome::Acked(SentFrame::Ack { below }), _) => core.acks.on_ack_acked(below),
+                (Outcome::Lost(SentFrame::MaxPacket), _) => core.path.mtu.announce_own_limit(),
+                (_, Side::Client(client)) => client.on_outcome(core, outcome),
                 (_, Side::Server(server)) => server.on_outcome(outcome),
             }
-            self.link.connections.on_outcome(cx, outcome);
+            core.connections.on_outcome(cx, outcome);
         }
         cx.outcomes = outcomes;
     }
 
-    /// Does whatever is due. Every timer here moves past the present, or the tunnel ends.
-    pub fn advance(&mut self, cx: &mut Context) {
-        self.advance_tokens(cx);
-        let link = &mut self.link;
-        link.find_own_packet_limit(cx);
-        link.check_liveness(cx);
-        if cx.now >= link.keys.deadline() {
-            link.keys.erase_expired(cx);
+    /// Does whatever is due, so that each deadline moves into the future or the tunnel closes.
+    /// `tunnel_count` is the endpoint's.
+    pub fn run_timers(&mut self, cx: &mut Context, tunnel_count: usize) {
+        if self.core.run_token_timers(cx) {
+            self.request_rekey();
         }
-        if cx.now >= link.recovery.deadline() {
-            link.recovery.on_deadline(cx.now, &mut cx.outcomes);
+        let core = &mut self.core;
+        core.find_own_packet_limit(cx);
+        core.check_liveness(cx.now);
+        if cx.now >= core.keys.deadline() {
+            core.keys.erase_expired(&mut cx.host, cx.now);
+        }
+        if cx.now >= core.recovery.deadline(&core.path) {
+            core.recovery.on_deadline(&mut core.path, cx.now, &mut cx.outcomes);
         }
         match &mut self.side {
-            Side::Client(client) => client.advance(link, cx),
-            Side::Server(server) => server.advance(link, cx),
+            Side::Client(client) => client.run_timers(core, cx),
+            Side::Server(server) => server.run_timers(core, cx, tunnel_count),
         }
-        self.settle(cx);
+        self.dispatch_outcomes(cx);
     }
 
     pub fn deadline(&self, cx: &Context) -> Time {
-        let link = &self.link;
-        let own = match &self.side {
-            Side::Client(client) => client.deadline(link, cx),
-            Side::Server(server) => server.deadline(link, cx),
+        let core = &self.core;
+        let side = match &self.side {
+            Side::Client(client) => client.deadline(core, cx),
+            Side::Server(server) => server.deadline(core, cx),
         };
-        // What is overdue could not be sent, and waits for whatever blocks it.
-        let sends = [link.acks.due(), link.connections.send_at];
-        let own = sends.into_iter().filter(|due| *due > cx.now).fold(own, Time::min);
+        // An overdue send is blocked by something else, so a timer would only spin.
+        let sends = [core.acks.due(), core.connections.send_at, core.token_request_at()];
         let timers = [
-            link.keys.deadline(),
-            link.recovery.deadline(),
-            link.token_deadline(cx.now),
-            link.liveness_deadline(),
+            core.connections.sweep_at,
+            core.keys.deadline(),
+            core.recovery.deadline(&core.path),
+            core.tokens_expire_at(),
+            core.liveness_deadline(),
         ];
-        timers.into_iter().fold(own, Time::min)
+        sends.into_iter().filter(|due| *due > cx.now).chain(timers).fold(side, Time::min)
     }
 
-    /// Gives back what a burst made the queues grow to, once the tunnel is idle or has been quiet a while.
+    /// Frees the empty queues of a tunnel that is idle or quiet.
     pub fn shrink(&mut self, now: Time) {
-        let link = &mut self.link;
-        if link.connections.count() == 0 || now - link.heard_at > Duration::from_millis(100) {
-            link.recovery.shrink();
-            link.connections.shrink();
+        let core = &mut self.core;
+        if core.connections.count() == 0 || now - core.heard_at > SHRINK_AFTER_SILENCE {
+            core.recovery.shrink();
+            core.connections.shrink();
+        }
+    }
+
+    pub fn request_rekey(&mut self) {
+        match &mut self.side {
+            Side::Client(client) => client.rekey_wanted = true,
+            Side::Server(server) => server.request_rekey(),
         }
     }
 
@@ -214,35 +253,32 @@ impl Tunnel {
     }
 
     pub fn release_ids(&mut self, cx: &mut Context) {
-        self.link.keys.release_all(cx);
-        self.link.stop_one_time_ids(cx);
+        self.core.keys.release_all(&mut cx.host);
+        self.core.stop_one_time_ids(cx);
         if let Side::Client(client) = &mut self.side {
             client.stop_probing(cx);
         }
     }
 
     pub fn info(&self, now: Time) -> TunnelInfo {
-        let link = &self.link;
+        let core = &self.core;
         TunnelInfo {
-            role: link.keys.role,
-            id: link.keys.current.as_ref().map(|current| current.id),
-            server: match &self.side {
-                Side::Client(client) => Some(client.target.identity),
-                Side::Server(_) => None,
-            },
-            peer: link.paths.peer(),
-            validated: link.paths.validated.is_some(),
-            version: link.keys.version,
-            generation: link.keys.earliest(),
-            connections: link.connections.count(),
-            rtt: link.recovery.rtt.smoothed,
-            mtu: link.recovery.mtu(),
-            congestion_window: link.recovery.window(),
-            packets_in_flight: link.recovery.packets_in_flight(),
-            bytes_sent: link.bytes_sent,
-            bytes_received: link.bytes_received,
-            age: now - link.opened_at,
-            silence: now - link.heard_at,
+            role: core.keys.role,
+            id: core.keys.current.as_ref().map(|current| current.id),
+            server: self.client().map(|client| client.target.identity),
+            peer: core.path.peer(),
+            validated: core.path.validated().is_some(),
+            version: core.keys.version,
+            generation: core.keys.earliest(),
+            connections: core.connections.count(),
+            rtt: core.path.rtt.smoothed(),
+            mtu: core.path.mtu.current(),
+            congestion_window: core.path.congestion_window(),
+            packets_in_flight: core.recovery.packets_in_flight(),
+            bytes_sent: core.bytes_sent,
+            bytes_received: core.bytes_received,
+            age: now - core.opened_at,
+            silence: now - core.heard_at,
         }
     }
 }

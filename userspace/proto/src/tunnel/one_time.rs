@@ -1,30 +1,30 @@
-//! A tunnel that uses one-time IDs: issuing tokens, spending them, and recovering without any.
+//! One-time IDs: issuing tokens, using them, and recovering when there are none.
 //!
-//! Its IDs stay in the gate, and show in two cases. A client *sets up* with first packets when the
-//! tunnel opens, moves or has lost touch, all of which look alike. And an end whose pool is dry
-//! asks for more under the ID, in packets with nothing of any connection.
+//! The tunnel's IDs stay in the gate, and appear on the wire in two cases. A client *sets up* with
+//! first packets when the tunnel opens, moves or has lost its server; the three look alike. And an
+//! end with no tokens *recovers*: it asks for more under the ID, in packets that carry no data.
 
-use super::{Link, Tunnel};
+use super::Core;
 use crate::Time;
 use crate::context::Context;
 use crate::error::Reject;
 use crate::limits::{BASE_PACKET, MAX_TOKENS};
+use crate::memory::Account;
 use crate::token_pool::{MIN_POOL, TokenPool};
 use crate::wire::codec::{ELEMENT_HEADER, Writer};
 use crate::wire::frame::{Frame, MAX_SMALL_FRAME, write_tokens};
-use crate::wire::header::Role;
+use crate::wire::header::{GateKey, Role};
 use crate::wire::token::{TOKEN_LEN, Token, TokenContent, TunnelIndex};
-use std::net::SocketAddr;
 
-/// What a packet grants when the peer may have none, or when room is precious.
-const FEW: u64 = 4;
+/// What a packet grants when the peer may have none, or when it has little room.
+const SMALL_GRANT: u64 = 4;
 /// Owing this many is worth a packet of its own.
-const BATCH: u64 = 64;
+const LARGE_GRANT: u64 = 64;
 /// Left free for a client's solution and announcements, and a ping.
-const KEPT_ROOM: usize = 3 * MAX_SMALL_FRAME;
-const SUSPICIOUS_TIMEOUTS: u32 = 5;
+const RESERVED_ROOM: usize = 3 * MAX_SMALL_FRAME;
+const TIMEOUTS_BEFORE_DISCARD: u32 = 5;
 
-pub(super) struct OneTime {
+pub(super) struct OneTimeIds {
     index: TunnelIndex,
     pool: TokenPool,
     /// Tokens issued to the peer, and the count that it has asked for.
@@ -34,22 +34,22 @@ pub(super) struct OneTime {
     setting_up: bool,
     /// When it last used a token or asked under the ID.
     sent_at: Time,
-    /// As when a recovery has shown this generation's ID.
+    /// Rekey once the pool is no longer low.
     wants_rekey: bool,
-    /// The generation that it last asked to leave, for want of room to remember tokens.
-    outgrown: Option<u64>,
+    /// The last generation in which the pool ran out of room to remember used tokens.
+    exhausted_generation: Option<u64>,
 }
 
-/// What may go out now, as far as tokens decide it.
+/// What the token pool allows to be sent now.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum Supply {
+pub(super) enum TokenSupply {
     Enough,
     /// One packet, which asks for tokens and an acknowledgment.
-    Ask,
+    Request,
     Wait,
 }
 
-impl OneTime {
+impl OneTimeIds {
     fn owed(&self) -> u64 {
         self.wanted.saturating_sub(self.issued)
     }
@@ -58,155 +58,150 @@ impl OneTime {
         self.wanted = self.wanted.max(self.issued + count);
     }
 
-    fn issue(&mut self, cx: &mut Context, out: &mut Writer, most: u64, kept_room: usize) {
-        let fitting = out.room().saturating_sub(kept_room + ELEMENT_HEADER + 8) / TOKEN_LEN;
+    fn issue(&mut self, cx: &Context, out: &mut Writer, most: u64, reserved_room: usize) {
+        let fitting = out.room().saturating_sub(reserved_room + ELEMENT_HEADER + 8) / TOKEN_LEN;
         let counters = self.issued..self.issued + self.owed().min(most).min(fitting as u64);
         if !counters.is_empty()
             && let Some(keys) = cx.host.platform.token_keys()
         {
-            let seal = |count| {
-                keys.newest().seal(TokenContent { tunnel: self.index, counter: count as u32 })
-            };
-            write_tokens(out, self.issued, counters.clone().map(seal));
+            let content = |counter| TokenContent { tunnel: self.index, counter: counter as u32 };
+            write_tokens(
+                out,
+                self.issued,
+                counters.clone().map(|n| keys.newest().seal(content(n))),
+            );
             self.issued = counters.end;
         }
     }
 }
 
-impl Link {
-    /// False if the gate has no room. The index is there before any token for it exists.
+impl Core {
+    /// False if the gate has no room. The index is claimed before any token for it exists.
     pub(super) fn start_one_time_ids(&mut self, cx: &mut Context) -> bool {
-        let (owner, peer) = (self.owner(), self.paths.peer());
-        let index = cx
-            .host
-            .platform
-            .new_tunnel_index()
-            .filter(|index| cx.host.claim(index.gate_key(), owner, peer));
-        let Some(index) = index else { return false };
-        self.one_time = Some(Box::new(OneTime {
-            index,
-            pool: TokenPool::new(cx.now, u64::from_ne_bytes(cx.host.random())),
-            issued: 0,
-            wanted: MIN_POOL as u64,
-            setting_up: self.keys.role == Role::Client,
-            sent_at: cx.now,
-            wants_rekey: false,
-            outgrown: None,
-        }));
-        true
+        let Some(index) = cx.host.platform.new_tunnel_index() else { return false };
+        if cx.host.claim(index.gate_key(), self.owner(), self.path.peer()) {
+            self.one_time = Some(Box::new(OneTimeIds {
+                index,
+                pool: TokenPool::new(cx.now, u64::from_ne_bytes(cx.host.random())),
+                issued: 0,
+                wanted: MIN_POOL as u64,
+                setting_up: self.keys.role == Role::Client,
+                sent_at: cx.now,
+                wants_rekey: false,
+                exhausted_generation: None,
+            }));
+        }
+        self.one_time.is_some()
     }
 
     pub(super) fn stop_one_time_ids(&mut self, cx: &mut Context) {
-        if let Some(one_time) = self.one_time.take() {
-            cx.host.release(one_time.index.gate_key());
-            one_time.pool.free(&mut cx.memory, &mut self.connections.growth);
+        if let Some(ids) = self.one_time.take() {
+            cx.host.release(ids.index.gate_key());
+            ids.pool.free(&mut cx.account(&mut self.connections.growth));
         }
     }
 
-    /// Starts over as a new tunnel would. The tokens held may be why the peer went unheard.
+    fn charged<'a>(&'a mut self, cx: &'a mut Context) -> Option<(&'a mut OneTimeIds, Account<'a>)> {
+        Some((self.one_time.as_mut()?, cx.account(&mut self.connections.growth)))
+    }
+
+    /// Starts over as a new tunnel would, since stale tokens may be why packets went unanswered.
     pub(super) fn set_up_again(&mut self, cx: &mut Context) {
-        if let Some(one_time) = &mut self.one_time {
-            one_time.pool.clear(&mut cx.memory, &mut self.connections.growth);
-            one_time.wanted = one_time.issued + MIN_POOL as u64;
-            (one_time.setting_up, one_time.wants_rekey) = (self.keys.role == Role::Client, false);
+        let is_client = self.keys.role == Role::Client;
+        if let Some((ids, mut account)) = self.charged(cx) {
+            ids.pool.clear(&mut account);
+            ids.wanted = ids.issued + MIN_POOL as u64;
+            (ids.setting_up, ids.wants_rekey) = (is_client, false);
         }
     }
 
     pub(super) fn end_set_up(&mut self) {
-        self.one_time.iter_mut().for_each(|one_time| one_time.setting_up = false);
+        self.one_time.iter_mut().for_each(|ids| ids.setting_up = false);
     }
 
-    /// Tells the gate where the peer now is.
-    pub(super) fn follow(&self, cx: &mut Context, peer: SocketAddr) {
-        self.keys.follow(cx, peer);
-        if let Some(one_time) = &self.one_time {
-            cx.host.platform.update(one_time.index.gate_key(), peer, false);
-        }
-    }
-
-    pub(super) fn index(&self) -> Option<TunnelIndex> {
-        self.one_time.as_ref().map(|one_time| one_time.index)
+    pub(super) fn token_gate_key(&self) -> Option<GateKey> {
+        self.one_time.as_ref().map(|ids| ids.index.gate_key())
     }
 
     /// The state of a tunnel that is past its set-up.
-    fn running(&self) -> Option<&OneTime> {
-        self.one_time.as_deref().filter(|one_time| !one_time.setting_up)
+    fn running(&self) -> Option<&OneTimeIds> {
+        self.one_time.as_deref().filter(|ids| !ids.setting_up)
     }
 
     pub(super) fn has_token(&self) -> bool {
-        self.running().is_some_and(|one_time| !one_time.pool.is_empty())
+        self.running().is_some_and(|ids| !ids.pool.is_empty())
     }
 
-    pub(super) fn is_dry(&self) -> bool {
-        self.running().is_some_and(|one_time| one_time.pool.is_empty())
+    pub(super) fn is_out_of_tokens(&self) -> bool {
+        self.running().is_some_and(|ids| ids.pool.is_empty())
+    }
+
+    pub(super) fn owes_many_tokens(&self) -> bool {
+        self.running()
+            .is_some_and(|ids| ids.owed() >= LARGE_GRANT && self.path.validated().is_some())
     }
 
     pub(super) fn take_token(&mut self, cx: &mut Context) -> Option<Token> {
-        self.follow_key(cx);
-        let one_time = self.one_time.as_mut().filter(|one_time| !one_time.setting_up)?;
-        let token = one_time.pool.take(&mut cx.memory, &mut self.connections.growth);
-        one_time.sent_at = cx.now;
-        one_time.wants_rekey |= token.is_none();
+        let (now, generation) = (cx.now, self.keys.earliest());
+        let (ids, mut account) = self.charged(cx)?;
+        ids.pool.set_generation(generation, &mut account);
+        if ids.setting_up {
+            return None;
+        }
+        let token = ids.pool.take(&mut account);
+        ids.sent_at = now;
+        // A later recovery must not show the same ID as this one.
+        ids.wants_rekey |= token.is_none();
         cx.counters.tokens_used += u64::from(token.is_some());
         cx.counters.token_recoveries += u64::from(token.is_none());
         token
     }
 
-    /// When a low pool is worth a packet. An answer to one in flight would refill it, and the ID
-    /// shows only after a refill has had time to come.
-    fn asks_at(&self, one_time: &OneTime) -> Time {
-        match one_time.pool.is_empty() {
-            _ if !one_time.pool.is_low() || self.recovery.packets_in_flight() > 0 => Time::NEVER,
-            true => one_time.sent_at + self.recovery.rtt.timeout(),
-            false => Time::ZERO,
+    /// When to send a packet just to refill a low pool. The answer to any packet in flight would
+    /// refill it too. An empty pool waits a timeout first, since its request shows the ID.
+    pub(super) fn token_request_at(&self) -> Time {
+        match self.one_time.as_ref().filter(|ids| ids.pool.is_low()) {
+            None => Time::NEVER,
+            Some(_) if self.recovery.packets_in_flight() > 0 => Time::NEVER,
+            Some(ids) if ids.pool.is_empty() => ids.sent_at + self.path.rtt.timeout(),
+            Some(_) => Time::ZERO,
         }
     }
 
-    pub(super) fn supply(&self, now: Time) -> Supply {
-        match self.running().filter(|one_time| one_time.pool.is_low()) {
-            None => Supply::Enough,
-            Some(_) if self.recovery.owes_timeout_packet() => Supply::Ask,
-            Some(one_time) if now >= self.asks_at(one_time) => Supply::Ask,
-            Some(_) => Supply::Wait,
+    pub(super) fn token_supply(&self, now: Time) -> TokenSupply {
+        if self.running().is_none_or(|ids| !ids.pool.is_low()) {
+            TokenSupply::Enough
+        } else if self.recovery.owes_timeout_packet() || now >= self.token_request_at() {
+            TokenSupply::Request
+        } else {
+            TokenSupply::Wait
         }
-    }
-
-    pub(super) fn owes_many_tokens(&self) -> bool {
-        self.running().is_some_and(|one_time| one_time.owed() >= BATCH)
-            && self.paths.validated.is_some()
     }
 
     /// Asks for the tokens that this end lacks, and grants those that it owes.
-    pub(super) fn write_token_frames(&mut self, cx: &mut Context, out: &mut Writer) {
-        let Some(one_time) = self.one_time.as_mut().filter(|_| out.room() >= 2 * MAX_SMALL_FRAME)
-        else {
-            return;
-        };
-        let (wanted, urgent) = (one_time.pool.wanted(), one_time.pool.is_low());
+    pub(super) fn write_token_frames(&mut self, cx: &Context, out: &mut Writer) {
+        let has_room = out.room() >= 2 * MAX_SMALL_FRAME;
+        let Some(ids) = self.one_time.as_mut().filter(|_| has_room) else { return };
+        let (wanted, urgent) = (ids.pool.wanted(), ids.pool.is_low());
         if wanted.is_some() || urgent {
             Frame::WantTokens { up_to: wanted.unwrap_or(0), urgent }.write(out);
         }
-        // The peer may be unable to answer without them.
-        if urgent || one_time.setting_up || self.recovery.owes_timeout_packet() {
-            one_time.owe_at_least(FEW);
+        // The peer may have no token to answer with.
+        if urgent || ids.setting_up || self.recovery.owes_timeout_packet() {
+            ids.owe_at_least(SMALL_GRANT);
         }
-        // They must not crowd out a first packet's request, or the credit for its answer.
-        let spare = match one_time.setting_up {
-            true => 0,
-            false => self.paths.active().1.saturating_sub(BASE_PACKET) / TOKEN_LEN,
-        };
-        one_time.issue(cx, out, FEW + spare as u64, KEPT_ROOM);
+        // Leave room in a first packet for its request, and credit for the answer.
+        let extra = if ids.setting_up { 0 } else { self.path.credit().saturating_sub(BASE_PACKET) };
+        ids.issue(cx, out, SMALL_GRANT + (extra / TOKEN_LEN) as u64, RESERVED_ROOM);
     }
 
     /// Grants more in the room that would be padding.
-    pub(super) fn fill_with_tokens(&mut self, cx: &mut Context, out: &mut Writer) {
-        if let Some(one_time) = &mut self.one_time {
-            one_time.issue(cx, out, u64::MAX, 0);
-        }
+    pub(super) fn fill_with_tokens(&mut self, cx: &Context, out: &mut Writer) {
+        self.one_time.iter_mut().for_each(|ids| ids.issue(cx, out, u64::MAX, 0));
     }
 
     /// A client's first token frame turns the mode on at a server that offers it.
-    fn one_time_for_frame(&mut self, cx: &mut Context) -> Result<&mut OneTime, Reject> {
+    fn on_token_frame(&mut self, cx: &mut Context) -> Result<&mut OneTimeIds, Reject> {
         if self.one_time.is_none() {
             if self.keys.role == Role::Client || !cx.config.uses_one_time_ids() {
                 return Err(Reject::Violation);
@@ -222,16 +217,16 @@ impl Link {
         first: u64,
         tokens: &[[u8; TOKEN_LEN]],
     ) -> Result<(), Reject> {
-        self.turn_pool(cx);
-        self.follow_key(cx);
-        // A peer that talks but does not hear may no longer honour what it granted before, as when
-        // those grants waited in a queue while this host slept.
-        if let Some(one_time) = self.one_time.as_mut().filter(|it| it.pool.is_news(first))
-            && self.recovery.unanswered_timeouts() >= SUSPICIOUS_TIMEOUTS
+        self.update_pool(cx);
+        // If the peer sends but never acknowledges, its earlier tokens may have expired. That
+        // happens when its grants wait in a queue while this host is suspended.
+        if self.recovery.unanswered_timeouts() >= TIMEOUTS_BEFORE_DISCARD
+            && let Some((ids, mut account)) = self.charged(cx)
+            && ids.pool.is_new_grant(first)
         {
-            one_time.pool.clear(&mut cx.memory, &mut self.connections.growth);
+            ids.pool.clear(&mut account);
         }
-        self.one_time_for_frame(cx).map(|one_time| one_time.pool.on_grant(first, tokens))
+        self.on_token_frame(cx).map(|ids| ids.pool.on_grant(first, tokens))
     }
 
     pub(super) fn on_tokens_wanted(
@@ -240,51 +235,39 @@ impl Link {
         up_to: u64,
         urgent: bool,
     ) -> Result<(), Reject> {
-        let one_time = self.one_time_for_frame(cx)?;
-        one_time.owe_at_least(up_to.saturating_sub(one_time.issued).min(MAX_TOKENS as u64));
-        // The last grants may all be lost, which only another would show.
-        one_time.owe_at_least(if urgent { 4 * FEW } else { 0 });
+        let ids = self.on_token_frame(cx)?;
+        ids.owe_at_least(up_to.saturating_sub(ids.issued).min(MAX_TOKENS as u64));
+        // The last grants may all be lost, and the peer learns that only from another.
+        ids.owe_at_least(if urgent { 4 * SMALL_GRANT } else { 0 });
         Ok(())
     }
 
-    fn follow_key(&mut self, cx: &mut Context) {
-        if let Some(one_time) = &mut self.one_time {
-            one_time.pool.follow_key(
-                self.keys.earliest(),
-                &mut cx.memory,
-                &mut self.connections.growth,
-            );
+    /// Brings the pool up to date with the time and the current key.
+    fn update_pool(&mut self, cx: &mut Context) {
+        let (now, generation) = (cx.now, self.keys.earliest());
+        let Some((ids, mut account)) = self.charged(cx) else { return };
+        let is_expired = now >= ids.pool.expire_at();
+        if is_expired {
+            ids.pool.expire(now, &mut account);
+            // A rekey frees that memory.
+            ids.wants_rekey |= ids.pool.has_large_history();
         }
+        ids.pool.set_generation(generation, &mut account);
+        self.ping_due |= is_expired;
     }
 
-    fn turn_pool(&mut self, cx: &mut Context) {
-        if let Some(one_time) = self.one_time.as_mut().filter(|it| cx.now >= it.pool.turn_at()) {
-            one_time.pool.turn(cx.now, &mut cx.memory, &mut self.connections.growth);
-            // A rekey gives that memory back.
-            one_time.wants_rekey |= one_time.pool.remembers_many();
-            self.ping_due = true;
-        }
+    pub(super) fn tokens_expire_at(&self) -> Time {
+        self.one_time.as_ref().map_or(Time::NEVER, |ids| ids.pool.expire_at())
     }
 
-    pub(super) fn token_deadline(&self, now: Time) -> Time {
-        let Some(one_time) = &self.one_time else { return Time::NEVER };
-        // A request that is overdue waits for keys or credit.
-        let asks_at = Some(self.asks_at(one_time)).filter(|at| *at > now);
-        one_time.pool.turn_at().min(asks_at.unwrap_or(Time::NEVER))
-    }
-}
-
-impl Tunnel {
-    pub(super) fn advance_tokens(&mut self, cx: &mut Context) {
-        self.link.turn_pool(cx);
-        self.link.follow_key(cx);
-        let generation = self.link.keys.earliest();
-        let Some(one_time) = &mut self.link.one_time else { return };
-        let is_outgrown = one_time.pool.needs_new_key()
-            && one_time.outgrown.replace(generation) != Some(generation);
-        // A later recovery must not show the same ID.
-        if is_outgrown || (!one_time.pool.is_low() && std::mem::take(&mut one_time.wants_rekey)) {
-            self.request_rekey();
-        }
+    /// True if the tunnel should rekey.
+    pub(super) fn run_token_timers(&mut self, cx: &mut Context) -> bool {
+        self.update_pool(cx);
+        let (Some(ids), generation) = (&mut self.one_time, self.keys.earliest()) else {
+            return false;
+        };
+        let is_exhausted = ids.pool.needs_new_key()
+            && ids.exhausted_generation.replace(generation) != Some(generation);
+        is_exhausted || (!ids.pool.is_low() && std::mem::take(&mut ids.wants_rekey))
     }
 }

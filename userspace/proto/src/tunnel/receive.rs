@@ -1,7 +1,7 @@
-//! From an arriving packet to its frames.
+//! Opens a tunnel's packets, and hands out their frames.
 
 use super::liveness::Liveness;
-use super::{CloseReason, Side, Tunnel};
+use super::{Arrival, CloseReason, Origin, Side, Tunnel};
 use crate::Path;
 use crate::context::Context;
 use crate::error::Reject;
@@ -12,106 +12,83 @@ use crate::wire::frame::Frame;
 use crate::wire::header::{Header, SHORT_HEADER};
 use arrayvec::ArrayVec;
 
-/// An authentic packet's circumstances.
-#[derive(Debug, Clone, Copy)]
-pub(crate) struct Arrival {
-    pub from: Path,
-    pub len: usize,
-    pub opened_by: OpenedBy,
-    pub by_token: bool,
-}
-
 impl Tunnel {
     /// False if the packet does not open.
     pub fn receive(
         &mut self,
         cx: &mut Context,
         header: &Header,
-        from: Path,
+        from: Origin,
         packet: &mut [u8],
     ) -> bool {
-        if self.link.close_reason.is_some() {
-            cx.counters.dropped_unknown += 1;
-            return false;
-        }
-        let len = packet.len();
-        let duplicates = cx.counters.dropped_duplicate;
-        let Some((text, opened_by)) =
-            self.link.keys.open(cx, header.id, header.kind.header_len(), packet)
-        else {
+        let (len, header_len) = (packet.len(), header.kind.header_len());
+        let opened = self.core.keys.open(&mut cx.host, cx.now, header.id, header_len, packet);
+        let Some((text, opened_by)) = opened else {
             cx.counters.dropped_forged += 1;
-            self.on_invalid_packet(cx, header, from);
+            self.on_invalid_packet(cx, header, from.path);
             return false;
         };
-        self.on_plaintext(cx, Arrival { from, len, opened_by, by_token: false }, text);
-        if cx.counters.dropped_duplicate > duplicates {
-            self.on_invalid_packet(cx, header, from);
+        if !self.on_plaintext(cx, Arrival { from, len, opened_by, by_token: false }, text) {
+            self.on_invalid_packet(cx, header, from.path);
         }
         true
     }
 
-    /// A token names no generation, so that a rekey does not show. Each is tried in turn.
-    pub fn receive_by_token(&mut self, cx: &mut Context, from: Path, packet: &mut [u8]) {
-        if self.link.close_reason.is_some() {
-            cx.counters.dropped_unknown += 1;
-            return;
-        }
+    /// Tries each generation in turn. A token names none, so that an observer cannot see a rekey.
+    pub fn receive_by_token(&mut self, cx: &mut Context, from: Origin, packet: &mut [u8]) -> bool {
         // A failed try may destroy the packet.
         let mut sealed = ArrayVec::<u8, MAX_JUMBO_PACKET>::new();
         sealed.try_extend_from_slice(packet).expect("no longer packet has a token");
-        for (id, needs_key_agreement) in self.link.keys.candidates() {
-            if needs_key_agreement
-                && !INVALID_PACKET_RATE.take(&mut self.link.invalid_packets_repaid_at, cx.now)
-            {
+        for (id, needs_derivation) in self.core.keys.candidates() {
+            let repaid_at = &mut self.core.invalid_packets_repaid_at;
+            if needs_derivation && !INVALID_PACKET_RATE.take(repaid_at, cx.now) {
                 break;
             }
-            if let Some((text, opened_by)) = self.link.keys.open(cx, id, SHORT_HEADER, packet) {
+            let opened = self.core.keys.open(&mut cx.host, cx.now, id, SHORT_HEADER, packet);
+            if let Some((text, opened_by)) = opened {
                 let arrival = Arrival { from, len: sealed.len(), opened_by, by_token: true };
-                return self.on_plaintext(cx, arrival, text);
+                self.on_plaintext(cx, arrival, text);
+                return true;
             }
             packet[..sealed.len()].copy_from_slice(&sealed);
         }
         cx.counters.dropped_forged += 1;
+        false
     }
 
-    /// Wipes `text` when done with it.
-    pub fn on_plaintext(&mut self, cx: &mut Context, arrival: Arrival, text: &mut [u8]) {
-        match self.read_packet(cx, arrival, Reader(text)) {
-            Ok(()) => {}
+    /// Wipes `text` when done with it. False if the packet is a duplicate.
+    pub fn on_plaintext(&mut self, cx: &mut Context, arrival: Arrival, text: &mut [u8]) -> bool {
+        cx.counters.rekeys += u64::from(arrival.opened_by == OpenedBy::Announced);
+        let is_new = self.read_packet(cx, arrival, Reader(text));
+        match is_new {
+            Ok(true) => {}
+            Ok(false) => cx.counters.dropped_duplicate += 1,
             Err(Reject::NotNow) => {
                 cx.counters.dropped_over_cap += 1;
-                // Something must carry the challenge, since proving the address may lift the cap.
-                self.link.ping_due |= self.link.connections.unproved;
+                // Send the challenge anyway, since a validated address may be under the cap.
+                self.core.ping_due |= self.core.connections.is_unvalidated();
             }
             Err(Reject::Violation) => {
                 cx.counters.protocol_violations += 1;
-                self.link.close("the peer broke the protocol");
+                self.core.close("the peer broke the protocol");
             }
         }
-        self.settle(cx);
+        self.dispatch_outcomes(cx);
         minimalt_sodium::wipe(text);
+        is_new != Ok(false)
     }
 
-    /// A forgery or a replay. Garbage from elsewhere has the gate's small budget. Garbage that bears the peer's own address
-    /// cannot be told from the peer, so the ID is throttled and left behind.
+    /// A forgery or a replay. The gate limits those from other addresses. It cannot tell those with
+    /// the peer's address from the peer's own, so too many throttle the ID and cause a rekey.
     fn on_invalid_packet(&mut self, cx: &mut Context, header: &Header, from: Path) {
-        let link = &mut self.link;
-        let peer = link.paths.peer();
-        if from.remote != peer
-            || INVALID_PACKET_RATE.take(&mut link.invalid_packets_repaid_at, cx.now)
-            || !link.keys.throttle(header.id)
+        let core = &mut self.core;
+        if from.remote == core.path.peer()
+            && !INVALID_PACKET_RATE.take(&mut core.invalid_packets_repaid_at, cx.now)
+            && core.keys.throttle(header.id)
         {
-            return;
-        }
-        cx.counters.ids_throttled += 1;
-        cx.host.platform.update(header.gate_key(), peer, true);
-        self.request_rekey();
-    }
-
-    pub fn request_rekey(&mut self) {
-        match &mut self.side {
-            Side::Client(client) => client.rekey_wanted = true,
-            Side::Server(server) => server.request_rekey(),
+            cx.counters.ids_throttled += 1;
+            cx.host.platform.update(header.gate_key(), from.remote, true);
+            self.request_rekey();
         }
     }
 
@@ -120,86 +97,67 @@ impl Tunnel {
         cx: &mut Context,
         arrival: Arrival,
         mut text: Reader,
-    ) -> Result<(), Reject> {
-        let link = &mut self.link;
-        let number = text.varint()?;
-        // A new key is news whatever the number; anything else repeated must move nothing.
-        if link.acks.is_duplicate(number) && arrival.opened_by != OpenedBy::Announced {
-            cx.counters.dropped_duplicate += 1;
-            return Ok(());
+    ) -> Result<bool, Reject> {
+        let (core, number) = (&mut self.core, text.varint()?);
+        // A duplicate must change nothing. The first packet under a new key cannot be one.
+        if core.acks.is_duplicate(number) && arrival.opened_by != OpenedBy::Announced {
+            return Ok(false);
         }
-        if cx.now - link.heard_at > link.recovery.rtt.timeout() {
-            link.recovery.on_peer_returned();
+        if cx.now - core.heard_at > core.path.rtt.timeout() {
+            core.recovery.on_peer_returned();
         }
-        (link.heard_at, link.liveness) = (cx.now, Liveness::Heard);
-        link.bytes_received += arrival.len as u64;
-        link.note_reader(cx, arrival.from);
+        (core.heard_at, core.liveness) = (cx.now, Liveness::Heard);
+        core.bytes_received += arrival.len as u64;
+        core.note_reader(cx, arrival.from);
         match &mut self.side {
-            Side::Client(client) => client.on_packet(link, cx, arrival),
-            Side::Server(server) => {
-                server.on_packet(link, cx, arrival, link.acks.is_newest(number))
-            }
+            Side::Client(client) => client.on_packet(core, cx, arrival),
+            Side::Server(server) => server.on_packet(core, cx, arrival, number),
         }
 
         let mut wants_ack = false;
         while let Some(frame) = Frame::next(&mut text)? {
             wants_ack |= frame.wants_ack();
-            self.on_frame(cx, arrival.from, frame)?;
+            self.on_frame(cx, arrival.from.path, frame)?;
         }
-        self.link.acks.on_packet(cx.now, number, wants_ack);
-        Ok(())
+        self.core.acks.on_packet(cx.now, number, wants_ack);
+        Ok(true)
     }
 
     fn on_frame(&mut self, cx: &mut Context, from: Path, frame: Frame) -> Result<(), Reject> {
-        let link = &mut self.link;
-        match (frame, &mut self.side) {
-            (Frame::Ping, _) => {}
-            (Frame::Ack(ack), _) => {
-                link.recovery.on_ack(cx.now, &ack, &mut cx.outcomes)?;
-                self.settle(cx);
+        let core = &mut self.core;
+        match frame {
+            Frame::Ping => {}
+            Frame::Ack(ack) => {
+                core.recovery.on_ack(&mut core.path, cx.now, &ack, &mut cx.outcomes)?;
+                self.dispatch_outcomes(cx);
             }
-            (Frame::Data { connection, offset, bytes, end }, side) => {
-                link.connections.on_data(cx, connection, offset, bytes, end)?;
-                match side {
-                    Side::Client(client) => client.on_data(link, cx)?,
-                    Side::Server(server) => server.read_openings(link, cx)?,
+            Frame::Data { connection, offset, bytes, end } => {
+                core.connections.on_data(cx, connection, offset, bytes, end)?;
+                match &mut self.side {
+                    Side::Client(client) => client.on_data(core, cx)?,
+                    Side::Server(server) => server.read_creates(core, cx)?,
                 }
             }
-            (Frame::Datagram { connection, fragment, bytes }, side) => {
-                link.connections.on_datagram(cx, connection, fragment, bytes)?;
-                if let Side::Client(client) = side {
-                    client.expect_more(cx);
+            Frame::Datagram { connection, fragment, bytes } => {
+                core.connections.on_datagram(cx, connection, fragment, bytes)?;
+                if let Side::Client(client) = &mut self.side {
+                    client.shorten_keepalive(cx);
                 }
             }
-            (Frame::Reset { connection, code }, _) => {
-                link.connections.on_reset(cx, connection, code)?
+            Frame::Reset { connection, code } => core.connections.on_reset(cx, connection, code)?,
+            Frame::Window { connection, limit } => {
+                core.connections.on_window(cx, connection, limit)
             }
-            (Frame::Window { connection, limit }, _) => {
-                link.connections.on_window(cx, connection, limit)
+            Frame::Goodbye { highest_seen } => {
+                core.close_reason.get_or_insert(CloseReason::Goodbye { highest_seen });
             }
-            (Frame::Goodbye { highest_seen }, _) => {
-                link.close_reason.get_or_insert(CloseReason::Goodbye { highest_seen });
-            }
-            (Frame::Tokens { first, tokens }, _) => link.on_tokens(cx, first, tokens)?,
-            (Frame::WantTokens { up_to, urgent }, _) => link.on_tokens_wanted(cx, up_to, urgent)?,
-            (Frame::MaxPacket { len }, _) => link.on_peer_packet_limit(len),
-            (Frame::Credit { highest }, Side::Client(_)) => link.connections.on_credit(cx, highest),
-            (Frame::Puzzle(puzzle), Side::Client(client)) => client.on_puzzle(link, cx, puzzle),
-            (Frame::RekeyNow { generation }, Side::Client(client)) => {
-                client.rekey_wanted |= generation == link.keys.earliest();
-            }
-            (Frame::Solution(secret), Side::Server(server)) => {
-                server.on_solution(link, cx, from, &secret)?
-            }
-            (Frame::NextTid(announcement), Side::Server(server)) => {
-                if link.keys.contradicts(&announcement) {
-                    return Err(Reject::Violation);
-                }
-                if link.keys.is_news(&announcement) && !server.hold(link, cx, announcement) {
-                    return Err(Reject::NotNow);
-                }
-            }
-            _ => return Err(Reject::Violation),
+            Frame::Tokens { first, tokens } => core.on_tokens(cx, first, tokens)?,
+            Frame::WantTokens { up_to, urgent } => core.on_tokens_wanted(cx, up_to, urgent)?,
+            Frame::MaxPacket { len } => core.path.mtu.set_peer_limit(len),
+            _ => match &mut self.side {
+                Side::Client(client) => client.on_frame(core, cx, frame)?,
+                Side::Server(server) => server.on_frame(core, cx, from, frame)?,
+            },
         }
         Ok(())
     }

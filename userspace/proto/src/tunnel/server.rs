@@ -1,17 +1,15 @@
-//! The end that was called: it validates addresses, checks users, and makes greedy or idle peers
-//! pay with puzzles.
+//! The end that was called: it validates addresses, checks users, and poses puzzles to clients
+//! that exceed a rate or stay idle.
 
 use super::connections::CONTROL;
-use super::path::Paths;
-use super::receive::Arrival;
-use super::{Link, Side, Tunnel};
-use crate::connection::Stage;
+use super::{Arrival, Core, Side, Tunnel};
+use crate::connection::{AppRef, Stage};
 use crate::context::Context;
 use crate::error::Reject;
 use crate::handles::TunnelKey;
 use crate::limits::{ANNOUNCEMENT_RATE, MAX_CONTROL_RPC, MAX_UNVALIDATED_USERS, NEW_USER_RATE};
 use crate::rekey::{KeyChain, OpenedBy};
-use crate::transport::{INITIAL_RTT, Outcome, SentFrame};
+use crate::transport::{INITIAL_RTT, Outcome, SentFrame, TunnelPath};
 use crate::users::Claim;
 use crate::wire::codec::Writer;
 use crate::wire::frame::{Announcement, Frame, MAX_SMALL_FRAME};
@@ -21,13 +19,14 @@ use crate::wire::puzzle::Solution;
 use crate::wire::rpc::{CREATE, CREATE_AUTH, Create, GIVE_CERT};
 use crate::wire::schedule::ChainKey;
 use crate::{ConnectionKey, Event, Failure, Holder, Incoming, Path, ResetCode, Time};
+use minimalt_sodium::equal;
 
 /// A puzzle inside the tunnel (§5.7), repeated until it is solved.
-struct TunnelPuzzle {
+struct PosedPuzzle {
     solution: Solution,
-    posed: Time,
+    expires: Time,
     due: bool,
-    /// New connections wait for it. Otherwise it only asks whether an idle peer is there.
+    /// New connections wait for it. Otherwise it only checks that an idle client is still there.
     blocking: bool,
 }
 
@@ -39,12 +38,12 @@ enum RekeyRequest {
 }
 
 pub(crate) struct Server {
-    /// It names the part of the shared that lists this tunnel.
+    /// It selects the shard of the shared state that lists this tunnel.
     pub first_id: TunnelId,
     /// The newest ephemeral key that the client is known to have.
     key_serial: u64,
     rekey: RekeyRequest,
-    puzzle: Option<Box<TunnelPuzzle>>,
+    puzzle: Option<Box<PosedPuzzle>>,
     announcements_repaid_at: Time,
     connections_repaid_at: Time,
     users_repaid_at: Time,
@@ -60,8 +59,9 @@ impl Server {
         keys: KeyChain,
         first: &ChainKey,
         from: Path,
-        (first_id, key_serial): (TunnelId, u64),
-    ) -> Tunnel {
+        first_id: TunnelId,
+        key_serial: u64,
+    ) -> Box<Tunnel> {
         let server = Self {
             first_id,
             key_serial,
@@ -72,207 +72,210 @@ impl Server {
             users_repaid_at: Time::ZERO,
             new_users: 0,
         };
-        let paths = Paths::unproved(cx, from);
-        Tunnel::new(Link::new(cx, key, keys, first, paths, INITIAL_RTT), Side::Server(server))
+        let mut path = TunnelPath::new(from, INITIAL_RTT);
+        path.set_unvalidated(&mut cx.host, cx.now, from);
+        Tunnel::new(Core::new(cx, key, keys, first, path), Side::Server(server))
     }
 
     pub(super) fn on_packet(
         &mut self,
-        link: &mut Link,
+        core: &mut Core,
         cx: &mut Context,
         arrival: Arrival,
-        newest: bool,
+        number: u64,
     ) {
+        let from = arrival.from.path;
         if arrival.opened_by == OpenedBy::Announced {
             self.rekey = RekeyRequest::None;
             if !arrival.by_token {
-                link.set_up_again(cx);
+                core.set_up_again(cx);
             }
-            // The new ID must never go to the old address, or an observer could link the two.
-            if link.paths.active().0 != arrival.from {
+            // The new ID must never go to the old address, or an observer could core the two.
+            if core.path.active() != from {
                 cx.counters.moves += 1;
-                link.paths = Paths::unproved(cx, arrival.from);
-                link.on_new_path(cx, arrival.from);
-                link.follow(cx, arrival.from.remote);
+                core.path.set_unvalidated(&mut cx.host, cx.now, from);
+                core.on_new_path(cx);
+                core.update_gate(cx);
             }
         }
-        let peer = link.paths.peer();
-        link.paths.on_packet(cx, arrival.from, arrival.len, newest);
-        if link.paths.peer() != peer {
-            link.follow(cx, link.paths.peer());
+        let peer = core.path.peer();
+        core.path.on_received(&mut cx.host, cx.now, from, arrival.len, core.acks.is_newest(number));
+        if core.path.peer() != peer {
+            core.update_gate(cx);
         }
-        if self.key_serial < cx.host.key_serial && link.paths.validated.is_some() {
-            self.push_record(link, cx);
+        if self.key_serial < cx.host.key_serial && core.path.validated().is_some() {
+            self.push_record(core, cx);
         }
     }
 
-    fn push_record(&mut self, link: &mut Link, cx: &mut Context) {
-        let Some(keys) = cx.host.platform.host_keys().filter(|_| cx.memory.is_plentiful()) else {
-            return;
-        };
-        let (key, record) = (link.connections.control(cx), keys.record(cx.now));
+    fn push_record(&mut self, core: &mut Core, cx: &mut Context) {
+        let keys = cx.host.platform.host_keys();
+        let Some(keys) = keys.filter(|_| cx.memory.is_plentiful()) else { return };
+        let (key, record) = (core.connections.open_control(cx), keys.record(cx.now));
         let mut body = vec![0; 8 + record.signed.len()];
         let len = record.write(&mut Writer::new(&mut body)).written();
         let control = &mut cx.connections[key];
         if control.send.space() > MAX_CONTROL_RPC {
             control.write_control(&mut cx.memory, GIVE_CERT, &body[..len]);
-            link.connections.wake(cx, key);
+            core.connections.schedule(cx, key, Time::ZERO);
         }
         self.key_serial = keys.serial();
     }
 
-    pub(super) fn on_solution(
+    /// A frame that only a client may send.
+    pub(super) fn on_frame(
         &mut self,
-        link: &mut Link,
+        core: &mut Core,
+        cx: &mut Context,
+        from: Path,
+        frame: Frame,
+    ) -> Result<(), Reject> {
+        match frame {
+            Frame::Solution(secret) if self.check_solution(core, cx, from, &secret) => {
+                self.read_creates(core, cx)
+            }
+            Frame::Solution(_) => Ok(()),
+            Frame::NextTid(next) => match core.keys.find_announced(next.generation) {
+                Some(held) if held != next => Err(Reject::Violation),
+                None if core.keys.is_upcoming(next) && !self.hold(core, cx, next) => {
+                    Err(Reject::NotNow)
+                }
+                _ => Ok(()),
+            },
+            _ => Err(Reject::Violation),
+        }
+    }
+
+    /// True if it solves an address's challenge or the posed puzzle.
+    fn check_solution(
+        &mut self,
+        core: &mut Core,
         cx: &mut Context,
         from: Path,
         secret: &[u8; 16],
-    ) -> Result<(), Reject> {
-        let before = link.paths.validated;
-        if link.paths.validate(from, secret) {
-            link.connections.on_address_proved(cx, from.remote.ip());
+    ) -> bool {
+        let before = core.path.validated();
+        if core.path.validate(from, secret) {
+            core.connections.on_address_validated(cx);
             if let Some(before) = before {
-                self.follow_unaware_move(link, cx, before, from);
+                self.on_nat_rebinding(core, cx, before);
             }
-            self.read_openings(link, cx)?;
-        } else if self
-            .puzzle
-            .take_if(|puzzle| minimalt_sodium::equal(&puzzle.solution.secret, secret))
-            .is_some()
-        {
-            (self.connections_repaid_at, self.users_repaid_at) = (Time::ZERO, Time::ZERO);
-            link.connections.last_busy = cx.now;
-            self.read_openings(link, cx)?;
+            return true;
         }
-        Ok(())
+        let solved = self.puzzle.take_if(|puzzle| equal(&puzzle.solution.secret, secret)).is_some();
+        if solved {
+            (self.connections_repaid_at, self.users_repaid_at) = (Time::ZERO, Time::ZERO);
+            core.connections.last_busy = cx.now;
+        }
+        solved
     }
 
-    /// A NAT has moved the client, which still uses the ID that was seen at its old address.
-    fn follow_unaware_move(&mut self, link: &mut Link, cx: &mut Context, old: Path, new: Path) {
+    /// The client does not know that it has moved, and still uses the ID seen at its old address.
+    fn on_nat_rebinding(&mut self, core: &mut Core, cx: &mut Context, old: Path) {
         cx.counters.moves += 1;
-        if old.remote.ip() == new.remote.ip() {
-            link.recovery.resend_all(cx.now, &mut cx.outcomes);
+        if old.remote.ip() == core.path.peer().ip() {
+            core.resend_all(cx);
         } else {
-            link.on_new_path(cx, new);
+            core.on_new_path(cx);
         }
-        link.follow(cx, new.remote);
+        core.update_gate(cx);
         self.request_rekey();
     }
 
-    fn makes_openings_wait(&self, link: &Link) -> bool {
+    fn blocks_creates(&self, core: &Core) -> bool {
         self.puzzle.as_ref().is_some_and(|puzzle| puzzle.blocking)
-            || (link.connections.unproved && self.new_users >= MAX_UNVALIDATED_USERS)
+            || (core.connections.is_unvalidated() && self.new_users >= MAX_UNVALIDATED_USERS)
     }
 
-    /// Turns whole create RPCs into events, for as long as the peer's budgets last.
-    pub(super) fn read_openings(
-        &mut self,
-        link: &mut Link,
-        cx: &mut Context,
-    ) -> Result<(), Reject> {
-        while !self.makes_openings_wait(link)
-            && let Some(id) = link.connections.unread.pop_first()
+    /// Turns whole create RPCs into events, until the client reaches a limit.
+    pub(super) fn read_creates(&mut self, core: &mut Core, cx: &mut Context) -> Result<(), Reject> {
+        while !self.blocks_creates(core)
+            && let Some((id, key)) = core.connections.pop_unread()
         {
-            let key = link.connections.live[&id];
             if id == CONTROL {
-                link.connections.next_control(cx, key, &[])?;
+                core.connections.take_control(cx, key, &[])?;
                 continue;
             }
-            let rpc = link.connections.next_control(cx, key, &[CREATE, CREATE_AUTH]);
+            let rpc = core.connections.take_control(cx, key, &[CREATE, CREATE_AUTH]);
             match rpc.map(|rpc| rpc.map(|(function, body)| Create::parse(function, &body))) {
                 Ok(None) => {}
-                Ok(Some(Ok(create))) => self.on_create(link, cx, key, create),
-                _ => link.connections.reset_malformed(cx, key),
+                Ok(Some(Ok(create))) => self.on_create(core, cx, key, create),
+                _ => core.connections.reset_malformed(cx, key),
             }
         }
         Ok(())
     }
 
-    fn on_create(&mut self, link: &mut Link, cx: &mut Context, key: ConnectionKey, create: Create) {
-        let session = cx.connections[key].session;
-        let mut within_budget =
-            cx.config.connection_rate.take(&mut self.connections_repaid_at, cx.now);
+    fn on_create(&mut self, core: &mut Core, cx: &mut Context, key: ConnectionKey, create: Create) {
+        let (session, service, peer) =
+            (cx.connections[key].session, create.service, core.path.peer());
+        let mut in_rate = cx.config.connection_rate.take(&mut self.connections_repaid_at, cx.now);
         let mut refusal = cx.draining.then_some(ResetCode::Busy);
         if let Some((user, proof)) = create.user {
             let verified = cx.host.platform.host_keys().is_some_and(|keys| {
-                let claim = Claim {
-                    user,
-                    server: keys.identity(),
-                    session: &session,
-                    service: &create.service,
-                };
-                if !cx.users.knows(user, claim.server) {
+                let claim = Claim { user, server: keys.identity(), session, service };
+                if !cx.users.knows(&claim) {
                     self.new_users = self.new_users.saturating_add(1);
                     cx.counters.user_handshakes += 1;
-                    within_budget &= NEW_USER_RATE.take(&mut self.users_repaid_at, cx.now);
+                    in_rate &= NEW_USER_RATE.take(&mut self.users_repaid_at, cx.now);
                 }
                 cx.users.verify(&claim, &keys.long_term, &proof)
             });
             if !verified {
-                let (service, peer) = (create.service, link.paths.peer());
                 cx.events.push_back(Event::AuthenticationFailed { service, claimed: user, peer });
                 refusal.get_or_insert(ResetCode::BadAuthenticator);
             }
         }
-        if !within_budget {
+        if !in_rate {
             self.pose(cx, cx.config.tunnel_puzzle_bits, true);
         }
         let user = create.user.map(|(user, _)| user);
-        let holder = Holder::remote(link.peer().ip()).calling(user.as_ref(), &create.service);
+        let holder = Holder::remote(peer.ip()).calling(user.as_ref(), &service);
         if cx.memory.connections_in_reserve() > 0 && cx.holdings.refuses(holder) {
             refusal.get_or_insert(ResetCode::Busy);
         }
         if let Some(code) = refusal {
-            return link.connections.reset(cx, key, code, Failure::Refused(code));
+            return core.connections.reset(cx, key, code, Failure::Refused(code));
         }
         let connection = &mut cx.connections[key];
-        (connection.stage, connection.held, connection.holder) = (Stage::Offered, true, holder);
+        (connection.stage, connection.app, connection.holder) =
+            (Stage::Offered, AppRef::Held, holder);
         cx.counters.connections_opened += 1;
-        cx.events.push_back(Event::Incoming(Incoming {
-            connection: key,
-            service: create.service,
-            user,
-            peer: link.paths.peer(),
-            session,
-        }));
+        let incoming = Incoming { connection: key, service, user, peer, session };
+        cx.events.push_back(Event::Incoming(incoming));
     }
 
     fn pose(&mut self, cx: &mut Context, bits: u8, blocking: bool) {
         let solution = Solution { bits, time: 0, secret: cx.host.random() };
-        self.puzzle = Some(Box::new(TunnelPuzzle { solution, posed: cx.now, due: true, blocking }));
+        let expires = cx.now + cx.config.connect_timeout;
+        self.puzzle = Some(Box::new(PosedPuzzle { solution, expires, due: true, blocking }));
         cx.counters.tolls_posed += 1;
     }
 
-    /// Takes a new announcement, within the budget for rekeys.
-    pub(super) fn hold(
-        &mut self,
-        link: &mut Link,
-        cx: &mut Context,
-        announcement: Announcement,
-    ) -> bool {
+    /// Takes a new announcement, if the rate limit and the gate allow it.
+    fn hold(&mut self, core: &mut Core, cx: &mut Context, next: Announcement) -> bool {
+        // The client may use it from now on, so its erasure window starts now.
+        let erase_at = cx.now + cx.config.erasure_window();
         ANNOUNCEMENT_RATE.take(&mut self.announcements_repaid_at, cx.now)
-            && link.keys.hold(cx, announcement, link.owner(), link.paths.peer())
+            && core.keys.hold(&mut cx.host, next, erase_at, core.owner(), core.path.peer())
     }
 
-    /// A probe about this tunnel. A replay of it changes nothing.
+    /// Answers a probe about this tunnel. A replay of it changes nothing.
     pub fn on_question(
         &mut self,
-        link: &mut Link,
+        core: &mut Core,
         cx: &mut Context,
         question: &Question,
     ) -> Verdict {
-        link.keys.erase_expired(cx);
-        link.keys.skip_to(cx, question.generation);
-        let held = question.announcement.filter(|announcement| {
-            link.keys
-                .find_announced(announcement.generation)
-                .is_some_and(|held| held.announcement == *announcement)
-                || (link.keys.is_news(announcement) && self.hold(link, cx, *announcement))
-        });
-        Verdict::Alive {
-            floor: link.keys.earliest(),
-            accepted: held.map_or(0, |held| held.generation),
-        }
+        core.keys.erase_expired(&mut cx.host, cx.now);
+        core.keys.skip_to(&mut cx.host, question.generation);
+        let held =
+            question.announcement.filter(|next| match core.keys.find_announced(next.generation) {
+                Some(held) => held == *next,
+                None => core.keys.is_upcoming(*next) && self.hold(core, cx, *next),
+            });
+        let accepted = held.map_or(0, |held| held.generation);
+        Verdict::Alive { floor: core.keys.earliest(), accepted }
     }
 
     pub(super) fn request_rekey(&mut self) {
@@ -283,94 +286,85 @@ impl Server {
         self.rekey == RekeyRequest::Due || self.puzzle.as_ref().is_some_and(|puzzle| puzzle.due)
     }
 
-    pub(super) fn write_frames(&mut self, link: &mut Link, out: &mut Writer) {
+    pub(super) fn write_frames(&mut self, core: &mut Core, out: &mut Writer) {
         if self.rekey == RekeyRequest::Due && out.room() >= MAX_SMALL_FRAME {
             self.rekey = RekeyRequest::Sent;
-            Frame::RekeyNow { generation: link.keys.earliest() }.write(out);
-            link.recovery.carry(SentFrame::RekeyNow);
+            Frame::RekeyNow { generation: core.keys.earliest() }.write(out);
+            core.recovery.record(SentFrame::RekeyNow);
         }
         if let Some(puzzle) =
-            self.puzzle.as_mut().filter(|puzzle| puzzle.due && out.room() >= MAX_SMALL_FRAME)
+            self.puzzle.as_mut().filter(|it| it.due && out.room() >= MAX_SMALL_FRAME)
         {
             puzzle.due = false;
             Frame::Puzzle(puzzle.solution.puzzle()).write(out);
             // A puzzle alone asks for no acknowledgment.
             Frame::Ping.write(out);
-            link.recovery.carry(SentFrame::Puzzle);
+            core.recovery.record(SentFrame::Puzzle);
         }
     }
 
     pub(super) fn on_outcome(&mut self, outcome: Outcome) {
-        match (outcome, &mut self.puzzle) {
-            (Outcome::Lost(SentFrame::RekeyNow), _) if self.rekey == RekeyRequest::Sent => {
-                self.request_rekey()
-            }
-            (Outcome::Lost(SentFrame::Puzzle), Some(puzzle)) => puzzle.due = true,
+        let Outcome::Lost(frame) = outcome else { return };
+        match (frame, &mut self.puzzle) {
+            (SentFrame::RekeyNow, _) if self.rekey == RekeyRequest::Sent => self.request_rekey(),
+            (SentFrame::Puzzle, Some(puzzle)) => puzzle.due = true,
             _ => {}
         }
     }
 
     /// Early enough that the two generations announced ahead can each run before their deadlines.
-    fn rekey_at(&self, link: &Link, cx: &Context) -> Time {
-        let Some(current) = link.keys.current.as_ref().filter(|_| self.rekey == RekeyRequest::None)
-        else {
-            return Time::NEVER;
-        };
+    fn rekey_at(&self, core: &Core, cx: &Context) -> Time {
+        let current = core.keys.current.as_ref().filter(|_| self.rekey == RekeyRequest::None);
+        let Some(current) = current else { return Time::NEVER };
         current.started + cx.config.rekey_interval.min((current.erase_at - current.started) / 3)
     }
 
-    /// Later than a client closes its own idle tunnel.
-    fn liveness_check_at(&self, link: &Link, cx: &Context) -> Time {
-        let idle_since = link.connections.idle_since().filter(|_| self.puzzle.is_none());
-        idle_since.map_or(Time::NEVER, |since| since + cx.config.idle_timeout * 5 / 4)
+    /// When the posed puzzle expires, or else when an idle client gets one. A client closes its own
+    /// idle tunnel before that.
+    fn puzzle_deadline(&self, core: &Core, cx: &Context) -> Time {
+        match (&self.puzzle, core.connections.idle_since()) {
+            (Some(puzzle), _) => puzzle.expires,
+            (None, Some(since)) => since + cx.config.idle_timeout * 5 / 4,
+            (None, None) => Time::NEVER,
+        }
     }
 
-    fn puzzle_expires_at(&self, cx: &Context) -> Time {
-        self.puzzle.as_ref().map_or(Time::NEVER, |puzzle| puzzle.posed + cx.config.connect_timeout)
-    }
-
-    fn closes_at(&self, link: &Link, cx: &Context) -> Time {
-        if link.connections.unproved {
-            link.opened_at + cx.config.connect_timeout
+    fn close_at(&self, core: &Core, cx: &Context) -> Time {
+        if core.connections.is_unvalidated() {
+            core.opened_at + cx.config.connect_timeout
         } else {
-            link.heard_at + cx.config.peer_timeout
+            core.heard_at + cx.config.peer_timeout
         }
     }
 
-    pub(super) fn advance(&mut self, link: &mut Link, cx: &mut Context) {
-        link.connections.sweep(cx, None);
-        if cx.now >= self.closes_at(link, cx) {
-            cx.counters.never_validated += u64::from(link.connections.unproved);
-            link.close("the client stopped answering");
+    pub(super) fn run_timers(&mut self, core: &mut Core, cx: &mut Context, tunnel_count: usize) {
+        core.connections.sweep(cx, None);
+        if cx.now >= self.close_at(core, cx) {
+            cx.counters.never_validated += u64::from(core.connections.is_unvalidated());
+            core.close("the client stopped answering");
         }
-        if cx.now >= self.rekey_at(link, cx) {
+        if cx.now >= self.rekey_at(core, cx) {
             self.request_rekey();
         }
-        if cx.now >= self.liveness_check_at(link, cx) {
-            // TunnelUsage idle tunnels open costs work once they are scarce.
-            let crowded = cx.tunnel_count > cx.config.max_tunnels * 3 / 4;
-            self.pose(cx, if crowded { cx.config.tunnel_puzzle_bits } else { 0 }, false);
+        if cx.now < self.puzzle_deadline(core, cx) {
+            return;
         }
-        if cx.now >= self.puzzle_expires_at(cx) {
-            match self.puzzle.take() {
-                _ if link.connections.count() == 0 => {
-                    cx.counters.idle_collected += 1;
-                    link.close("it was idle");
-                }
-                Some(puzzle) if puzzle.blocking => self.pose(cx, puzzle.solution.bits, true),
-                _ => {}
+        match self.puzzle.take() {
+            None => {
+                // Once tunnels are scarce, keeping an idle one open costs the client work.
+                let scarce = tunnel_count > cx.config.max_tunnels * 3 / 4;
+                self.pose(cx, if scarce { cx.config.tunnel_puzzle_bits } else { 0 }, false);
             }
+            Some(_) if core.connections.count() == 0 => {
+                cx.counters.idle_collected += 1;
+                core.close("it was idle");
+            }
+            Some(puzzle) if puzzle.blocking => self.pose(cx, puzzle.solution.bits, true),
+            Some(_) => {}
         }
     }
 
-    pub(super) fn deadline(&self, link: &Link, cx: &Context) -> Time {
-        let timers = [
-            link.connections.sweep_at,
-            self.closes_at(link, cx),
-            self.rekey_at(link, cx),
-            self.liveness_check_at(link, cx),
-            self.puzzle_expires_at(cx),
-        ];
-        timers.into_iter().fold(Time::NEVER, Time::min)
+    pub(super) fn deadline(&self, core: &Core, cx: &Context) -> Time {
+        self.close_at(core, cx).min(self.rekey_at(core, cx)).min(self.puzzle_deadline(core, cx))
     }
 }

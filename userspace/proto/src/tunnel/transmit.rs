@@ -1,7 +1,7 @@
-//! From what a tunnel has to say to sealed packets.
+//! Decides what a tunnel sends, and builds and seals its packets.
 
-use super::one_time::Supply;
-use super::{Link, Side, Tunnel};
+use super::one_time::TokenSupply;
+use super::{Core, Side, Tunnel};
 use crate::context::Context;
 use crate::limits::BASE_PACKET;
 use crate::transport::{PacketInfo, SentFrame};
@@ -13,12 +13,12 @@ use crate::{PacketSink, Path};
 
 /// A header, a trailer, a packet number, a challenge and an acknowledgment.
 const MIN_USEFUL_PACKET: usize = SHORT_HEADER + 16 + 8 + MAX_SMALL_FRAME + Ack::MIN_ROOM;
-/// The most that a packet with nothing but a challenge takes.
+/// The longest packet with nothing but a challenge.
 const CHALLENGE_PACKET: usize = SHORT_HEADER + 16 + 8 + 28;
 /// A tunnel that has sent less has no use for larger packets.
 const BYTES_BEFORE_MTU_SEARCH: u64 = 8 * BASE_PACKET as u64;
 
-/// How a packet is wrapped.
+/// All about a packet except its frames.
 #[derive(Clone, Copy)]
 struct Envelope {
     path: Path,
@@ -27,15 +27,15 @@ struct Envelope {
     first: Option<(FirstFields, KnockKey)>,
 }
 
-impl Link {
-    /// Boxes one packet under the current keys, which must exist. Returns its number and length.
+impl Core {
+    /// Sends one packet under the current keys, which must exist.
     fn emit(
         &mut self,
         cx: &mut Context,
         sink: &mut dyn PacketSink,
         envelope: Envelope,
-        fill: impl FnOnce(&mut Self, &mut Context, &mut Writer),
-    ) -> (u64, usize) {
+        write_frames: impl FnOnce(&mut Self, &mut Context, &mut Writer),
+    ) -> PacketInfo {
         let kind = match (envelope.first, self.keys.role) {
             (Some(_), _) => Kind::First,
             (None, Role::Client) => Kind::ToServer,
@@ -47,7 +47,7 @@ impl Link {
         let token = self.take_token(cx);
         let mut out = Writer::new(&mut packet[header_len..envelope.max_len - trailer_len]);
         out.varint(number);
-        fill(self, cx, &mut out);
+        write_frames(self, cx, &mut out);
         if envelope.padded {
             out.pad_to(out.written() + out.room());
         }
@@ -66,21 +66,54 @@ impl Link {
         }
         self.keys.version.seal(&current.send, &mut packet[..len], header_len);
         sink.commit(len);
-        self.paths.on_sent(envelope.path, len);
+        self.path.on_sent(envelope.path, len);
         self.bytes_sent += len as u64;
         cx.counters.packets_sent += 1;
-        (number, len)
+        PacketInfo { number, size: len as u16, is_mtu_probe: false }
     }
 
-    /// Writes the challenge that goes in every packet to an unproved address, any news of packets
-    /// received, and of tokens. Returns what the acknowledgment covered.
-    fn write_preamble(&mut self, cx: &mut Context, out: &mut Writer) -> Option<u64> {
-        if let (None, Some(candidate)) = (self.paths.validated, &self.paths.candidate) {
-            Frame::Puzzle(candidate.challenge).write(out);
+    /// Writes the frames that ask for no acknowledgment. Returns the ACK, if there is one.
+    fn write_preamble(&mut self, cx: &mut Context, out: &mut Writer) -> Option<SentFrame> {
+        if let Some(challenge) = self.path.challenge() {
+            Frame::Puzzle(challenge).write(out);
         }
-        let reported = self.acks.has_news().then(|| self.acks.write(cx.now, out));
+        let below = self.acks.has_news().then(|| self.acks.write(cx.now, out));
         self.write_token_frames(cx, out);
-        reported
+        below.map(|below| SentFrame::Ack { below })
+    }
+
+    fn write_packet_limit(&mut self, out: &mut Writer) {
+        if out.room() >= MAX_SMALL_FRAME
+            && let Some(len) = self.path.mtu.take_announcement()
+        {
+            Frame::MaxPacket { len }.write(out);
+            // A peer that does not know the frame would not acknowledge it.
+            Frame::Ping.write(out);
+            self.recovery.record(SentFrame::MaxPacket);
+        }
+    }
+
+    /// False if no probe is due.
+    fn send_mtu_probe(&mut self, cx: &mut Context, sink: &mut dyn PacketSink) -> bool {
+        let searches = !cx.config.pad_packets && self.bytes_sent >= BYTES_BEFORE_MTU_SEARCH;
+        let Some(path) = self.path.validated().filter(|_| searches) else { return false };
+        let Some(max_len) = self.path.mtu.poll_probe(cx.now) else { return false };
+        let envelope = Envelope { path, max_len, padded: true, first: None };
+        let info = self.emit(cx, sink, envelope, |_, _, out| Frame::Ping.write(out));
+        sink.end_batch();
+        self.recovery.on_sent(&mut self.path, cx.now, PacketInfo { is_mtu_probe: true, ..info });
+        true
+    }
+
+    /// While the validated address stays in use, a new one gets nothing but its challenge.
+    fn send_challenge(&mut self, cx: &mut Context, sink: &mut dyn PacketSink) {
+        if self.keys.current.is_some()
+            && !self.is_out_of_tokens()
+            && let Some((path, challenge)) = self.path.poll_challenge(cx.now, CHALLENGE_PACKET)
+        {
+            let envelope = Envelope { path, max_len: CHALLENGE_PACKET, padded: false, first: None };
+            self.emit(cx, sink, envelope, |_, _, out| Frame::Puzzle(challenge).write(out));
+        }
     }
 }
 
@@ -88,142 +121,104 @@ impl Tunnel {
     /// Sends up to `quota` packets. True if there may be more.
     pub fn transmit(&mut self, cx: &mut Context, sink: &mut dyn PacketSink, quota: usize) -> bool {
         if let Side::Client(client) = &mut self.side {
-            client.send_probe(&mut self.link, cx, sink);
+            client.send_probe(&mut self.core, cx, sink);
         }
-        self.challenge_newcomer(cx, sink);
+        self.core.send_challenge(cx, sink);
         (0..quota).all(|_| self.send_packet(cx, sink))
     }
 
+    /// `None` without keys or credit.
     fn envelope(&self, cx: &Context) -> Option<Envelope> {
-        let current = self.link.keys.current.as_ref()?;
-        let (path, credit) = self.link.paths.active();
-        let timed_out = self.link.recovery.owes_timeout_packet();
-        // After a timeout the path may have shrunk, and the server may be short of credit.
-        let size = if timed_out { BASE_PACKET } else { self.link.recovery.mtu() };
+        let (core, current) = (&self.core, self.core.keys.current.as_ref()?);
+        let timed_out = core.recovery.owes_timeout_packet();
+        // After a timeout the path's MTU may have fallen, and the server may be short of credit.
+        let max_len =
+            core.path.credit().min(if timed_out { BASE_PACKET } else { core.path.mtu.current() });
         // Padding would spend the credit that an answer needs.
-        let padded = cx.config.pad_packets && self.link.paths.validated.is_some();
-        let mut envelope = Envelope { path, max_len: size.min(credit), padded, first: None };
+        let padded = cx.config.pad_packets && core.path.validated().is_some();
+        let mut envelope = Envelope { path: core.path.active(), max_len, padded, first: None };
         if let Side::Client(client) = &self.side {
-            let is_first = !current.confirmed && !self.link.has_token();
+            let is_first = !current.confirmed && !core.has_token();
             envelope.padded |= timed_out || is_first;
             if is_first {
                 envelope.max_len = client.min_first_packet;
-                envelope.first = Some(client.first_fields(self.link.keys.version, current));
+                envelope.first = Some(client.first_fields(core, current));
             }
         }
         (envelope.max_len >= MIN_USEFUL_PACKET).then_some(envelope)
     }
 
-    fn has_frames(&mut self, cx: &mut Context, max_len: usize) -> bool {
-        let own = match &self.side {
-            Side::Client(client) => client.has_frames(&self.link, cx.now),
+    /// Whether any frame that asks for an acknowledgment is due.
+    fn poll_frames(&mut self, cx: &mut Context, max_len: usize) -> bool {
+        let core = &mut self.core;
+        let side_has_frames = match &self.side {
+            Side::Client(client) => client.has_frames(core, cx.now),
             Side::Server(server) => server.has_frames(),
         };
-        // An acknowledgment that must leave anyway is company enough.
-        let enough = if cx.now >= self.link.acks.due() { 0 } else { max_len - MIN_USEFUL_PACKET };
-        self.link.connections.has_frames(cx, enough)
-            || own
-            || self.link.ping_due
-            || self.link.owes_packet_limit()
-            || self.link.owes_many_tokens()
+        // Send delayed data now if an ACK is due, since the packet goes out anyway.
+        let threshold = if cx.now >= core.acks.due() { 0 } else { max_len - MIN_USEFUL_PACKET };
+        core.connections.poll_frames(cx, threshold)
+            || side_has_frames
+            || core.ping_due
+            || core.path.mtu.has_announcement()
+            || core.owes_many_tokens()
     }
 
+    /// False if there is nothing that may be sent now.
     fn send_packet(&mut self, cx: &mut Context, sink: &mut dyn PacketSink) -> bool {
         let Some(envelope) = self.envelope(cx) else { return false };
-        let timed_out = self.link.recovery.owes_timeout_packet();
-        let must_send = match self.link.supply(cx.now) {
-            Supply::Enough => timed_out,
-            Supply::Ask => true,
-            Supply::Wait => return false,
+        let must_send = match self.core.token_supply(cx.now) {
+            TokenSupply::Enough => self.core.recovery.owes_timeout_packet(),
+            TokenSupply::Request => true,
+            TokenSupply::Wait => return false,
         };
-        let wants_ack = must_send
-            || (self.has_frames(cx, envelope.max_len) && self.link.recovery.may_send(cx.now));
-        if !wants_ack && cx.now < self.link.acks.due() {
-            return false;
+        let has_frames = !must_send && self.poll_frames(cx, envelope.max_len);
+        let Self { core, side, .. } = self;
+        if !(must_send || (has_frames && core.recovery.poll_send(&mut core.path, cx.now))) {
+            let ack_is_due = cx.now >= core.acks.due();
+            if ack_is_due {
+                core.emit(cx, sink, envelope, |core, cx, out| _ = core.write_preamble(cx, out));
+            }
+            return ack_is_due;
         }
-        if wants_ack && !must_send && self.probe_mtu(cx, sink, envelope) {
+        if !must_send && envelope.first.is_none() && core.send_mtu_probe(cx, sink) {
             return true;
         }
-        let (side, recovering) = (&mut self.side, self.link.is_dry());
-        let (number, len) = self.link.emit(cx, sink, envelope, |link, cx, out| {
-            let reported = link.write_preamble(cx, out);
-            if !wants_ack {
-                return;
-            }
-            if let Some(below) = reported {
-                link.recovery.carry(SentFrame::Report { below });
+        // Without a token the packet shows the tunnel's ID, so it carries no connection's frames.
+        let shows_id = core.is_out_of_tokens();
+        let info = core.emit(cx, sink, envelope, |core, cx, out| {
+            if let Some(ack) = core.write_preamble(cx, out) {
+                core.recovery.record(ack);
             }
             let before = out.written();
             match side {
-                Side::Client(client) => client.write_frames(link, cx, out),
-                Side::Server(server) => server.write_frames(link, out),
+                Side::Client(client) => client.write_frames(core, cx.now, out),
+                Side::Server(server) => server.write_frames(core, out),
             }
-            link.write_packet_limit(out);
-            if !recovering {
-                link.connections.write_frames(cx, out, &mut link.recovery);
+            core.write_packet_limit(out);
+            if !shows_id {
+                core.connections.write_frames(cx, out, &mut core.recovery);
             }
             if out.written() == before {
                 Frame::Ping.write(out);
             }
             if envelope.first.is_some() {
-                link.fill_with_tokens(cx, out);
+                core.fill_with_tokens(cx, out);
             }
-            link.ping_due = false;
         });
-        if wants_ack {
-            let info = PacketInfo { number, size: len as u16, is_mtu_probe: false };
-            self.link.recovery.on_sent(cx.now, info);
-        }
+        core.ping_due = false;
+        core.recovery.on_sent(&mut core.path, cx.now, info);
         true
-    }
-
-    fn probe_mtu(
-        &mut self,
-        cx: &mut Context,
-        sink: &mut dyn PacketSink,
-        envelope: Envelope,
-    ) -> bool {
-        let link = &mut self.link;
-        let settled = link.paths.validated.is_some() && envelope.first.is_none();
-        if !settled || cx.config.pad_packets || link.bytes_sent < BYTES_BEFORE_MTU_SEARCH {
-            return false;
-        }
-        let Some(max_len) = link.recovery.next_mtu_probe(cx.now) else { return false };
-        let envelope = Envelope { max_len, padded: true, ..envelope };
-        let (number, len) = link.emit(cx, sink, envelope, |_, _, out| Frame::Ping.write(out));
-        sink.end_batch();
-        link.recovery.on_sent(cx.now, PacketInfo { number, size: len as u16, is_mtu_probe: true });
-        true
-    }
-
-    /// While the validated address stays in use, a new one gets nothing but its challenge.
-    fn challenge_newcomer(&mut self, cx: &mut Context, sink: &mut dyn PacketSink) {
-        let link = &mut self.link;
-        let Some(candidate) = &link.paths.candidate else { return };
-        if link.paths.validated.is_none()
-            || link.keys.current.is_none()
-            || link.is_dry()
-            || !candidate.challenge_due
-            || candidate.credit < CHALLENGE_PACKET
-        {
-            return;
-        }
-        let (path, challenge) = (candidate.path, Frame::Puzzle(candidate.challenge));
-        let envelope = Envelope { path, max_len: CHALLENGE_PACKET, padded: false, first: None };
-        link.emit(cx, sink, envelope, |_, _, out| challenge.write(out));
-        link.paths.on_challenged(cx.now, link.recovery.rtt.smoothed);
     }
 
     /// Sent once. If it is lost, the peer finds out by a probe or a timeout.
     pub fn send_goodbye(&mut self, cx: &mut Context, sink: &mut dyn PacketSink) {
-        if matches!(&self.side, Side::Client(client) if !client.opened) {
-            return;
-        }
-        let Some(envelope) = self.envelope(cx) else { return };
-        self.link.emit(cx, sink, envelope, |link, cx, out| {
-            Frame::Goodbye { highest_seen: link.connections.highest_used() }.write(out);
-            if link.acks.has_news() {
-                link.acks.write(cx.now, out);
+        let is_known_to_peer = self.client().is_none() || self.core.connections.is_established();
+        let Some(envelope) = self.envelope(cx).filter(|_| is_known_to_peer) else { return };
+        self.core.emit(cx, sink, envelope, |core, cx, out| {
+            Frame::Goodbye { highest_seen: core.connections.highest_used() }.write(out);
+            if core.acks.has_news() {
+                core.acks.write(cx.now, out);
             }
         });
     }

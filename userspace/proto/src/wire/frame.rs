@@ -27,7 +27,7 @@ const TOKENS: u8 = 14;
 const WANT_TOKENS: u8 = 15;
 const MAX_PACKET: u8 = 16;
 
-/// No frame is longer, but for data, datagrams, tokens and acknowledgments.
+/// No frame is longer, except for data, datagrams, tokens and acknowledgments.
 pub const MAX_SMALL_FRAME: usize = ELEMENT_HEADER + 8 + 32;
 
 /// The key whose hash will be the tunnel's ID in a later generation.

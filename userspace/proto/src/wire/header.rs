@@ -169,8 +169,8 @@ impl KnockKey {
         self.over(first_packet) == first_packet[KNOCK]
     }
 
-    /// The ID, the nonce's low five bytes, the version and the slot. Up to 15 bytes cost the gate least,
-    /// and the ID stands for the key.
+    /// The ID, the nonce's low five bytes, the version and the slot. SipHash is cheapest up to 15
+    /// bytes, and the ID is a hash of the key.
     fn over(&self, packet: &[u8]) -> [u8; 8] {
         let mut input = [0; 15];
         input[..8].copy_from_slice(&packet[..8]);

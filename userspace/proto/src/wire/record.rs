@@ -35,7 +35,7 @@ impl Record {
         Duration::from_secs(self.not_after.saturating_sub(self.not_before))
     }
 
-    /// How long to use it, given what its bearer says, which is not signed. Dates are whole seconds.
+    /// How long to use it, given an unsigned claim. The signed dates are whole seconds.
     pub fn usable_for(&self, claimed: Duration) -> Duration {
         claimed.min(self.lifetime().saturating_add(Duration::from_secs(1)))
     }

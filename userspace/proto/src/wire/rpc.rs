@@ -77,8 +77,8 @@ impl Create {
     }
 }
 
-/// Why a connection ended early. All but `Aborted` and `TargetDead` are the paper's `refuse`, and promise that the
-/// service got nothing.
+/// Why a connection ended early. All but `Aborted` and `TargetDead` are the paper's `refuse`, and
+/// promise that the service got nothing.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum ResetCode {
     Aborted = 0,
@@ -88,7 +88,7 @@ pub enum ResetCode {
     ServiceDown = 4,
     Busy = 5,
     Revoked = 6,
-    /// A datagram has gone to the service's target, and found nothing there.
+    /// A datagram was sent to the service's target, where nothing listens.
     TargetDead = 7,
 }
 

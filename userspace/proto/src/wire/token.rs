@@ -8,13 +8,13 @@ use crate::limits::MAX_JUMBO_PACKET;
 use minimalt_sodium::siphash64;
 
 pub const TOKEN_LEN: usize = 16;
-/// A slot's window, in words that each cover 32 counters.
+/// A tunnel's replay window, in words that each cover 32 counters.
 pub const WINDOW_WORDS: usize = 32;
 
-/// Kinds 6 and 7. The kind's last bit belongs to the tag, so that it tells nothing.
+/// Kinds 6 and 7. The kind's last bit belongs to the tag, so that it reveals nothing.
 const MARK: u64 = 3 << 62;
 /// Above every key that an ID makes.
-const SLOT_KEYS: u64 = 1 << 62;
+const INDEX_KEYS: u64 = 1 << 62;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Token(pub [u8; TOKEN_LEN]);
@@ -31,17 +31,17 @@ impl Token {
     }
 }
 
-/// A host's own name for one end of a tunnel. It never appears in the clear.
+/// A host's own number for one end of a tunnel. It never appears in the clear.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct TunnelIndex(pub u32);
 
 impl TunnelIndex {
     pub fn gate_key(self) -> GateKey {
-        GateKey(SLOT_KEYS | u64::from(self.0))
+        GateKey(INDEX_KEYS | u64::from(self.0))
     }
 
     pub fn owns(key: GateKey) -> bool {
-        key.0 & SLOT_KEYS != 0
+        key.0 & INDEX_KEYS != 0
     }
 }
 
@@ -81,8 +81,8 @@ fn keyed(key: &[u8; 16], word: u64) -> u64 {
 }
 
 impl TokenKey {
-    pub fn seal(&self, stub: TokenContent) -> Token {
-        let message = u64::from(stub.tunnel.0) << 32 | u64::from(stub.counter);
+    pub fn seal(&self, content: TokenContent) -> Token {
+        let message = u64::from(content.tunnel.0) << 32 | u64::from(content.counter);
         let tag = keyed(&self.tag, message) | MARK;
         let masked = message ^ keyed(&self.mask, tag);
         Token((u128::from(tag) << 64 | u128::from(masked)).to_be_bytes())
@@ -92,14 +92,14 @@ impl TokenKey {
         let both = u128::from_be_bytes(token.0);
         let tag = (both >> 64) as u64;
         let message = both as u64 ^ keyed(&self.mask, tag);
-        let stub =
+        let content =
             TokenContent { tunnel: TunnelIndex((message >> 32) as u32), counter: message as u32 };
-        (keyed(&self.tag, message) | MARK == tag).then_some(stub)
+        (keyed(&self.tag, message) | MARK == tag).then_some(content)
     }
 }
 
-/// A host's two live keys. Both are tried, since a bit that named one would sort idle tunnels from
-/// busy ones.
+/// A host's two live keys. Both are tried, since a bit that named one would let an observer tell
+/// idle tunnels from busy ones.
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
 pub struct TokenKeys {
@@ -147,9 +147,9 @@ mod tests {
             let mut window = [u64::from(start & !31) << 32; WINDOW_WORDS];
             let (mut seen, mut highest) = (HashSet::new(), 0);
             for offset in offsets {
-                let stub = TokenContent { tunnel: TunnelIndex(0), counter: start.wrapping_add(offset) };
-                let word = &mut window[stub.window_index()];
-                let passed = stub.spend(*word).map(|spent| *word = spent).is_some();
+                let content = TokenContent { tunnel: TunnelIndex(0), counter: start.wrapping_add(offset) };
+                let word = &mut window[content.window_index()];
+                let passed = content.spend(*word).map(|spent| *word = spent).is_some();
                 let is_new = seen.insert(offset);
                 prop_assert!(passed == is_new || (is_new && offset + 992 < highest));
                 highest = highest.max(offset);

@@ -1,29 +1,28 @@
-//! The end that opened the tunnel: it announces IDs, rekeys, solves puzzles and keeps alive.
+//! The end that opened the tunnel: it announces IDs, rekeys, solves puzzles and sends keepalives.
 
+mod puzzle;
 mod reconnect;
 
 use super::connections::CONTROL;
-use super::path::Paths;
-use super::receive::Arrival;
-use super::{Link, Side, Tunnel};
+use super::{Arrival, Core, Side, Tunnel};
 use crate::connection::Stage;
 use crate::context::Context;
 use crate::error::Reject;
 use crate::handles::{Owner, TunnelKey};
+use crate::key_share::PrecomputedKeyShare;
 use crate::limits::RECORD_RATE;
 use crate::probe::{GatePuzzle, Probe};
 use crate::records::CachedRecord;
 use crate::rekey::{Generation, KeyChain, OpenedBy, Progress};
-use crate::transport::{Outcome, SentFrame};
-use crate::wire::boxing::Version;
+use crate::transport::{Outcome, SentFrame, TunnelPath};
 use crate::wire::codec::{Reader, Writer};
 use crate::wire::frame::Frame;
 use crate::wire::header::{FirstFields, KnockKey, Role, TunnelId};
-use crate::wire::puzzle::{Puzzle, Solution};
-use crate::wire::record::{FreshRecord, Record};
+use crate::wire::record::FreshRecord;
 use crate::wire::rpc::{ACCEPT, GIVE_CERT};
 use crate::wire::schedule::ChainKey;
-use crate::{Config, Event, Failure, Path, PuzzleJob, Target, Time};
+use crate::{Failure, Path, Request, Target, Time};
+use puzzle::Solver;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -32,89 +31,70 @@ const IDS_AHEAD: usize = 2;
 /// Most tunnels that end sooner never need another ID. One that does announces it by a probe.
 const ANNOUNCE_AFTER: Duration = Duration::from_millis(250);
 const MIN_REKEY_GAP: Duration = Duration::from_millis(100);
-/// A client that only receives would not notice that its NAT had moved it, so it soon asks.
-const CHECK_AFTER_DATA: Duration = Duration::from_secs(1);
-/// The first proof of an address waits this long for a packet to ride in, if the server has credit.
-const PROOF_DELAY: Duration = Duration::from_micros(500);
-/// Easier puzzles cost less than handing them to a solver.
-const MAX_INLINE_BITS: u8 = 4;
+/// A client that only receives would not otherwise notice that its NAT has changed its address.
+const KEEPALIVE_AFTER_DATA: Duration = Duration::from_secs(1);
 
 pub(crate) struct Client {
     pub target: Arc<Target>,
     /// It closes with its one connection.
     pub dedicated: bool,
     pub(super) min_first_packet: usize,
-    pub(super) first_id: TunnelId,
+    first_id: TunnelId,
+    /// The server's key that the tunnel was opened under, and its slot.
     pub ephemeral: [u8; 32],
-    /// The slot that a new tunnel would name now, so that rekeys name it too.
-    pub(super) slot: u8,
-    /// The slot of `ephemeral`, which the packets that open this tunnel must name.
     first_slot: u8,
+    /// The slot that a new tunnel would name now. Rekeys name it too, so that they look the same.
+    newest_slot: u8,
     knock: KnockKey,
-    /// The server is known to have opened the tunnel.
-    pub(super) opened: bool,
     /// The server has never answered at the address in use.
-    pub(super) address_untried: bool,
+    address_untried: bool,
     pub(super) rekey_wanted: bool,
     announce_at: Time,
     keepalive_at: Time,
-    /// When the first packet that is still unanswered left.
-    pub(super) silent_since: Option<Time>,
-    pub(super) probe: Option<Probe>,
-    pub(super) probe_not_before: Time,
-    pub(super) gate_puzzle: GatePuzzle,
+    /// When the first packet that is still unanswered was sent.
+    silent_since: Option<Time>,
+    probe: Option<Probe>,
+    probe_not_before: Time,
+    gate_puzzle: GatePuzzle,
+    solver: Solver,
     records_repaid_at: Time,
-    solving_puzzle: bool,
-    solution: Option<Solution>,
-    solution_due: bool,
-    solution_waits_until: Time,
 }
 
 impl Client {
-    /// The box version to use, unless this host will not deal with such a server.
-    pub fn terms(config: &Config, record: &Record) -> Result<Version, Failure> {
-        let lifetime = record.lifetime();
-        if let Some(limit) = config.max_key_lifetime.filter(|limit| lifetime > *limit) {
-            return Err(Failure::KeyLivesTooLong { lifetime, limit });
-        }
-        if config.require_one_time_ids && !record.one_time_ids {
-            return Err(Failure::NeedsOneTimeIds);
-        }
-        let mut versions = [config.preferred_version].into_iter().chain(Version::ALL);
-        versions.find(|version| record.versions & version.bit() != 0).ok_or(Failure::Incompatible)
-    }
-
     pub fn open(
         cx: &mut Context,
+        key_share: &mut PrecomputedKeyShare,
         key: TunnelKey,
-        target: Arc<Target>,
-        known: &CachedRecord,
+        request: &Request,
+        cached: &CachedRecord,
         path: Path,
-        dedicated: bool,
-    ) -> Result<Tunnel, Failure> {
-        let record = &known.record;
-        let version = Self::terms(&cx.config, record)?;
+    ) -> Result<Box<Tunnel>, Failure> {
+        let (record, server) = (&cached.record, request.target.identity);
+        let version = cx.config.version_for(record)?;
         let (client_key, shared) =
-            cx.key_share.take(&mut cx.host, &record.ephemeral).ok_or(Failure::Incompatible)?;
-        let first =
-            ChainKey::first(&shared, &client_key, &record.ephemeral, &target.identity, version);
+            key_share.take(&mut cx.host, &record.ephemeral).ok_or(Failure::Incompatible)?;
+        let first = ChainKey::first(&shared, &client_key, &record.ephemeral, &server, version);
         let first_id = TunnelId::of(&client_key);
         if !cx.host.claim(first_id.at(Role::Client), Owner::Tunnel(key), path.remote) {
             return Err(Failure::LocalLimit("tunnel IDs"));
         }
         let erase_at = cx.now + cx.config.erasure_window();
         let keys = KeyChain::new(Role::Client, version, &first, client_key, cx.now, erase_at);
+        let mut core = Core::new(cx, key, keys, &first, TunnelPath::new(path, cached.rtt));
+        if record.one_time_ids && cx.config.uses_one_time_ids() && !core.start_one_time_ids(cx) {
+            core.keys.release_all(&mut cx.host);
+            return Err(Failure::LocalLimit("tunnel IDs"));
+        }
         let client = Self {
-            knock: KnockKey::of(&target.identity),
-            target,
-            dedicated,
+            target: request.target.clone(),
+            dedicated: request.own_tunnel,
             min_first_packet: record.min_first_packet.into(),
             first_id,
             ephemeral: record.ephemeral,
-            slot: record.slot,
             first_slot: record.slot,
-            opened: false,
-            address_untried: known.address != Some(path.remote),
+            newest_slot: record.slot,
+            knock: KnockKey::of(&server),
+            address_untried: cached.address != Some(path.remote),
             rekey_wanted: false,
             announce_at: cx.now + ANNOUNCE_AFTER,
             keepalive_at: cx.now + cx.config.keepalive_interval,
@@ -122,229 +102,201 @@ impl Client {
             probe: None,
             probe_not_before: Time::ZERO,
             gate_puzzle: GatePuzzle::default(),
+            solver: Solver::default(),
             records_repaid_at: Time::ZERO,
-            solving_puzzle: false,
-            solution: None,
-            solution_due: false,
-            solution_waits_until: Time::ZERO,
         };
-        let mut link = Link::new(cx, key, keys, &first, Paths::trusted(path), known.rtt);
-        if record.one_time_ids && cx.config.uses_one_time_ids() && !link.start_one_time_ids(cx) {
-            link.keys.release_all(cx);
-            return Err(Failure::LocalLimit("tunnel IDs"));
-        }
-        Ok(Tunnel::new(link, Side::Client(Box::new(client))))
+        Ok(Tunnel::new(core, Side::Client(Box::new(client))))
     }
 
-    pub(super) fn first_fields(
-        &self,
-        version: Version,
-        current: &Generation,
-    ) -> (FirstFields, KnockKey) {
-        let solution = self.gate_puzzle.solution.filter(|_| current.number == 0);
-        let key = current.client_key;
-        let slot = if self.opened || current.number > 0 { self.slot } else { self.first_slot };
-        (FirstFields { version: version as u8, slot, key, solution }, self.knock)
+    pub(super) fn first_fields(&self, core: &Core, keys: &Generation) -> (FirstFields, KnockKey) {
+        let solution = self.gate_puzzle.solution.filter(|_| keys.number == 0);
+        let is_opening = keys.number == 0 && !core.connections.is_established();
+        let slot = if is_opening { self.first_slot } else { self.newest_slot };
+        let version = core.keys.version as u8;
+        (FirstFields { version, slot, key: keys.client_key, solution }, self.knock)
     }
 
-    pub(super) fn on_opened(&mut self, link: &mut Link, cx: &mut Context) {
-        if !std::mem::replace(&mut self.opened, true) {
-            link.connections.stop_keeping_datagrams(cx);
-        }
+    /// Whether it waits for an answer or a solution that will reach only this worker.
+    pub(super) fn is_pinned(&self) -> bool {
+        self.probe.is_some() || self.solver.solving
     }
 
-    /// Whether an answer is on its way to this worker alone.
-    pub(super) fn awaits_answer(&self) -> bool {
-        !self.opened || self.probe.is_some() || self.solving_puzzle
-    }
-
-    pub(super) fn on_packet(&mut self, link: &mut Link, cx: &mut Context, arrival: Arrival) {
-        self.on_opened(link, cx);
+    pub(super) fn on_packet(&mut self, core: &mut Core, cx: &mut Context, arrival: Arrival) {
+        core.connections.on_server_answered(cx);
         if arrival.opened_by == OpenedBy::Current {
-            link.end_set_up();
-            self.silent_since = None;
-            self.gate_puzzle.too_hard = None;
+            core.end_set_up();
+            (self.silent_since, self.gate_puzzle.too_hard) = (None, None);
             self.stop_probing(cx);
         }
     }
 
-    pub(super) fn expect_more(&mut self, cx: &Context) {
-        self.keepalive_at = cx.now + CHECK_AFTER_DATA.min(cx.config.keepalive_interval);
+    /// A frame that only a server may send.
+    pub(super) fn on_frame(
+        &mut self,
+        core: &mut Core,
+        cx: &mut Context,
+        frame: Frame,
+    ) -> Result<(), Reject> {
+        match frame {
+            Frame::Credit { highest } => core.connections.on_credit(cx, highest),
+            Frame::RekeyNow { generation } => {
+                self.rekey_wanted |= generation == core.keys.earliest()
+            }
+            Frame::Puzzle(puzzle) => {
+                if !self.solver.on_puzzle(core, cx, puzzle) {
+                    self.gate_puzzle.too_hard = Some(puzzle.bits);
+                }
+            }
+            _ => return Err(Reject::Violation),
+        }
+        Ok(())
     }
 
-    pub(super) fn on_data(&mut self, link: &mut Link, cx: &mut Context) -> Result<(), Reject> {
-        self.expect_more(cx);
-        while let Some(id) = link.connections.unread.pop_first() {
-            let key = link.connections.live[&id];
+    pub(super) fn shorten_keepalive(&mut self, cx: &Context) {
+        self.keepalive_at = cx.now + KEEPALIVE_AFTER_DATA.min(cx.config.keepalive_interval);
+    }
+
+    /// Reads the control RPCs that have become whole.
+    pub(super) fn on_data(&mut self, core: &mut Core, cx: &mut Context) -> Result<(), Reject> {
+        self.shorten_keepalive(cx);
+        while let Some((id, key)) = core.connections.pop_unread() {
             if id == CONTROL {
-                while let Some((_, body)) = link.connections.next_control(cx, key, &[GIVE_CERT])? {
-                    if !RECORD_RATE.take(&mut self.records_repaid_at, cx.now) {
-                        continue;
-                    }
-                    let fresh = FreshRecord::read(Reader(&body))?;
-                    let (peer, rtt) = (link.paths.peer(), link.recovery.rtt.smoothed);
-                    let known = cx.records.learn(cx.now, self.target.identity, fresh, peer, rtt)?;
-                    cx.counters.records_verified += 1;
-                    self.slot = known.record.slot;
+                while let Some((_, body)) = core.connections.take_control(cx, key, &[GIVE_CERT])? {
+                    self.on_record(core, cx, &body)?;
                 }
                 continue;
             }
-            match link.connections.next_control(cx, key, &[ACCEPT]) {
+            match core.connections.take_control(cx, key, &[ACCEPT]) {
                 Ok(None) => {}
                 Ok(Some(_)) => {
                     cx.connections[key].stage = Stage::Open;
                     cx.notify(key);
                 }
-                Err(_) => link.connections.reset_malformed(cx, key),
+                Err(_) => core.connections.reset_malformed(cx, key),
             }
         }
         Ok(())
     }
 
-    /// A puzzle inside the tunnel. The server repeats it until it has the solution.
-    pub(super) fn on_puzzle(&mut self, link: &Link, cx: &mut Context, puzzle: Puzzle) {
-        if puzzle.bits > 0 || link.bytes_received > link.bytes_sent / 2 {
-            self.solution_waits_until = Time::ZERO;
-        } else if self.solution.is_none() {
-            self.solution_waits_until = cx.now + PROOF_DELAY;
+    fn on_record(&mut self, core: &Core, cx: &mut Context, body: &[u8]) -> Result<(), Reject> {
+        if RECORD_RATE.take(&mut self.records_repaid_at, cx.now) {
+            let (fresh, rtt) = (FreshRecord::read(Reader(body))?, core.path.rtt.smoothed());
+            let cached =
+                cx.records.learn(cx.now, self.target.identity, fresh, core.path.peer(), rtt)?;
+            cx.counters.records_verified += 1;
+            self.newest_slot = cached.record.slot;
         }
-        if self.solution.is_some_and(|solution| solution.puzzle() == puzzle) {
-            self.solution_due = true;
-        } else if puzzle.bits <= MAX_INLINE_BITS {
-            self.send_solution(puzzle.solve());
-        } else if puzzle.bits > cx.config.max_puzzle_bits {
-            self.gate_puzzle.too_hard = Some(puzzle.bits);
-        } else if !std::mem::replace(&mut self.solving_puzzle, true) {
-            let job = PuzzleJob { puzzle, owner: link.owner(), posed_for: None };
-            cx.events.push_back(Event::Solve(job));
-        }
+        Ok(())
     }
 
-    pub(super) fn on_puzzle_solved(&mut self, solution: Option<Solution>) {
-        self.solving_puzzle = false;
-        self.send_solution(solution);
-    }
-
-    fn send_solution(&mut self, solution: Option<Solution>) {
-        if solution.is_some() {
-            (self.solution, self.solution_due) = (solution, true);
-        }
-    }
-
-    pub(super) fn has_frames(&self, link: &Link, now: Time) -> bool {
-        (self.solution_due && now >= self.solution_waits_until.min(link.acks.due()))
-            || link.keys.announced.iter().any(|held| held.progress == Progress::Due)
+    pub(super) fn has_frames(&self, core: &Core, now: Time) -> bool {
+        self.solver.send_at().is_some_and(|at| now >= at.min(core.acks.due()))
+            || core.keys.has_announcement(Progress::Due)
     }
 
     /// Starts a packet that wants an acknowledgment. A client's packets always have room for these.
-    pub(super) fn write_frames(&mut self, link: &mut Link, cx: &Context, out: &mut Writer) {
-        self.silent_since.get_or_insert(cx.now);
-        if let Some(solution) = self.solution.filter(|_| std::mem::take(&mut self.solution_due)) {
+    pub(super) fn write_frames(&mut self, core: &mut Core, now: Time, out: &mut Writer) {
+        self.silent_since.get_or_insert(now);
+        if let Some(solution) = self.solver.take_due() {
             Frame::Solution(solution.secret).write(out);
-            link.recovery.carry(SentFrame::Solution);
+            core.recovery.record(SentFrame::Solution);
         }
-        for held in link.keys.announced.iter_mut().filter(|held| held.progress == Progress::Due) {
-            held.progress = Progress::Sent;
-            Frame::NextTid(held.announcement).write(out);
-            link.recovery.carry(SentFrame::NextTid { generation: held.announcement.generation });
+        for next in core.keys.announced.iter_mut().filter(|next| next.progress == Progress::Due) {
+            next.progress = Progress::Sent;
+            Frame::NextTid(next.announcement).write(out);
+            core.recovery.record(SentFrame::NextTid { generation: next.announcement.generation });
         }
     }
 
-    pub(super) fn on_outcome(&mut self, link: &mut Link, outcome: Outcome) {
+    pub(super) fn on_outcome(&mut self, core: &mut Core, outcome: Outcome) {
         let (generation, progress) = match outcome {
-            Outcome::Lost(SentFrame::Solution) => return self.solution_due = true,
+            Outcome::Lost(SentFrame::Solution) => return self.solver.solution_due = true,
             Outcome::Lost(SentFrame::NextTid { generation }) => (generation, Progress::Due),
-            Outcome::Acknowledged(SentFrame::NextTid { generation }) => {
-                (generation, Progress::Accepted)
-            }
+            Outcome::Acked(SentFrame::NextTid { generation }) => (generation, Progress::Accepted),
             _ => return,
         };
-        if let Some(held) = link.keys.find_announced(generation)
-            && held.progress != Progress::Accepted
-        {
-            held.progress = progress;
-        }
+        core.keys.set_progress(generation, progress);
     }
 
-    fn closes_at(&self, link: &Link, cx: &Context) -> Time {
-        let Some(idle_since) = link.connections.idle_since() else {
+    fn close_at(&self, core: &Core, cx: &Context) -> Time {
+        let Some(idle_since) = core.connections.idle_since() else {
             return self.silent_since.map_or(Time::NEVER, |since| since + cx.config.peer_timeout);
         };
-        let owes_resets = !link.connections.resets_unacknowledged.is_empty();
-        match (self.opened && link.keys.current.is_some() && !self.dedicated, owes_resets) {
-            (true, _) => idle_since + cx.config.idle_timeout,
-            (false, true) => idle_since + cx.config.connect_timeout,
-            // If our last acknowledgment is lost, the server must be able to ask again.
-            (false, false) if self.opened => idle_since + 4 * link.recovery.rtt.timeout(),
-            (false, false) => idle_since,
+        let established = core.connections.is_established();
+        if established && core.keys.current.is_some() && !self.dedicated {
+            idle_since + cx.config.idle_timeout
+        } else if core.connections.has_unacknowledged_resets() {
+            idle_since + cx.config.connect_timeout
+        } else if established {
+            // If the last acknowledgment is lost, the server must be able to ask again.
+            idle_since + 4 * core.path.rtt.timeout()
+        } else {
+            idle_since
         }
     }
 
     /// `NEVER` while a rekey waits for the server to accept an announcement.
-    fn rekey_at(&self, link: &Link, cx: &Context) -> Time {
-        let ready = link.keys.announced.iter().any(|held| held.progress == Progress::Accepted);
-        match &link.keys.current {
-            _ if !ready => Time::NEVER,
+    fn rekey_at(&self, core: &Core, cx: &Context) -> Time {
+        match &core.keys.current {
+            _ if !core.keys.has_announcement(Progress::Accepted) => Time::NEVER,
             None => Time::ZERO,
             Some(current) if self.rekey_wanted => current.started + MIN_REKEY_GAP,
             Some(current) => current.started + cx.config.rekey_interval,
         }
     }
 
-    fn announces_at(&self, link: &Link) -> Time {
-        let wanted = self.opened && link.keys.announced.len() < IDS_AHEAD;
+    fn next_announcement_at(&self, core: &Core) -> Time {
+        let wanted = core.connections.is_established() && core.keys.announced.len() < IDS_AHEAD;
         if wanted { self.announce_at } else { Time::NEVER }
     }
 
     /// False if the server has accepted no announcement.
-    pub(super) fn rekey(&mut self, link: &mut Link, cx: &mut Context) -> bool {
-        let was_stranded = link.keys.current.is_none();
-        let rekeyed = link.keys.advance(cx);
-        if rekeyed {
-            // Something must go out under the new key before the server follows.
-            (self.rekey_wanted, link.ping_due) = (false, true);
-            if was_stranded {
-                link.set_up_again(cx);
-                link.recovery.resend_all(cx.now, &mut cx.outcomes);
-            }
+    fn rekey(&mut self, core: &mut Core, cx: &mut Context) -> bool {
+        let had_keys = core.keys.current.is_some();
+        if !core.keys.advance(&mut cx.host, cx.now, cx.now + cx.config.erasure_window()) {
+            return false;
         }
-        rekeyed
+        cx.counters.rekeys += 1;
+        // The server switches only when a packet arrives under the new key.
+        (self.rekey_wanted, core.ping_due) = (false, true);
+        if !had_keys {
+            core.set_up_again(cx);
+            core.resend_all(cx);
+        }
+        true
     }
 
-    pub(super) fn advance(&mut self, link: &mut Link, cx: &mut Context) {
-        link.connections.sweep(cx, self.gate_puzzle.too_hard);
-        if cx.now >= self.rekey_at(link, cx) {
-            self.rekey(link, cx);
+    pub(super) fn run_timers(&mut self, core: &mut Core, cx: &mut Context) {
+        core.connections.sweep(cx, self.gate_puzzle.too_hard);
+        if cx.now >= self.rekey_at(core, cx) {
+            self.rekey(core, cx);
         }
-        if cx.now >= self.closes_at(link, cx) {
-            return link.close("the server stopped answering");
+        if cx.now >= self.close_at(core, cx) {
+            return core.close("the server stopped answering");
         }
-        if self.rekey_wanted && link.keys.announced.is_empty() && link.keys.earliest() == 0 {
+        if self.rekey_wanted && core.keys.announced.is_empty() && core.keys.earliest() == 0 {
             self.announce_at = self.announce_at.min(cx.now);
         }
-        while cx.now >= self.announces_at(link) {
-            if !link.keys.announce(cx, link.owner(), link.paths.peer()) {
+        while cx.now >= self.next_announcement_at(core) {
+            if !core.keys.announce(&mut cx.host, core.owner(), core.path.peer()) {
                 self.announce_at = cx.now + ANNOUNCE_AFTER;
             }
         }
         if cx.now >= self.keepalive_at {
-            link.ping_due |= link.connections.count() > 0;
+            core.ping_due |= core.connections.count() > 0;
             self.keepalive_at = cx.now + cx.config.keepalive_interval;
         }
-        self.start_probe_if_due(link, cx);
+        self.start_probe_if_due(core, cx);
     }
 
-    pub(super) fn deadline(&self, link: &Link, cx: &Context) -> Time {
-        let solution_waits = self.solution_due && cx.now < self.solution_waits_until;
+    pub(super) fn deadline(&self, core: &Core, cx: &Context) -> Time {
         let timers = [
-            if solution_waits { self.solution_waits_until } else { Time::NEVER },
-            link.connections.sweep_at,
-            self.closes_at(link, cx),
-            self.rekey_at(link, cx),
-            self.announces_at(link),
-            self.keepalive_at,
-            self.probe_at(link),
+            self.solver.send_at().filter(|at| *at > cx.now).unwrap_or(Time::NEVER),
+            self.close_at(core, cx),
+            self.rekey_at(core, cx),
+            self.next_announcement_at(core),
+            self.probe_at(core),
         ];
-        timers.into_iter().fold(Time::NEVER, Time::min)
+        timers.into_iter().fold(self.keepalive_at, Time::min)
     }
 }

@@ -1,11 +1,10 @@
-//! How a client finds its server again: after silence, a move, or the erasure of its keys.
+//! How a client finds its server again: after a silence, a move, or the erasure of its keys.
 
 use super::Client;
 use crate::context::Context;
 use crate::probe::{GatePuzzle, Probe};
 use crate::rekey::Progress;
-use crate::tunnel::path::Paths;
-use crate::tunnel::{CloseReason, Link, Side, Tunnel};
+use crate::tunnel::{CloseReason, Core, Side, Tunnel};
 use crate::wire::header::{Header, Kind};
 use crate::wire::probe::{Question, Verdict};
 use crate::wire::puzzle::{Puzzle, Solution};
@@ -17,31 +16,30 @@ const MIN_PROBE_DELAY: Duration = Duration::from_millis(200);
 /// If the server is alive and has still not been heard after this, the ID may be at fault.
 const REKEY_AFTER_SILENCE: Duration = Duration::from_secs(1);
 
-fn probe_delay(link: &Link) -> Duration {
-    (2 * link.recovery.rtt.timeout()).max(MIN_PROBE_DELAY)
+fn probe_delay(core: &Core) -> Duration {
+    (2 * core.path.rtt.timeout()).max(MIN_PROBE_DELAY)
 }
 
 impl Client {
-    pub(super) fn probe_at(&self, link: &Link) -> Time {
+    pub(super) fn probe_at(&self, core: &Core) -> Time {
         if let Some(probe) = &self.probe {
             return probe.due;
         }
         let due = match self.silent_since {
-            _ if link.keys.current.is_none() => Time::ZERO,
-            Some(since) => since + probe_delay(link),
+            _ if core.keys.current.is_none() => Time::ZERO,
+            Some(since) => since + probe_delay(core),
             None => Time::NEVER,
         };
         due.max(self.probe_not_before)
     }
 
-    pub(super) fn start_probe_if_due(&mut self, link: &Link, cx: &mut Context) {
-        if self.probe.is_none() && cx.now >= self.probe_at(link) {
-            let (target, delay) = (self.target.clone(), probe_delay(link));
-            self.probe = Probe::new(cx, link.owner(), target, link.paths.active().0, delay).ok();
-            if let Some(probe) =
-                self.probe.as_mut().filter(|_| self.address_untried && !self.opened)
-            {
-                // The first packets are trying this one.
+    pub(super) fn start_probe_if_due(&mut self, core: &Core, cx: &mut Context) {
+        if self.probe.is_none() && cx.now >= self.probe_at(core) {
+            let (target, delay) = (self.target.clone(), probe_delay(core));
+            self.probe = Probe::new(cx, core.owner(), target, core.path.active(), delay).ok();
+            let may_be_dead = self.address_untried && !core.connections.is_established();
+            if let Some(probe) = self.probe.as_mut().filter(|_| may_be_dead) {
+                // The first packets are already trying this address.
                 probe.skip_address();
             }
             self.probe_not_before = cx.now + MIN_PROBE_DELAY;
@@ -51,141 +49,133 @@ impl Client {
 
     pub fn stop_probing(&mut self, cx: &mut Context) {
         if let Some(probe) = self.probe.take() {
-            probe.end(cx);
+            probe.end(&mut cx.host);
         }
     }
 
     /// A new request should not wait out the backoff of a long silence.
-    pub fn hurry(&mut self, now: Time) {
+    pub fn cut_backoff(&mut self, now: Time) {
         if let Some(probe) = &mut self.probe {
             probe.due = probe.due.min(now + MIN_PROBE_DELAY);
         }
     }
 
-    fn needs_new_id(&self, link: &Link, now: Time) -> bool {
+    fn needs_new_id(&self, core: &Core, now: Time) -> bool {
         let long_silent = self.silent_since.is_some_and(|since| now - since >= REKEY_AFTER_SILENCE);
-        link.keys.current.is_none() || (self.opened && long_silent)
+        core.keys.current.is_none() || (core.connections.is_established() && long_silent)
     }
 
-    pub fn send_probe(&mut self, link: &mut Link, cx: &mut Context, sink: &mut dyn PacketSink) {
+    pub fn send_probe(&mut self, core: &mut Core, cx: &mut Context, sink: &mut dyn PacketSink) {
         if self.probe.as_ref().is_none_or(|probe| cx.now < probe.due) {
             return;
         }
-        if self.needs_new_id(link, cx.now) && link.keys.announced.is_empty() {
-            link.keys.announce(cx, link.owner(), link.paths.peer());
+        if self.needs_new_id(core, cx.now) && core.keys.announced.is_empty() {
+            core.keys.announce(&mut cx.host, core.owner(), core.path.peer());
         }
         let question = Question {
-            handle: link.handle,
+            handle: core.handle,
             first_id: self.first_id,
             ephemeral: self.ephemeral,
-            generation: link.keys.earliest(),
-            abandon: link.keys.earliest() > 0,
-            announcement: link.keys.announced.first().map(|held| held.announcement),
+            generation: core.keys.earliest(),
+            abandon: core.keys.earliest() > 0,
+            announcement: core.keys.announced.first().map(|held| held.announcement),
         };
         if let Some(probe) = &mut self.probe {
             probe.send(cx, sink, Some(question));
         }
     }
 
-    fn on_answer(&mut self, link: &mut Link, cx: &mut Context, from: Path, packet: &mut [u8]) {
-        let Some(answered) = self.probe.as_mut().and_then(|p| p.on_answer(cx, from.remote, packet))
-        else {
-            return;
-        };
-        (self.slot, self.address_untried) = (answered.known.record.slot, false);
+    fn on_answer(&mut self, core: &mut Core, cx: &mut Context, from: Path, packet: &mut [u8]) {
+        let Some(probe) = &mut self.probe else { return };
+        let Some(answered) = probe.on_answer(cx, from.remote, packet) else { return };
+        (self.newest_slot, self.address_untried) = (answered.cached.record.slot, false);
         match answered.verdict {
             Some(Verdict::Gone { quiet, full }) => {
-                link.close_reason.get_or_insert(CloseReason::Gone { quiet, full });
+                core.close_reason.get_or_insert(CloseReason::Gone { quiet, full });
                 return;
             }
-            Some(Verdict::Alive { floor, accepted }) => self.on_alive(link, cx, floor, accepted),
+            Some(Verdict::Alive { floor, accepted }) => self.on_alive(core, cx, floor, accepted),
             Some(Verdict::Unopened) | None => {}
         }
-        if answered.address != link.paths.peer()
+        if answered.address != core.path.peer()
             && let Some(path) = cx.host.route([answered.address])
         {
-            self.move_to(link, cx, path);
+            self.move_to(core, cx, path);
         }
     }
 
-    fn on_alive(&mut self, link: &mut Link, cx: &mut Context, floor: u64, accepted: u64) {
-        self.on_opened(link, cx);
-        let was_stranded = link.keys.current.is_none();
-        link.keys.skip_to(cx, floor);
-        if let Some(held) = link.keys.find_announced(accepted) {
-            held.progress = Progress::Accepted;
-        }
-        if !self.needs_new_id(link, cx.now) {
+    fn on_alive(&mut self, core: &mut Core, cx: &mut Context, floor: u64, accepted: u64) {
+        core.connections.on_server_answered(cx);
+        let lacked_keys = core.keys.current.is_none();
+        core.keys.skip_to(&mut cx.host, floor);
+        core.keys.set_progress(accepted, Progress::Accepted);
+        if !self.needs_new_id(core, cx.now) {
             return;
         }
-        let before = link.keys.earliest();
-        if self.rekey(link, cx) {
-            link.set_up_again(cx);
+        let before = core.keys.earliest();
+        if self.rekey(core, cx) {
+            core.set_up_again(cx);
         }
-        if link.keys.current.is_some() && (was_stranded || link.keys.earliest() > before) {
+        if core.keys.current.is_some() && (lacked_keys || core.keys.earliest() > before) {
             self.silent_since = None;
             self.stop_probing(cx);
-        } else if accepted == 0 && link.keys.announced.is_empty() {
-            self.hurry(cx.now);
+        } else if accepted == 0 && core.keys.announced.is_empty() {
+            self.cut_backoff(cx.now);
         }
     }
 
-    /// Nothing that was seen on the old path is ever sent on the new one.
-    fn move_to(&mut self, link: &mut Link, cx: &mut Context, path: Path) {
+    /// Changes every ID that was seen on the old path, so that the two cannot be linked.
+    fn move_to(&mut self, core: &mut Core, cx: &mut Context, path: Path) {
         self.stop_probing(cx);
         (self.gate_puzzle, self.probe_not_before) = (GatePuzzle::default(), Time::ZERO);
-        let peer_changed = path.remote != link.paths.peer();
-        link.paths = Paths::trusted(path);
-        link.on_new_path(cx, path);
-        if link.keys.current.as_ref().is_some_and(|current| current.used) {
+        let peer_changed = path.remote != core.path.peer();
+        core.path.set_validated(path);
+        core.on_new_path(cx);
+        if core.keys.current.as_ref().is_some_and(|current| current.used) {
             cx.counters.moves += 1;
-            link.keys.retire(cx);
-            link.set_up_again(cx);
+            core.keys.retire(&mut cx.host);
+            core.set_up_again(cx);
             self.silent_since = None;
-            self.rekey(link, cx);
+            self.rekey(core, cx);
         }
         if peer_changed {
-            link.follow(cx, path.remote);
+            core.update_gate(cx);
         }
     }
 }
 
 impl Tunnel {
-    /// A puzzle or an answer, which only clients get.
-    pub fn on_stateless(
-        &mut self,
-        cx: &mut Context,
-        header: &Header,
-        from: Path,
-        packet: &mut [u8],
-    ) {
-        let (link, Side::Client(client)) = (&mut self.link, &mut self.side) else { return };
+    /// A gate's puzzle or a probe's answer. Only clients get these.
+    pub fn on_reply(&mut self, cx: &mut Context, header: &Header, from: Path, packet: &mut [u8]) {
+        let (core, Side::Client(client)) = (&mut self.core, &mut self.side) else { return };
+        let is_opening = header.id == client.first_id && !core.connections.is_established();
         let probe = client.probe.as_mut().filter(|probe| probe.id() == header.id);
         let puzzle = match (header.kind, probe) {
-            (Kind::Answer, Some(_)) if link.close_reason.is_none() => {
-                client.on_answer(link, cx, from, packet);
-                return self.settle(cx);
+            (Kind::Answer, Some(_)) if core.close_reason.is_none() => {
+                client.on_answer(core, cx, from, packet);
+                return self.dispatch_outcomes(cx);
             }
             (Kind::Puzzle, Some(probe)) => &mut probe.puzzle,
-            (Kind::Puzzle, None) if header.id == client.first_id && !client.opened => {
-                &mut client.gate_puzzle
-            }
+            (Kind::Puzzle, None) if is_opening => &mut client.gate_puzzle,
             _ => return cx.counters.dropped_unknown += 1,
         };
-        puzzle.on_posed(cx, link.owner(), header.id, Puzzle::from_packet(packet));
+        puzzle.on_posed(cx, core.owner(), header.id, Puzzle::from_packet(packet));
     }
 
     pub fn on_solved(&mut self, cx: &mut Context, job: &PuzzleJob, solution: Option<Solution>) {
-        let (link, Side::Client(client)) = (&mut self.link, &mut self.side) else { return };
+        let (core, Side::Client(client)) = (&mut self.core, &mut self.side) else { return };
         match (job.posed_for, &mut client.probe) {
-            (None, _) => client.on_puzzle_solved(solution),
+            (None, _) => {
+                client.solver.solving = false;
+                client.solver.queue(solution);
+            }
             (Some(id), Some(probe)) if id == probe.id() => probe.on_solved(cx.now, solution),
             (Some(id), _) => {
-                if id == client.first_id && client.gate_puzzle.on_solved(solution) && !client.opened
-                {
-                    link.recovery.resend_all(cx.now, &mut cx.outcomes);
-                    self.settle(cx);
-                    self.link.connections.resend_datagrams(cx);
+                let solved = id == client.first_id && client.gate_puzzle.on_solved(solution);
+                if solved && !core.connections.is_established() {
+                    core.resend_all(cx);
+                    self.dispatch_outcomes(cx);
+                    self.core.connections.resend_datagrams(cx);
                 }
             }
         }
@@ -194,16 +184,16 @@ impl Tunnel {
     /// Follows a change in this host's addresses or routes, or with `new_port`, in its port.
     /// True if the tunnel moved.
     pub fn reroute(&mut self, cx: &mut Context, new_port: bool) -> bool {
-        let (link, Side::Client(client)) = (&mut self.link, &mut self.side) else { return false };
-        let old = link.paths.active().0;
-        let mut remotes = [old.remote].into_iter().chain(client.target.addresses.iter().copied());
-        let path = remotes.find_map(|remote| cx.host.route([remote])).unwrap_or(old);
+        let (core, Side::Client(client)) = (&mut self.core, &mut self.side) else { return false };
+        let old = core.path.active();
+        let remotes = [old.remote].into_iter().chain(client.target.addresses.iter().copied());
+        let path = cx.host.route(remotes).unwrap_or(old);
         let moves = new_port || path != old;
         if moves {
-            client.move_to(link, cx, path);
-            self.settle(cx);
+            client.move_to(core, cx, path);
+            self.dispatch_outcomes(cx);
         } else {
-            client.hurry(cx.now);
+            client.cut_backoff(cx.now);
         }
         moves
     }

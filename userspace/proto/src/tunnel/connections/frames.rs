@@ -1,10 +1,10 @@
-//! The frames that belong to connections: reading them, writing them, and their close_reason.
+//! The frames that belong to connections: reading them, writing them, and repeating lost ones.
 
-use super::{CONTROL, Connections};
+use super::{CONTROL, Connections, Handshake};
 use crate::connection::Stage;
 use crate::context::Context;
 use crate::error::Reject;
-use crate::stream::Account;
+use crate::memory::Account;
 use crate::transport::{Outcome, Recovery, SentFrame};
 use crate::wire::codec::Writer;
 use crate::wire::frame::{Fragment, Frame, MAX_SMALL_FRAME, data_overhead, write_data};
@@ -12,12 +12,11 @@ use crate::wire::header::Role;
 use crate::wire::rpc::CRITICAL;
 use crate::{ConnectionKey, Failure, ResetCode, Time};
 
-/// With memory scarce, a peer that acknowledges no refusals is owed no more than this many.
+/// While memory is scarce, a tunnel with this many unacknowledged resets gets no new connections.
 const MAX_BUSY_REFUSALS: usize = 64;
-
-/// Past this, a peer that has not proved its address gets no more room for datagrams. It holds what
-/// fits in the packets that a client sends before it hears back.
-const UNPROVED_GROWTH: u64 = 96 * 1024;
+/// A client with no validated address gets no more room than this for datagrams. It is threshold for
+/// all that a client sends before it hears back.
+const MAX_UNVALIDATED_GROWTH: u64 = 96 * 1024;
 
 impl Connections {
     /// True for an ID that the client may use and has not.
@@ -35,27 +34,19 @@ impl Connections {
         cx: &mut Context,
         id: u64,
     ) -> Result<Option<ConnectionKey>, Reject> {
-        Ok(match self.live.get(&id) {
-            _ if id == CONTROL && self.role == Role::Server && !cx.memory.is_plentiful() => {
-                return Err(Reject::NotNow);
-            }
-            _ if id == CONTROL => Some(self.control(cx)),
-            Some(key) => Some(*key),
-            None if !self.is_new(id)? => None,
-            None if self.unproved && cx.memory.is_closed_to_unvalidated() => {
-                return Err(Reject::NotNow);
-            }
-            // This packet has reached the reserve. Who may take from it is known by the next.
-            None if cx.memory.is_tight() && cx.holdings.is_stale(cx.now) => {
-                return Err(Reject::NotNow);
-            }
-            None if cx.memory.is_scarce()
-                && self.resets_unacknowledged.len() >= MAX_BUSY_REFUSALS =>
-            {
-                return Err(Reject::NotNow);
-            }
-            None => self.create(cx, id),
-        })
+        if id == CONTROL {
+            let has_room = self.role == Role::Client || cx.memory.is_plentiful();
+            return if has_room { Ok(Some(self.open_control(cx))) } else { Err(Reject::NotNow) };
+        }
+        let live = self.live.get(&id).copied();
+        if live.is_some() || !self.is_new(id)? {
+            return Ok(live);
+        }
+        let must_wait = (self.is_unvalidated() && cx.memory.is_closed_to_unvalidated())
+            // This packet has reached the reserve. The holdings are counted before the next one.
+            || (cx.memory.is_tight() && cx.holdings.is_stale(cx.now))
+            || (cx.memory.is_scarce() && self.resets_unacknowledged.len() >= MAX_BUSY_REFUSALS);
+        if must_wait { Err(Reject::NotNow) } else { Ok(self.create(cx, id)) }
     }
 
     pub fn on_datagram(
@@ -68,42 +59,34 @@ impl Connections {
         if id == CONTROL {
             return Err(Reject::Violation);
         }
-        let Some(key) = self.find_or_create(cx, id)? else {
+        let key = self.find_or_create(cx, id)?;
+        let over_cap = self.is_unvalidated()
+            && (self.growth >= MAX_UNVALIDATED_GROWTH || cx.memory.has_many_unvalidated());
+        let Some(key) = key.filter(|_| !over_cap) else {
             cx.counters.datagrams_dropped += u64::from(fragment.offset == 0);
             return Ok(());
         };
-        if self.unproved && (self.growth >= UNPROVED_GROWTH || cx.memory.has_many_unvalidated()) {
-            cx.counters.datagrams_dropped += u64::from(fragment.offset == 0);
-            return Ok(());
-        }
         let now = cx.now;
-        let (datagrams, mut account) = cx.datagrams(key, &mut self.growth);
-        let arrived = datagrams.on_fragment(&mut account, now, fragment, bytes);
-        self.sweep_at = self.sweep_at.min(datagrams.deadline());
-        if arrived && cx.connections[key].is_open() {
+        let is_readable = cx.with_account(key, &mut self.growth, |connection, account| {
+            let datagrams = connection.open_datagrams();
+            let is_whole = datagrams.on_fragment(account, now, fragment, bytes);
+            self.sweep_at = self.sweep_at.min(datagrams.deadline());
+            is_whole && connection.is_open()
+        });
+        if is_readable {
             cx.notify(key);
         }
         Ok(())
     }
 
-    /// The gate has turned the first flight away, and its datagrams with it.
+    /// The gate dropped the first packets and posed a puzzle, so their datagrams never arrived.
     pub fn resend_datagrams(&mut self, cx: &mut Context) {
         for key in self.keys() {
             let connection = &mut cx.connections[key];
             connection.datagrams.iter_mut().for_each(|datagrams| datagrams.resend_kept());
             if connection.has_datagrams_to_send() {
                 connection.send.hold_end();
-                self.wake(cx, key);
-            }
-        }
-    }
-
-    pub fn stop_keeping_datagrams(&mut self, cx: &mut Context) {
-        self.keeps_datagrams = false;
-        for &key in self.live.values() {
-            if cx.connections[key].datagrams.is_some() {
-                let (datagrams, mut account) = cx.datagrams(key, &mut self.growth);
-                datagrams.forget_kept(&mut account);
+                self.schedule(cx, key, Time::ZERO);
             }
         }
     }
@@ -157,7 +140,7 @@ impl Connections {
     pub fn on_window(&mut self, cx: &mut Context, id: u64, limit: u64) {
         if let Some(&key) = self.live.get(&id) {
             cx.connections[key].send.raise_limit(limit);
-            self.wake(cx, key);
+            self.schedule(cx, key, Time::ZERO);
         }
     }
 
@@ -166,8 +149,8 @@ impl Connections {
         self.spend_credit(cx);
     }
 
-    /// Takes the next control RPC off a connection, past any that are unknown and not critical.
-    pub fn next_control(
+    /// Takes the next control RPC off a connection, skipping any that are unknown and not critical.
+    pub fn take_control(
         &mut self,
         cx: &mut Context,
         key: ConnectionKey,
@@ -191,17 +174,17 @@ impl Connections {
         Ok(found)
     }
 
-    /// Writes that wait for company count once `enough` bytes of them do.
-    pub fn has_frames(&mut self, cx: &mut Context, enough: usize) -> bool {
-        let ripe = cx.now >= self.send_at || self.waiting_bytes as usize >= enough;
-        (self.next_ready(cx).is_some() && ripe)
+    /// Whether a frame is due. Delayed writes are due early once they reach `threshold` bytes.
+    pub fn poll_frames(&mut self, cx: &mut Context, threshold: usize) -> bool {
+        let is_due = cx.now >= self.send_at || self.delayed_bytes as usize >= threshold;
+        (self.skip_to_ready(cx).is_some() && is_due)
             || !self.resets_due.is_empty()
             || !self.windows_due.is_empty()
             || self.credit_due().is_some()
     }
 
-    /// The connection whose turn it is, with its ID.
-    fn next_ready(&mut self, cx: &mut Context) -> Option<(ConnectionKey, u64)> {
+    /// Drops connections with nothing to send from the queue, and returns the next one and its ID.
+    fn skip_to_ready(&mut self, cx: &mut Context) -> Option<(ConnectionKey, u64)> {
         while let Some(&key) = self.ready.front() {
             if let Some(connection) = cx.connections.get_mut(key).filter(|c| c.queued) {
                 if let Some(id) = connection.id.filter(|_| connection.has_something_to_send()) {
@@ -211,7 +194,7 @@ impl Connections {
             }
             self.ready.pop_front();
         }
-        (self.send_at, self.waiting_bytes) = (Time::NEVER, 0);
+        (self.send_at, self.delayed_bytes) = (Time::NEVER, 0);
         None
     }
 
@@ -221,14 +204,14 @@ impl Connections {
         {
             (self.credit, self.credit_lost) = (highest, false);
             Frame::Credit { highest }.write(out);
-            sent.carry(SentFrame::Credit);
+            sent.record(SentFrame::Credit);
         }
         while out.room() >= MAX_SMALL_FRAME
             && !self.resets_due.is_empty()
             && let Some(connection) = self.resets_due.pop_first()
         {
             Frame::Reset { connection, code: self.resets_unacknowledged[&connection] }.write(out);
-            sent.carry(SentFrame::Reset { connection });
+            sent.record(SentFrame::Reset { connection });
         }
         while out.room() >= MAX_SMALL_FRAME
             && !self.windows_due.is_empty()
@@ -236,19 +219,19 @@ impl Connections {
         {
             let limit = cx.connections[self.live[&connection]].recv.limit();
             Frame::Window { connection, limit }.write(out);
-            sent.carry(SentFrame::Window { connection });
+            sent.record(SentFrame::Window { connection });
         }
         let before = out.written();
-        while let Some((key, id)) = self.next_ready(cx)
-            && self.take_turn(cx, key, id, out, sent)
+        while let Some((key, id)) = self.skip_to_ready(cx)
+            && self.write_payload(cx, key, id, out, sent)
         {
             self.ready.rotate_left(1);
         }
-        self.waiting_bytes = self.waiting_bytes.saturating_sub((out.written() - before) as u32);
+        self.delayed_bytes = self.delayed_bytes.saturating_sub((out.written() - before) as u32);
     }
 
-    /// Writes one frame of a connection. False if the packet has no room for it.
-    fn take_turn(
+    /// Writes one data or datagram frame of a connection. False if the packet has no room for it.
+    fn write_payload(
         &mut self,
         cx: &mut Context,
         key: ConnectionKey,
@@ -261,9 +244,9 @@ impl Connections {
         if let Some(datagrams) = connection.datagrams.as_mut().filter(|d| d.has_outgoing())
             && (offset.is_none() || (datagrams.has_turn && connection.send.has_started()))
         {
-            let (memory, counters) = (&mut cx.memory, &mut cx.counters);
-            let mut account = Account { memory, tunnel_growth: &mut self.growth, counters };
-            let written = datagrams.write(&mut account, id, self.keeps_datagrams, out);
+            let (memory, growth, counters) = (&mut cx.memory, &mut self.growth, &mut cx.counters);
+            let keep = self.handshake == Handshake::AwaitingServer;
+            let written = datagrams.write(&mut Account { memory, growth, counters }, id, keep, out);
             datagrams.has_turn = !written;
             if !datagrams.has_outgoing() {
                 connection.send.release_end();
@@ -279,13 +262,13 @@ impl Connections {
         write_data(out, id, offset, segment.len.into(), segment.end, fill);
         connection.first_sent.get_or_insert(cx.now);
         connection.datagrams.iter_mut().for_each(|datagrams| datagrams.has_turn = true);
-        sent.carry(SentFrame::Data { connection: id, segment });
+        sent.record(SentFrame::Data { connection: id, segment });
         true
     }
 
     pub fn on_outcome(&mut self, cx: &mut Context, outcome: Outcome) {
         match outcome {
-            Outcome::Acknowledged(SentFrame::Data { connection, segment }) => {
+            Outcome::Acked(SentFrame::Data { connection, segment }) => {
                 let Some(&key) = self.live.get(&connection) else { return };
                 let connection = &mut cx.connections[key];
                 connection.send.on_acknowledged(&mut cx.memory, segment);
@@ -301,9 +284,9 @@ impl Connections {
                 let Some(&key) = self.live.get(&connection) else { return };
                 cx.counters.data_frames_lost += 1;
                 cx.connections[key].send.on_lost(segment);
-                self.wake(cx, key);
+                self.schedule(cx, key, Time::ZERO);
             }
-            Outcome::Acknowledged(SentFrame::Reset { connection }) => {
+            Outcome::Acked(SentFrame::Reset { connection }) => {
                 self.resets_due.remove(&connection);
                 self.closed += u64::from(self.resets_unacknowledged.remove(&connection).is_some());
             }

@@ -1,4 +1,4 @@
-//! A tunnel's connections: their IDs, the credit to open them, and how they leave.
+//! A tunnel's connections: their IDs, the credit to open them, and how they end.
 
 mod frames;
 
@@ -8,12 +8,13 @@ use crate::handles::TunnelKey;
 use crate::lazy::Lazy;
 use crate::limits::{INITIAL_CREDIT, MAX_CONNECTIONS_PER_TUNNEL};
 use crate::ranges::RangeSet;
+use crate::stream::Datagrams;
 use crate::users::Claim;
 use crate::wire::header::Role;
 use crate::wire::schedule::TunnelSession;
 use crate::{ConnectionKey, Failure, Identity, ResetCode, Time};
+use foldhash::HashMap;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
-use std::net::IpAddr;
 use std::time::Duration;
 
 pub(super) const CONTROL: u64 = 0;
@@ -21,63 +22,93 @@ pub(super) const CONTROL: u64 = 0;
 const FAIR_SHARE: usize = 1;
 const MIN_SWEEP_INTERVAL: Duration = Duration::from_millis(100);
 
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Handshake {
+    /// A client has not heard from the server, whose gate may yet drop all that was sent.
+    AwaitingServer,
+    /// A server has validated no address of the client, which may be anyone.
+    AwaitingValidation,
+    Done,
+}
+
 pub(crate) struct Connections {
     tunnel: TunnelKey,
-    pub(super) role: Role,
-    pub(super) session: TunnelSession,
-    pub(super) live: Lazy<BTreeMap<u64, ConnectionKey>>,
+    role: Role,
+    handshake: Handshake,
+    session: TunnelSession,
+    live: Lazy<BTreeMap<u64, ConnectionKey>>,
     /// Every ID ever used, so that a late frame cannot create a connection twice.
-    pub(super) used: RangeSet,
+    used: RangeSet,
     /// The highest ID that the client may use.
-    pub(super) credit: u64,
-    pub(super) credit_lost: bool,
-    pub(super) closed: u64,
+    credit: u64,
+    credit_lost: bool,
+    closed: u64,
     waiting_for_credit: Lazy<VecDeque<ConnectionKey>>,
-    /// Those with something to send, in turn.
-    pub(super) ready: Lazy<VecDeque<ConnectionKey>>,
-    /// When they stop waiting for company, and about how many bytes wait.
-    pub(super) send_at: Time,
-    pub(super) waiting_bytes: u32,
+    /// Those with something to send, in round-robin order.
+    ready: Lazy<VecDeque<ConnectionKey>>,
+    /// When delayed writes must be sent, and about how many bytes they are.
+    pub send_at: Time,
+    delayed_bytes: u32,
     /// Those whose opening RPC may now be whole.
-    pub(super) unread: Lazy<BTreeSet<u64>>,
-    pub(super) windows_due: Lazy<BTreeSet<u64>>,
-    pub(super) resets_unacknowledged: Lazy<BTreeMap<u64, ResetCode>>,
-    pub(super) resets_due: Lazy<BTreeSet<u64>>,
+    unread: Lazy<BTreeSet<u64>>,
+    windows_due: Lazy<BTreeSet<u64>>,
+    resets_unacknowledged: Lazy<BTreeMap<u64, ResetCode>>,
+    resets_due: Lazy<BTreeSet<u64>>,
     /// Bytes by which their windows and buffers have grown.
     pub growth: u64,
-    /// When to look for connections that have waited too long for a verdict, or for a fragment.
-    pub(super) sweep_at: Time,
-    pub(super) last_busy: Time,
-    /// The client has yet to prove any address. Its connections count against the strangers' share.
-    pub(super) unproved: bool,
-    /// The server has yet to answer, so its gate may still turn away what has been sent.
-    pub(super) keeps_datagrams: bool,
+    /// When to look for connections that are not accepted in time, and for partial datagrams.
+    pub sweep_at: Time,
+    pub last_busy: Time,
 }
 
 impl Connections {
-    pub(super) fn new(tunnel: TunnelKey, role: Role, session: TunnelSession, now: Time) -> Self {
+    pub fn new(tunnel: TunnelKey, role: Role, session: TunnelSession, now: Time) -> Self {
         Self {
             tunnel,
             role,
+            handshake: match role {
+                Role::Client => Handshake::AwaitingServer,
+                Role::Server => Handshake::AwaitingValidation,
+            },
             session,
-            live: Lazy::new(),
+            live: Lazy::default(),
             used: RangeSet::default(),
             credit: INITIAL_CREDIT,
             credit_lost: false,
             closed: 0,
-            waiting_for_credit: Lazy::new(),
-            ready: Lazy::new(),
+            waiting_for_credit: Lazy::default(),
+            ready: Lazy::default(),
             send_at: Time::NEVER,
-            waiting_bytes: 0,
-            unread: Lazy::new(),
-            windows_due: Lazy::new(),
-            resets_unacknowledged: Lazy::new(),
-            resets_due: Lazy::new(),
+            delayed_bytes: 0,
+            unread: Lazy::default(),
+            windows_due: Lazy::default(),
+            resets_unacknowledged: Lazy::default(),
+            resets_due: Lazy::default(),
             growth: 0,
             sweep_at: Time::NEVER,
             last_busy: now,
-            unproved: role == Role::Server,
-            keeps_datagrams: role == Role::Client,
+        }
+    }
+
+    pub fn is_established(&self) -> bool {
+        self.handshake == Handshake::Done
+    }
+
+    pub fn is_unvalidated(&self) -> bool {
+        self.handshake == Handshake::AwaitingValidation
+    }
+
+    pub fn on_address_validated(&mut self, cx: &mut Context) {
+        if std::mem::replace(&mut self.handshake, Handshake::Done) != Handshake::Done {
+            cx.memory.unvalidated_connections -= self.count();
+        }
+    }
+
+    pub fn on_server_answered(&mut self, cx: &mut Context) {
+        if std::mem::replace(&mut self.handshake, Handshake::Done) != Handshake::Done {
+            for &key in self.live.values() {
+                cx.with_datagrams(key, &mut self.growth, Datagrams::forget_kept);
+            }
         }
     }
 
@@ -87,30 +118,26 @@ impl Connections {
         self.live.len() - control + self.waiting_for_credit.len()
     }
 
-    /// Of them all, connection 0 included.
+    /// Including that of connection 0.
     pub fn keys(&self) -> Vec<ConnectionKey> {
         self.live.values().chain(self.waiting_for_credit.iter()).copied().collect()
     }
 
-    /// Those with an ID, but for connection 0.
-    pub fn calls(&self) -> impl Iterator<Item = ConnectionKey> {
+    /// The connections that have an ID, except connection 0.
+    pub fn numbered(&self) -> impl Iterator<Item = ConnectionKey> {
         self.live.iter().filter(|(id, _)| **id != CONTROL).map(|(_, key)| *key)
     }
 
     /// After the tunnel and its connections have moved to another endpoint.
-    pub fn rename(
-        &mut self,
-        tunnel: TunnelKey,
-        renamed: impl Fn(ConnectionKey) -> Option<ConnectionKey>,
-    ) {
+    pub fn remap(&mut self, tunnel: TunnelKey, new_keys: &HashMap<ConnectionKey, ConnectionKey>) {
         self.tunnel = tunnel;
-        let rename = |key: &mut ConnectionKey| renamed(*key).map(|new| *key = new).is_some();
-        self.live.retain(|_, key| rename(key));
-        self.waiting_for_credit.retain_mut(rename);
-        self.ready.retain_mut(rename);
+        let remap = |key: &mut ConnectionKey| new_keys.get(key).map(|new| *key = *new).is_some();
+        self.live.retain(|_, key| remap(key));
+        self.waiting_for_credit.retain_mut(remap);
+        self.ready.retain_mut(remap);
     }
 
-    pub(super) fn shrink(&mut self) {
+    pub fn shrink(&mut self) {
         self.live.shrink();
         self.waiting_for_credit.shrink();
         self.ready.shrink();
@@ -120,16 +147,29 @@ impl Connections {
         self.resets_due.shrink();
     }
 
-    pub(super) fn idle_since(&self) -> Option<Time> {
+    pub fn idle_since(&self) -> Option<Time> {
         (self.count() == 0).then_some(self.last_busy)
     }
 
-    pub(super) fn highest_used(&self) -> u64 {
+    pub fn has_unacknowledged_resets(&self) -> bool {
+        !self.resets_unacknowledged.is_empty()
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.count() == 0 && !self.has_unacknowledged_resets()
+    }
+
+    /// The ID and key of a connection that may have a whole control RPC.
+    pub fn pop_unread(&mut self) -> Option<(u64, ConnectionKey)> {
+        self.unread.pop_first().map(|id| (id, self.live[&id]))
+    }
+
+    pub fn highest_used(&self) -> u64 {
         self.used.last().map_or(0, |last| last.end - 1)
     }
 
     /// A server's next grant, if the client may soon need it.
-    pub(super) fn credit_due(&self) -> Option<u64> {
+    fn credit_due(&self) -> Option<u64> {
         let possible = self.closed + MAX_CONNECTIONS_PER_TUNNEL;
         let running_low =
             self.credit - self.highest_used() < self.credit.min(MAX_CONNECTIONS_PER_TUNNEL) / 2;
@@ -137,82 +177,72 @@ impl Connections {
         (self.role == Role::Server && due).then_some(possible)
     }
 
-    /// How long a connection may wait for its verdict. The server gives up first, so that the
-    /// client learns that nothing was delivered.
-    fn patience(&self, cx: &Context) -> Duration {
+    /// The server gives up first, so that the client learns that nothing was delivered.
+    fn accept_timeout(&self, cx: &Context) -> Duration {
         let timeout = cx.config.connect_timeout;
         if self.role == Role::Client { timeout } else { timeout * 2 / 3 }
     }
 
     fn adopt(&mut self, cx: &mut Context, key: ConnectionKey) {
-        let patience = self.patience(cx);
+        let accept_timeout = self.accept_timeout(cx);
         let connection = &mut cx.connections[key];
         connection.tunnel = Some(self.tunnel);
         self.growth += connection.growth();
-        self.sweep_at = self.sweep_at.min(connection.created + patience);
+        self.sweep_at = self.sweep_at.min(connection.created + accept_timeout);
     }
 
-    /// Takes on a client's new connection.
+    /// Adds a client's new connection.
     pub fn attach(&mut self, cx: &mut Context, key: ConnectionKey) {
         self.adopt(cx, key);
         self.waiting_for_credit.push_back(key);
         self.spend_credit(cx);
     }
 
-    pub(super) fn spend_credit(&mut self, cx: &mut Context) {
+    fn spend_credit(&mut self, cx: &mut Context) {
         while self.highest_used() < self.credit
             && let Some(key) = self.waiting_for_credit.pop_front()
         {
             let id = self.highest_used() + 1;
-            self.number(cx, key, id);
+            self.assign_id(cx, key, id);
             let connection = &mut cx.connections[key];
             // The authenticator covers the session ID, so it can be filled in only now.
             if let Some(request) = connection.request()
                 && let Some(user_key) = &request.user
             {
-                let claim = Claim {
-                    user: Identity::of(user_key),
-                    server: request.target.identity,
-                    session: &connection.session,
-                    service: &request.service,
-                };
+                let (user, server) = (Identity::of(user_key), request.target.identity);
+                let claim =
+                    Claim { user, server, session: connection.session, service: request.service };
                 let rpc = request.create_rpc(cx.users.prove(&claim, user_key).unwrap_or_default());
                 connection.send.rewrite_start(&mut cx.memory, &rpc);
             }
-            self.wake(cx, key);
+            self.schedule(cx, key, Time::ZERO);
         }
     }
 
-    fn number(&mut self, cx: &mut Context, key: ConnectionKey, id: u64) {
+    fn assign_id(&mut self, cx: &mut Context, key: ConnectionKey, id: u64) {
         let connection = &mut cx.connections[key];
         (connection.id, connection.session) = (Some(id), self.session.connection(id));
         self.used.insert(id..id + 1);
         self.live.insert(id, key);
     }
 
-    /// Takes on a connection that the client has begun, or refuses it for want of memory.
-    pub(super) fn create(&mut self, cx: &mut Context, id: u64) -> Option<ConnectionKey> {
-        let greedy = cx.memory.has_used_half_the_reserve() && self.count() > FAIR_SHARE;
-        if greedy || !cx.memory.admit_connection() {
+    /// Adds a connection that the client has begun, or refuses it if memory is short.
+    fn create(&mut self, cx: &mut Context, id: u64) -> Option<ConnectionKey> {
+        let over_share = cx.memory.is_reserve_half_used() && self.count() > FAIR_SHARE;
+        if over_share || !cx.memory.admit_connection() {
             self.used.insert(id..id + 1);
             self.send_reset(id, ResetCode::Busy);
             return None;
         }
-        cx.memory.unvalidated_connections += usize::from(self.unproved);
+        cx.memory.unvalidated_connections += usize::from(self.is_unvalidated());
         let key = cx.connections.insert(Connection::new(Stage::Creating, cx.now));
         self.adopt(cx, key);
-        self.number(cx, key, id);
+        self.assign_id(cx, key, id);
         Some(key)
     }
 
-    pub(super) fn on_address_proved(&mut self, cx: &mut Context, address: IpAddr) {
-        if std::mem::take(&mut self.unproved) {
-            cx.memory.unvalidated_connections -= self.count();
-            cx.just_proved = Some((address, self.tunnel));
-        }
-    }
-
-    pub(super) fn control(&mut self, cx: &mut Context) -> ConnectionKey {
+    /// Connection 0, which is made when it is first needed.
+    pub fn open_control(&mut self, cx: &mut Context) -> ConnectionKey {
         *self.live.entry(CONTROL).or_insert_with(|| {
             let mut control = Connection::new(Stage::Control, cx.now);
             (control.tunnel, control.id) = (Some(self.tunnel), Some(CONTROL));
@@ -220,23 +250,18 @@ impl Connections {
         })
     }
 
-    /// Gives a connection a turn at sending, if it has something to send.
-    pub fn wake(&mut self, cx: &mut Context, key: ConnectionKey) {
-        self.wake_by(cx, key, Time::ZERO);
-    }
-
-    /// As [`Self::wake`], for what the application wrote, which may wait for company.
+    /// Schedules what the application has written, after the connection's `max_delay`.
     pub fn on_written(&mut self, cx: &mut Context, key: ConnectionKey, len: usize) {
         let delay = cx.connections[key].max_delay;
         if delay.is_zero() {
-            return self.wake(cx, key);
-        }
-        if self.wake_by(cx, key, cx.now + delay) {
-            self.waiting_bytes = self.waiting_bytes.saturating_add(len as u32);
+            self.schedule(cx, key, Time::ZERO);
+        } else if self.schedule(cx, key, cx.now + delay) {
+            self.delayed_bytes = self.delayed_bytes.saturating_add(len as u32);
         }
     }
 
-    pub fn wake_by(&mut self, cx: &mut Context, key: ConnectionKey, deadline: Time) -> bool {
+    /// Queues a connection to send by the deadline. False if it has nothing that can be sent.
+    pub fn schedule(&mut self, cx: &mut Context, key: ConnectionKey, deadline: Time) -> bool {
         let connection = &mut cx.connections[key];
         let ready = connection.id.is_some() && connection.has_something_to_send();
         if ready {
@@ -250,22 +275,23 @@ impl Connections {
 
     /// After the application has read: grants more window, or lets a finished connection go.
     pub fn on_consumed(&mut self, cx: &mut Context, key: ConnectionKey, rtt: Duration) {
-        let connection = &mut cx.connections[key];
-        if connection.is_open() {
-            connection.recv.tune(cx.now, rtt, &mut cx.memory, &mut self.growth);
+        if cx.connections[key].is_open() {
+            let now = cx.now;
+            cx.with_account(key, &mut self.growth, |it, account| it.recv.tune(now, rtt, account));
         }
+        let connection = &mut cx.connections[key];
         if connection.recv.grant() {
             self.windows_due.extend(connection.id);
         }
         self.retire_if_finished(cx, key);
     }
 
-    pub(super) fn retire_if_finished(&mut self, cx: &mut Context, key: ConnectionKey) {
+    fn retire_if_finished(&mut self, cx: &mut Context, key: ConnectionKey) {
         let connection = &cx.connections[key];
         if connection.recv.is_drained() && connection.send.is_complete() {
             self.closed += 1;
             self.detach(cx, key);
-            cx.collect(key);
+            cx.free_if_unused(key);
         }
     }
 
@@ -286,10 +312,8 @@ impl Connections {
         if let Some(id) = connection.id {
             // A refusal promises that the service got nothing.
             let refusable = matches!(connection.stage, Stage::Creating | Stage::Offered);
-            self.send_reset(
-                id,
-                if refusable || !code.is_refusal() { code } else { ResetCode::Aborted },
-            );
+            let code = if refusable || !code.is_refusal() { code } else { ResetCode::Aborted };
+            self.send_reset(id, code);
         }
         self.detach(cx, key);
         cx.fail(key, failure);
@@ -301,29 +325,19 @@ impl Connections {
         self.reset(cx, key, ResetCode::Aborted, failure);
     }
 
-    /// Gives up on the partial datagrams that are due by `now`. Returns when the next is.
-    fn expire_datagrams(&mut self, cx: &mut Context, key: ConnectionKey, now: Time) -> Time {
-        if cx.connections[key].datagrams.is_none() {
-            return Time::NEVER;
-        }
-        let (datagrams, mut account) = cx.datagrams(key, &mut self.growth);
-        datagrams.expire(&mut account, now);
-        datagrams.deadline()
-    }
-
-    pub(super) fn detach(&mut self, cx: &mut Context, key: ConnectionKey) {
-        if cx.connections[key].datagrams.is_some() {
-            let (datagrams, mut account) = cx.datagrams(key, &mut self.growth);
-            datagrams.expire(&mut account, Time::NEVER);
-            datagrams.forget_kept(&mut account);
-        }
+    fn detach(&mut self, cx: &mut Context, key: ConnectionKey) {
+        cx.with_datagrams(key, &mut self.growth, |datagrams, account| {
+            datagrams.expire(account, Time::NEVER);
+            datagrams.forget_kept(account);
+        });
         let connection = &mut cx.connections[key];
         self.growth -= connection.growth();
         self.last_busy = cx.now;
         (connection.tunnel, connection.queued) = (None, false);
         match connection.id {
             Some(id) => {
-                cx.memory.unvalidated_connections -= usize::from(self.unproved && id != CONTROL);
+                let was_counted = self.is_unvalidated() && id != CONTROL;
+                cx.memory.unvalidated_connections -= usize::from(was_counted);
                 self.live.remove(&id);
                 self.unread.remove(&id);
                 self.windows_due.remove(&id);
@@ -340,22 +354,24 @@ impl Connections {
         all
     }
 
-    /// `too_hard` is the difficulty of a puzzle that the client would not solve.
-    pub(super) fn sweep(&mut self, cx: &mut Context, too_hard: Option<u8>) {
+    /// Ends what has waited too long. `too_hard` is the difficulty of a puzzle that the client would not solve.
+    pub fn sweep(&mut self, cx: &mut Context, too_hard: Option<u8>) {
         if cx.now < self.sweep_at {
             return;
         }
-        let (patience, mut next) = (self.patience(cx), Time::NEVER);
-        let all: Vec<_> =
-            self.waiting_for_credit.iter().chain(self.live.values()).copied().collect();
+        let (now, accept_timeout, mut next) = (cx.now, self.accept_timeout(cx), Time::NEVER);
+        let all = Vec::from_iter(self.waiting_for_credit.iter().chain(self.live.values()).copied());
         for key in all {
-            next = next.min(self.expire_datagrams(cx, key, cx.now));
+            cx.with_datagrams(key, &mut self.growth, |datagrams, account| {
+                datagrams.expire(account, now);
+                next = next.min(datagrams.deadline());
+            });
             let connection = &cx.connections[key];
             if matches!(connection.stage, Stage::Open | Stage::Control) {
                 continue;
             }
-            if cx.now < connection.created + patience {
-                next = next.min(connection.created + patience);
+            if cx.now < connection.created + accept_timeout {
+                next = next.min(connection.created + accept_timeout);
                 continue;
             }
             let failure = match (too_hard, connection.id) {
