@@ -1,8 +1,13 @@
 //! Bad networks, moves and restarts, with the gate in XDP at both ends.
+//!
+//! A slow machine must not fail these tests, so each waits for a condition or for a least time.
+//! Cases that depend on exact times are in the simulator.
 
 use crate::stock;
 use crate::support::*;
-use minimalt_lab::{Captured, Datapath, Faults, Lab, PORT, SERVER_V6, Signal, output, wait_for};
+use minimalt_lab::{
+    Captured, Daemon, Datapath, Faults, Lab, PORT, SERVER_V6, Signal, output, wait_for,
+};
 use minimalt_proto::wire::header::{FirstFields, Header, Kind};
 use std::collections::HashSet;
 use std::io::{Read, Write};
@@ -57,6 +62,11 @@ fn transfer_during(pair: &Pair, events: impl FnOnce()) {
     });
 }
 
+/// The client's address, as the server sees it.
+fn peer(server: &Daemon) -> String {
+    server.status()["tunnels"][0]["peer"].as_str().unwrap().to_owned()
+}
+
 /// Waits until the server has had this much more, so that the tunnel is known to carry traffic.
 fn wait_for_progress(pair: &Pair) {
     let before = pair.server.count("tunnels/0/bytes_received");
@@ -64,17 +74,6 @@ fn wait_for_progress(pair: &Pair) {
         pair.server.count("tunnels/0/bytes_received") > before + 200_000
     })
     .unwrap();
-}
-
-#[test]
-fn tunnels_open_through_30_percent_loss() {
-    let pair = pair(1, "connect_timeout = '50s'");
-    pair.lab.hop().set(Faults { loss: 0.3, ..slow_link() });
-    let mut streams: Vec<_> = (0..20).map(|_| pair.connect("echo tunnel=own", b"")).collect();
-    streams.iter_mut().for_each(|stream| drop(expect_ok(stream)));
-    pair.lab.hop().set(slow_link());
-    streams.iter().for_each(|stream| transfer(stream, 100_000, || {}));
-    assert_eq!(pair.echo.callers(), 20);
 }
 
 #[test]
@@ -87,35 +86,35 @@ fn transfer_survives_loss_reordering_and_a_rekey_every_second_on_two_queues_and_
 }
 
 #[test]
-fn transfer_survives_a_ten_second_outage_that_outlasts_its_keys() {
+fn transfer_survives_an_outage_that_outlasts_its_keys() {
     let pair = pair(1, "rekey_interval = '2s'\nephemeral_interval = '2s'");
     transfer_during(&pair, || {
         wait_for_progress(&pair);
         pair.lab.hop().set(Faults { loss: 1.0, ..slow_link() });
-        sleep(10 * SECOND);
-        assert!(pair.server.status()["tunnels"][0]["id"].is_null());
+        for daemon in [&pair.client, &pair.server] {
+            let erased = || daemon.status().pointer("/tunnels/0/id").is_some_and(|id| id.is_null());
+            wait_for("the keys to be erased", erased).unwrap();
+        }
         pair.lab.hop().set(slow_link());
         wait_for_progress(&pair);
     });
 }
 
 #[test]
-fn transfer_survives_an_address_change_every_second() {
+fn transfer_survives_repeated_address_changes() {
     let pair = pair(1, "");
     transfer_during(&pair, || {
         for host in 20..26 {
-            sleep(SECOND);
             let add = format!("ip addr flush dev lab0; ip addr add 10.78.0.{host}/24 dev lab0");
             pair.lab
                 .client
                 .run(&format!("{add}; ip route replace 10.0.0.0/8 via 10.78.0.9"))
                 .unwrap();
+            let has_followed = || peer(&pair.server).starts_with(&format!("10.78.0.{host}:"));
+            wait_for("the server to follow", has_followed).unwrap();
+            wait_for_progress(&pair);
         }
-        wait_for_progress(&pair);
     });
-    assert!(
-        pair.server.status()["tunnels"][0]["peer"].as_str().unwrap().starts_with("10.78.0.25:")
-    );
     assert!(pair.client.count("counters/moves") >= 6);
 }
 
@@ -130,21 +129,18 @@ fn transfer_survives_a_move_from_ipv4_to_ipv6() {
     pair.lab.client.run("ip route del fd00::/8").unwrap();
     let config = "datapath = 'xdp'\ninterface = 'lab0'";
     drop(pair.client);
-    let client =
-        minimalt_lab::Daemon::start(&pair.lab, &pair.lab.client, wrapper, "roaming", config)
-            .unwrap();
+    let client = Daemon::start(&pair.lab, &pair.lab.client, wrapper, "roaming", config).unwrap();
 
     let mut stream = client.api(format!("CONNECT {}@both:{PORT} echo\n", pair.server.key)).unwrap();
     expect_ok(&mut stream);
-    let peer = || pair.server.status()["tunnels"][0]["peer"].as_str().unwrap().to_owned();
     transfer(&stream, 10 << 20, || {
-        assert!(peer().starts_with("10.78.0.2:"));
+        assert!(peer(&pair.server).starts_with("10.78.0.2:"));
         pair.lab
             .client
             .run("ip route add fd00::/8 via fd78::9; ip -4 addr flush dev lab0")
             .unwrap();
     });
-    assert!(peer().starts_with("[fd78::2]:"));
+    assert!(peer(&pair.server).starts_with("[fd78::2]:"));
 }
 
 #[test]
@@ -153,15 +149,14 @@ fn transfer_survives_a_nat_that_loses_its_mappings() {
     let rules = "add table ip lab; add chain ip lab out { type nat hook postrouting priority srcnat; }; \
                  add rule ip lab out oifname far masquerade fully-random";
     pair.lab.router().run(&format!("nft '{rules}'")).unwrap();
-    let peer = || pair.server.status()["tunnels"][0]["peer"].as_str().unwrap().to_owned();
     transfer_during(&pair, || {
         for _ in 0..4 {
             wait_for_progress(&pair);
-            let (before, rekeys) = (peer(), pair.server.count("rekeys"));
+            let (before, rekeys) = (peer(&pair.server), pair.server.count("rekeys"));
             assert!(before.starts_with("10.77.0.9:"));
             pair.lab.router().run("conntrack --flush").unwrap();
             wait_for("the server to follow and rekey", || {
-                peer() != before && pair.server.count("rekeys") > rekeys
+                peer(&pair.server) != before && pair.server.count("rekeys") > rekeys
             })
             .unwrap();
         }
@@ -243,6 +238,7 @@ fn connection_survives_its_daemon_being_frozen_past_the_erasure_window() {
     pair.client.process.signal(Signal::SIGSTOP);
     wait_for("the server to erase its keys", || pair.server.status()["tunnels"][0]["id"].is_null())
         .unwrap();
+    // The client's own erasure window must pass too.
     sleep(3 * SECOND);
     pair.client.process.signal(Signal::SIGCONT);
     check_still_echoes(&stream);

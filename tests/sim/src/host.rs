@@ -1,4 +1,4 @@
-//! An endpoint with what a daemon puts around it: a clock, a gate and rotating keys.
+//! An endpoint with what a daemon adds to it: a clock, a gate and rotating keys.
 
 use crate::Packet;
 use crate::costs::{Costs, heap_growth, uncounted};

@@ -1,4 +1,4 @@
-//! Random lives for a tunnel, each drawn from a seed.
+//! Random scenarios, each drawn from a seed.
 
 use crate::{Conditions, Outcome, Packet, Plan, SERVER, Sim, VICTIM};
 use minimalt_proto::wire::boxing::Version;

@@ -1,4 +1,4 @@
-//! A peer that has the real keys and says what it likes.
+//! A peer that has the real keys and sends any frames.
 
 use crate::{Packet, Sim};
 use minimalt_proto::wire::boxing::Version;
@@ -8,7 +8,7 @@ use minimalt_proto::wire::header::{FirstFields, Header, Kind, SHORT_HEADER};
 use minimalt_proto::wire::schedule::ChainKey;
 use minimalt_sodium::{Secret, agree, public_key};
 
-/// Speaks in either direction of one tunnel, under its first generation.
+/// Sends in either direction of one tunnel, under its first generation.
 pub struct Spy {
     first: Packet,
     version: Version,
@@ -72,7 +72,7 @@ impl Spy {
         }
     }
 
-    pub fn say(&mut self, to_server: bool, frames: &[Frame]) -> Packet {
+    pub fn packet(&mut self, to_server: bool, frames: &[Frame]) -> Packet {
         let mut buffer = [0; 1400];
         let mut out = Writer::new(&mut buffer);
         frames.iter().for_each(|frame| frame.write(&mut out));

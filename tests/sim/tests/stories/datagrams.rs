@@ -1,4 +1,4 @@
-//! Datagrams, and small writes that wait for company.
+//! Datagrams, and small writes that wait to share a packet.
 
 use crate::*;
 use minimalt_proto::limits::{MAX_DATAGRAM, MAX_DATAGRAM_QUEUE, MAX_PARTIAL_DATAGRAMS};
@@ -103,7 +103,7 @@ fn reader_that_stalls_holds_one_queue_and_keeps_what_it_declines() {
     for number in 0..2000 {
         let fragment = Fragment { number, function: number as u16, len: 1020, offset: 0 };
         sim.deliver(
-            spy.say(false, &[Frame::Datagram { connection: 1, fragment, bytes: &[7; 1020] }]),
+            spy.packet(false, &[Frame::Datagram { connection: 1, fragment, bytes: &[7; 1020] }]),
         );
     }
     let mut offered = Vec::new();
@@ -119,17 +119,17 @@ fn reader_that_stalls_holds_one_queue_and_keeps_what_it_declines() {
 }
 
 #[test]
-fn repeated_frame_is_delivered_once_and_stray_pieces_are_capped_and_expire() {
+fn repeated_frame_is_delivered_once_and_stray_fragments_are_capped_and_expire() {
     let mut sim = Sim::pair();
     let flow = hold_open(&mut sim, seconds(60));
     let (mut spy, bytes) = (Spy::new(&sim), &sim.flows.datagram(flow, 0));
     sim.network.conditions = Conditions::outage();
     let fragment = Fragment { number: 0, function: 0, len: bytes.len(), offset: 0 };
     let whole = Frame::Datagram { connection: 1, fragment, bytes };
-    sim.deliver(spy.say(true, &[whole, whole]));
+    sim.deliver(spy.packet(true, &[whole, whole]));
     for number in 1..500 {
         let fragment = Fragment { number: 2 * number, len: MAX_DATAGRAM, offset: 1000, ..fragment };
-        sim.deliver(spy.say(true, &[Frame::Datagram { connection: 1, fragment, bytes }, whole]));
+        sim.deliver(spy.packet(true, &[Frame::Datagram { connection: 1, fragment, bytes }, whole]));
     }
     assert_eq!(received(&sim, flow), [0, 1]);
     assert_eq!(sim.server.endpoint.memory().0, (MAX_PARTIAL_DATAGRAMS * MAX_DATAGRAM) as u64);
@@ -171,15 +171,15 @@ fn max_delay_of_5_ms_saves_four_fifths_of_the_packets_of_100_connections() {
 }
 
 #[test]
-fn delayed_write_leaves_at_its_deadline_or_with_the_first_company() {
-    let company: [fn(&mut Sim, FlowId, FlowId); 5] = [
+fn delayed_write_leaves_at_its_deadline_or_with_the_next_packet() {
+    let triggers: [fn(&mut Sim, FlowId, FlowId); 5] = [
         |sim, _, _| sim.run_for(ms(40)),
         |sim, _, other| assert!(send(sim, other, 0)),
         |sim, flow, _| assert!((1..15).all(|number| send(sim, flow, number))),
         |sim, flow, _| sim.client.endpoint.finish(sim.flows.key(flow)),
         |sim, _, other| sim.client.endpoint.reset(sim.flows.key(other), ResetCode::Aborted),
     ];
-    for (case, join) in company.into_iter().enumerate() {
+    for (case, trigger) in triggers.into_iter().enumerate() {
         let mut sim = Sim::pair();
         let flow = sim.start(Plan { linger: seconds(60), max_delay: ms(100), ..Plan::exchange() });
         let other = hold_open(&mut sim, seconds(60));
@@ -187,14 +187,14 @@ fn delayed_write_leaves_at_its_deadline_or_with_the_first_company() {
         send(&mut sim, flow, 0);
         sim.run_for(ms(60));
         assert_eq!(sim.client.endpoint.counters().datagrams_sent, 0);
-        join(&mut sim, flow, other);
+        trigger(&mut sim, flow, other);
         sim.run_for(RTT / 2);
         assert!(sim.flows[flow].datagrams[1].contains(&0), "case {case}");
     }
 }
 
 #[test]
-fn peer_that_has_not_proved_its_address_gets_little_room_for_datagrams() {
+fn peer_with_an_unvalidated_address_gets_little_room_for_datagrams() {
     let mut sim = Sim::pair();
     sim.learn_record();
     sim.network.conditions.to_client_blocked = true;
@@ -208,7 +208,7 @@ fn peer_that_has_not_proved_its_address_gets_little_room_for_datagrams() {
             fragment: fragment(number),
             bytes: b"x",
         });
-        sim.deliver(spy.say(true, &fragments));
+        sim.deliver(spy.packet(true, &fragments));
     }
     assert!(sim.server.endpoint.memory().0 < 256 * 1024);
 }
@@ -237,7 +237,7 @@ fn datagrams_of_a_first_flight_outlive_its_puzzle() {
 }
 
 #[test]
-fn crowd_that_has_not_proved_its_addresses_gets_no_room_for_datagrams() {
+fn crowd_with_unvalidated_addresses_gets_no_room_for_datagrams() {
     let mut sim = Sim::with(minimalt_proto::Config { max_memory: 64 << 20, ..Default::default() });
     sim.learn_record();
     sim.network.conditions.to_client_blocked = true;

@@ -38,7 +38,7 @@ fn dead_addresses_are_passed_over_once_even_if_the_server_has_just_started() {
         assert!(call(&mut sim, &record) < seconds(dead.len() as u64));
         assert_eq!(call(&mut sim, &record), RTT);
 
-        // The server's own record runs out, and the address outlasts it.
+        // The server's own record runs out, but its address is still remembered.
         sim.run_for(seconds(700));
         let record = published(&mut sim);
         assert_eq!(call(&mut sim, &record), RTT);

@@ -1,4 +1,4 @@
-//! A peer with the right keys and the wrong intentions.
+//! A hostile peer that has the right keys.
 
 use crate::*;
 use minimalt_proto::limits::*;
@@ -44,7 +44,7 @@ fn frames_that_break_the_rules_end_the_tunnel() {
         (false, Frame::Solution([0; 16])),
     ] {
         let (mut sim, mut spy) = hijacked(Config::default());
-        sim.deliver(spy.say(to_server, &[frame]));
+        sim.deliver(spy.packet(to_server, &[frame]));
         let victim = if to_server { &sim.server } else { &sim.client };
         assert_eq!(
             (victim.endpoint.counters().protocol_violations, victim.endpoint.tunnel_count()),
@@ -75,7 +75,7 @@ fn malformed_rpc_resets_only_its_connection() {
         &[1, 0x80, 1, 0, 0, 0, 2, 1, 0x1b],
     ] {
         let (mut sim, mut spy) = hijacked(Config::default());
-        sim.deliver(spy.say(true, &[data(2, 0, rpc)]));
+        sim.deliver(spy.packet(true, &[data(2, 0, rpc)]));
         assert_eq!((counters(&sim).protocol_violations, tunnel(&sim.server).connections), (1, 1));
     }
 }
@@ -85,7 +85,7 @@ fn unknown_frames_and_rpcs_are_skipped() {
     let (mut sim, mut spy) = hijacked(Config::default());
     sim.deliver(spy.seal(true, &[0x55, 0, 2, 1, 2]));
     let unknown = [1, 0x11, 0x11, 0, 0, 0, 2, 1, 2];
-    sim.deliver(spy.say(
+    sim.deliver(spy.packet(
         true,
         &[data(0, 0, &unknown), data(2, 0, &[&unknown[..], &create(None), &unknown].concat())],
     ));
@@ -96,7 +96,7 @@ fn unknown_frames_and_rpcs_are_skipped() {
 fn gaps_are_capped_by_the_window_that_pays_for_them() {
     let (mut sim, mut spy) = hijacked(Config::default());
     for index in 0..INITIAL_WINDOW / WINDOW_PER_GAP + 10 {
-        sim.deliver(spy.say(true, &[data(1, 1000 + 2 * index, b"x")]));
+        sim.deliver(spy.packet(true, &[data(1, 1000 + 2 * index, b"x")]));
     }
     assert_eq!(counters(&sim).dropped_over_cap, 10);
 }
@@ -106,14 +106,14 @@ fn second_key_for_a_generation_ends_the_tunnel() {
     let (mut sim, mut spy) = hijacked(Config::default());
     let announce =
         |byte| Frame::NextTid(Announcement { generation: 9, key: ClientKey([byte; 32]) });
-    sim.deliver(spy.say(true, &[announce(1), announce(1)]));
+    sim.deliver(spy.packet(true, &[announce(1), announce(1)]));
     assert_eq!(counters(&sim).protocol_violations, 0);
-    sim.deliver(spy.say(true, &[announce(2)]));
+    sim.deliver(spy.packet(true, &[announce(2)]));
     assert_eq!(counters(&sim).protocol_violations, 1);
 }
 
 #[test]
-fn new_users_wait_for_the_proof_of_an_address() {
+fn new_users_wait_for_a_validated_address() {
     let mut sim = Sim::pair();
     sim.learn_record();
     sim.network.conditions = Conditions { to_client_blocked: true, ..Conditions::default() };
@@ -121,7 +121,7 @@ fn new_users_wait_for_the_proof_of_an_address() {
     sim.run_for(RTT);
     let (mut spy, impostor) = (Spy::new(&sim), create(Some((Identity::of(&sim.user), [0; 32]))));
     for id in 2..50 {
-        sim.deliver(spy.say(true, &[data(id, 0, &impostor)]));
+        sim.deliver(spy.packet(true, &[data(id, 0, &impostor)]));
     }
     // Each that has been checked has been refused.
     assert_eq!(tunnel(&sim.server).connections, 49 - MAX_UNVALIDATED_USERS as usize);
@@ -148,7 +148,7 @@ fn connections_past_the_memory_limit_are_refused_as_busy() {
 fn announcements_are_capped() {
     let (mut sim, mut spy) = hijacked(Config::default());
     for generation in [1 << 40].into_iter().chain(1..50) {
-        sim.deliver(spy.say(
+        sim.deliver(spy.packet(
             true,
             &[Frame::NextTid(Announcement { generation, key: ClientKey([generation as u8; 32]) })],
         ));
@@ -171,8 +171,8 @@ fn authenticator_from_another_connection_or_tunnel_is_worthless() {
     sim.run_for(ms(1));
     let (opened, mut other_tunnel) = (counters(&sim).connections_opened, Spy::new(&sim));
     sim.deliver(sim.network.capture.last().unwrap().clone());
-    sim.deliver(other_tunnel.say(true, &[data(1, 0, bytes)]));
-    sim.deliver(same_tunnel.say(true, &[data(2, 0, bytes)]));
+    sim.deliver(other_tunnel.packet(true, &[data(1, 0, bytes)]));
+    sim.deliver(same_tunnel.packet(true, &[data(2, 0, bytes)]));
     assert_eq!(
         (sim.server.endpoint.tunnel_count(), counters(&sim).connections_opened),
         (2, opened)
@@ -185,14 +185,14 @@ fn inventing_users_stops_at_a_puzzle() {
     let (mut sim, mut spy) = hijacked(Config::default());
     let user = Identity::of(&sim.user);
     for connection in 2..200 {
-        sim.deliver(spy.say(true, &[data(connection, 0, &create(Some((user, [0; 32]))))]));
+        sim.deliver(spy.packet(true, &[data(connection, 0, &create(Some((user, [0; 32]))))]));
     }
     assert_eq!(counters(&sim).tolls_posed, 1);
     assert!(tunnel(&sim.server).connections > 90, "the rest wait, unexamined");
 }
 
 #[test]
-fn honest_client_that_opens_connections_too_fast_pays_and_goes_on() {
+fn honest_client_that_opens_connections_too_fast_solves_puzzles_and_goes_on() {
     let mut sim = Sim::with(Config {
         connection_rate: RateLimiter::per_second(10, 10),
         tunnel_puzzle_bits: 8,
@@ -231,7 +231,7 @@ fn unvalidated_peers_cannot_reserve_the_memory_that_others_need() {
     sim.run_for(ms(1));
     sim.deliver(Packet { from: VICTIM, ..sim.network.capture[0].clone() });
     let empty: Vec<_> = (2..200).map(|connection| data(connection, 0, b"")).collect();
-    sim.deliver(Packet { from: VICTIM, ..Spy::new(&sim).say(true, &empty) });
+    sim.deliver(Packet { from: VICTIM, ..Spy::new(&sim).packet(true, &empty) });
 
     sim.network.conditions = Conditions::default();
     assert_eq!(sim.complete(Plan::exchange()).outcome, Some(Outcome::Clean));
@@ -242,7 +242,7 @@ fn one_tunnel_cannot_take_the_last_of_the_memory() {
     let (mut sim, mut spy) =
         hijacked(Config { max_memory: 100 * 2 * INITIAL_WINDOW, ..Config::default() });
     sim.deliver(
-        spy.say(true, &(2..200).map(|connection| data(connection, 0, b"")).collect::<Vec<_>>()),
+        spy.packet(true, &(2..200).map(|connection| data(connection, 0, b"")).collect::<Vec<_>>()),
     );
     sim.network.conditions = Conditions::default();
     let flow = sim.start(Plan { own_tunnel: true, ..Plan::exchange() });
@@ -253,9 +253,9 @@ fn one_tunnel_cannot_take_the_last_of_the_memory() {
 #[test]
 fn peer_that_talks_but_never_acknowledges_grows_nothing() {
     let (mut sim, mut spy) = hijacked(Config::default());
-    sim.deliver(spy.say(true, &[data(2, 0, &create(None))]));
+    sim.deliver(spy.packet(true, &[data(2, 0, &create(None))]));
     for _ in 0..500 {
-        sim.deliver(spy.say(true, &[Frame::Ping]));
+        sim.deliver(spy.packet(true, &[Frame::Ping]));
         sim.run_for(ms(200));
         assert!(tunnel(&sim.server).packets_in_flight < 100);
     }
@@ -266,7 +266,7 @@ fn replayed_packets_and_garbage_under_an_announced_id_are_throttled_too() {
     for announced in [false, true] {
         let (mut sim, mut spy) = hijacked(Config::default());
         let key = ClientKey([7; 32]);
-        let mut packet = spy.say(true, &[Frame::NextTid(Announcement { generation: 60, key })]);
+        let mut packet = spy.packet(true, &[Frame::NextTid(Announcement { generation: 60, key })]);
         sim.deliver(packet.clone());
         if announced {
             Header { id: TunnelId::of(&key), ..packet.header() }.write(&mut packet.bytes);
@@ -298,18 +298,18 @@ fn server_cannot_keep_a_client_checking_signatures() {
             &body,
         ]
         .concat();
-        sim.deliver(spy.say(false, &[data(0, offset, &rpc)]));
+        sim.deliver(spy.packet(false, &[data(0, offset, &rpc)]));
         offset += rpc.len() as u64;
     }
     assert!((1..=10).contains(&sim.client.endpoint.counters().records_verified));
 }
 
 #[test]
-fn connections_that_never_send_their_create_give_way_like_any_others() {
+fn connections_that_never_send_their_create_are_evicted_like_any_others() {
     let (mut sim, mut spy) =
         hijacked(Config { max_memory: 128 * 2 * INITIAL_WINDOW, ..Config::default() });
     sim.deliver(
-        spy.say(true, &(2..200).map(|connection| data(connection, 0, b"")).collect::<Vec<_>>()),
+        spy.packet(true, &(2..200).map(|connection| data(connection, 0, b"")).collect::<Vec<_>>()),
     );
     // The real client would end the tunnel on hearing of connections that it never opened.
     sim.client.restart(sim.now());
@@ -338,7 +338,7 @@ fn announcing_the_key_of_another_does_not_keep_its_owner_out() {
         sim.start(Plan { own_tunnel: true, ..Plan::exchange() });
         sim.run_for(ms(1));
         let key = FirstFields::read(&sim.network.capture.last().unwrap().bytes).key;
-        sim.deliver(spy.say(true, &[Frame::NextTid(Announcement { generation: 9, key })]));
+        sim.deliver(spy.packet(true, &[Frame::NextTid(Announcement { generation: 9, key })]));
         (sim.network.conditions, sim.server.puzzle_bits) = (Conditions::default(), puzzle_bits);
         sim.run_for(seconds(2));
         assert_eq!((counters(&sim).connections_opened, counters(&sim).protocol_violations), (2, 1));
@@ -346,7 +346,7 @@ fn announcing_the_key_of_another_does_not_keep_its_owner_out() {
 }
 
 #[test]
-fn spoilt_copy_of_a_rekey_takes_nothing_from_the_tunnel() {
+fn corrupted_copy_of_a_rekey_takes_nothing_from_the_tunnel() {
     let mut sim = Sim::pair();
     let flow = hold_open(&mut sim, seconds(10));
     sim.run_for(seconds(1));

@@ -3,6 +3,7 @@
 mod datagrams;
 mod directory;
 mod hostile;
+mod networks;
 mod opening;
 mod rekeying;
 mod restarts;

@@ -14,7 +14,7 @@ fn request_takes_one_round_trip_with_the_record_and_two_without() {
 }
 
 #[test]
-fn proof_of_address_waits_for_company_only_while_the_server_has_credit() {
+fn address_validation_waits_to_share_a_packet_only_while_the_server_has_credit() {
     for (response, waits) in [(58, true), (5000, false)] {
         let mut sim = Sim::pair();
         sim.learn_record();
@@ -149,7 +149,7 @@ fn idle_tunnel_of_a_vanished_client_is_collected_and_that_of_a_present_one_kept(
 }
 
 #[test]
-fn lookups_of_servers_that_never_answer_give_way_to_a_new_one() {
+fn lookups_of_servers_that_never_answer_are_evicted_for_a_new_one() {
     let mut sim = Sim::pair();
     let real = sim.target.clone();
     for port in 0..minimalt_proto::limits::MAX_LOOKUPS as u16 {
@@ -162,7 +162,7 @@ fn lookups_of_servers_that_never_answer_give_way_to_a_new_one() {
 }
 
 #[test]
-fn idle_tunnels_of_a_full_client_give_way_to_a_new_one() {
+fn idle_tunnels_of_a_full_client_are_evicted_for_a_new_one() {
     let client = Config { max_tunnels: 64, ..Config::default() };
     let mut sim = Sim::new(0, client, Config::default(), &Version::ALL);
     for port in 0..200 {

@@ -176,7 +176,7 @@ fn open_connection_keeps_a_nat_mapping_alive() {
         .chain([sim.now()])
         .collect();
     assert!(times.windows(2).all(|pair| pair[1] - pair[0] < seconds(25)));
-    assert!(times.len() < 100, "an idle tunnel chatters");
+    assert!(times.len() < 100, "an idle tunnel sends too much");
 }
 
 #[test]

@@ -83,7 +83,7 @@ fn pool_grows_with_the_path_and_gives_its_memory_back() {
 }
 
 #[test]
-fn dry_pool_with_its_refills_lost_recovers_and_leaves_the_id_it_showed() {
+fn empty_pool_with_its_refills_lost_recovers_and_leaves_the_id_it_showed() {
     for (to_server_blocked, to_client_blocked) in [(true, true), (true, false), (false, true)] {
         for plan in [Plan::sized(28, 3 << 20), Plan::sized(3 << 20, 58)] {
             let mut sim = Sim::with(Config { rekey_interval: seconds(300), ..on() });
@@ -184,7 +184,9 @@ fn peer_that_grants_and_wants_without_end_gets_one_window_and_grows_nothing() {
             .map(|index| (u128::MAX - u128::from(80 * round + index)).to_be_bytes())
             .collect();
         let want = Frame::WantTokens { up_to: 1 << 60, urgent: true };
-        sim.deliver(spy.say(true, &[Frame::Tokens { first: round << 10, tokens: &tokens }, want]));
+        sim.deliver(
+            spy.packet(true, &[Frame::Tokens { first: round << 10, tokens: &tokens }, want]),
+        );
     }
     assert!((5..20).contains(&(sim.network.capture.len() - before)));
     assert_eq!(sim.server.endpoint.memory(), memory);
@@ -219,7 +221,7 @@ fn token_that_is_granted_twice_is_never_a_nonce_twice() {
     for round in 1..300u64 {
         let tokens = [[0xff; 16], (u128::MAX - u128::from(round)).to_be_bytes()];
         let grant = Frame::Tokens { first: round << 10, tokens: &tokens };
-        sim.deliver(spy.say(true, &[grant, Frame::Ping]));
+        sim.deliver(spy.packet(true, &[grant, Frame::Ping]));
         sim.run_for(ms(6));
     }
     assert!(sim.server.endpoint.counters().tokens_used > before + 200);
