@@ -27,7 +27,7 @@ impl Request {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Status {
-    /// CachedRecord once the service has accepted.
+    /// Known once the service has accepted.
     pub session: Option<SessionId>,
     pub failure: Option<Failure>,
 }

@@ -72,6 +72,9 @@ pub(crate) enum Reject {
     Violation,
 }
 
+/// The result of handling an authentic packet, or a part of one.
+pub(crate) type Result<T = (), E = Reject> = std::result::Result<T, E>;
+
 impl From<Malformed> for Reject {
     fn from(_: Malformed) -> Self {
         Self::Violation

@@ -1,7 +1,7 @@
 //! Counts who holds a resource that is running out, to choose whom to evict.
 //!
-//! Nothing is counted while there is plenty. Once the reserve is reached, the owner takes a snapshot
-//! a few times a second, and checks each newcomer against it.
+//! Nothing is counted while there is plenty. Once the reserve is reached, the owner takes a
+//! snapshot a few times a second, and checks each newcomer against it.
 
 use crate::{Identity, ServiceName, Time};
 use foldhash::HashMap;
@@ -105,7 +105,7 @@ impl<T> Tree<T> {
     /// Removes the newest holding of the group's biggest part.
     fn take(&mut self, mut key: GroupKey) -> Option<T> {
         while let Some(mut part) = self.entry(key).biggest {
-            // Any other will do until the next snapshot.
+            // If the biggest part is used up, take from any other until the next snapshot.
             while self.count(part) == 0 {
                 part = self.entry(key).children.pop()?;
             }
@@ -121,7 +121,7 @@ impl<T> Tree<T> {
 pub enum Admission<T> {
     /// Admit the newcomer, and end this holding.
     Evict(T),
-    /// Nobody has much more, and the newcomer's source has nothing.
+    /// Nobody holds enough to be evicted, but the newcomer's source holds nothing yet.
     Admit,
     Refuse,
 }
@@ -191,9 +191,8 @@ impl<T: Copy> Holdings<T> {
         let victim = match (by_source, by_service) {
             (Some(group), _) => self.by_source.take(group),
             (None, Some(group)) => self.by_service.take(group),
-            (None, None) => {
-                return if holds_nothing { Admission::Admit } else { Admission::Refuse };
-            }
+            (None, None) if holds_nothing => None,
+            (None, None) => return Admission::Refuse,
         };
         victim.map_or(Admission::Admit, Admission::Evict)
     }

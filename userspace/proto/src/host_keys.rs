@@ -26,19 +26,47 @@ impl Ephemeral {
     }
 }
 
-/// What all of a host's records have in common.
-#[derive(Debug, Clone, Copy)]
-struct RecordTemplate {
+/// Makes ephemeral keys and their records.
+#[derive(Debug, Clone)]
+struct Issuer {
+    long_term: SigningKey,
     versions: u8,
     interval: Duration,
     one_time_ids: bool,
 }
 
+impl Issuer {
+    fn issue(&self, serial: u64, secret: Secret, now: Time, wall: Duration) -> Arc<Ephemeral> {
+        // A tunnel's first keys are erased no later than this key, so it needs time left to rekey.
+        let advertised = self.interval * 7 / 4;
+        let public = public_key(&secret);
+        let record = Record {
+            identity: Identity::of(&self.long_term),
+            ephemeral: public,
+            slot: (serial % 2) as u8,
+            versions: self.versions,
+            min_first_packet: BASE_PACKET as u16,
+            not_before: wall.as_secs(),
+            not_after: (wall + advertised).as_secs(),
+            one_time_ids: self.one_time_ids,
+        };
+        Arc::new(Ephemeral {
+            serial,
+            secret,
+            public,
+            created: now,
+            erase_at: now + self.interval * 2,
+            wall,
+            usable_until: now + advertised,
+            signed: record.sign(&self.long_term),
+        })
+    }
+}
+
 /// Immutable: a rotation makes a new one, and the older key is wiped with the last reference.
 #[derive(Debug, Clone)]
 pub struct HostKeys {
-    pub(crate) long_term: SigningKey,
-    template: RecordTemplate,
+    issuer: Issuer,
     current: Arc<Ephemeral>,
     previous: Option<Arc<Ephemeral>>,
 }
@@ -54,37 +82,33 @@ impl HostKeys {
         wall: Duration,
     ) -> Self {
         let versions = versions.iter().fold(0, |bits, version| bits | version.bit());
-        let template = RecordTemplate { versions, interval, one_time_ids: false };
-        let current = issue(&long_term, template, 0, ephemeral, now, wall);
-        Self { long_term, template, current, previous: None }
+        let issuer = Issuer { long_term, versions, interval, one_time_ids: false };
+        Self { current: issuer.issue(0, ephemeral, now, wall), previous: None, issuer }
     }
 
     /// The same keys, with records that offer one-time IDs from now on.
     pub fn offering_one_time_ids(&self) -> Self {
-        let (template, key) =
-            (RecordTemplate { one_time_ids: true, ..self.template }, &self.current);
-        let current =
-            issue(&self.long_term, template, key.serial, key.secret.clone(), key.created, key.wall);
-        Self { template, current, ..self.clone() }
+        let (issuer, key) = (Issuer { one_time_ids: true, ..self.issuer.clone() }, &self.current);
+        let current = issuer.issue(key.serial, key.secret.clone(), key.created, key.wall);
+        Self { issuer, current, previous: self.previous.clone() }
     }
 
     pub fn rotated(&self, ephemeral: Secret, now: Time, wall: Duration) -> Self {
-        let serial = self.current.serial + 1;
-        let current = issue(&self.long_term, self.template, serial, ephemeral, now, wall);
+        let current = self.issuer.issue(self.current.serial + 1, ephemeral, now, wall);
         let previous = Some(self.current.clone()).filter(|key| now < key.erase_at);
-        Self { long_term: self.long_term.clone(), template: self.template, current, previous }
+        Self { issuer: self.issuer.clone(), current, previous }
     }
 
     pub fn rotate_at(&self) -> Time {
-        self.current.created + self.template.interval
+        self.current.created + self.issuer.interval
     }
 
     pub fn identity(&self) -> Identity {
-        Identity::of(&self.long_term)
+        Identity::of(self.long_term())
     }
 
     pub fn long_term(&self) -> &SigningKey {
-        &self.long_term
+        &self.issuer.long_term
     }
 
     /// The current ephemeral record, as a directory stores it.
@@ -97,7 +121,7 @@ impl HostKeys {
     }
 
     pub(crate) fn accepts(&self, version: u8) -> Option<Version> {
-        Version::from_wire(version).filter(|version| self.template.versions & version.bit() != 0)
+        Version::from_wire(version).filter(|version| self.issuer.versions & version.bit() != 0)
     }
 
     pub(crate) fn live(&self, now: Time) -> impl Iterator<Item = &Ephemeral> {
@@ -108,37 +132,4 @@ impl HostKeys {
     pub(crate) fn record(&self, now: Time) -> FreshRecord<'_> {
         FreshRecord { remaining: self.current.usable_until - now, signed: &self.current.signed }
     }
-}
-
-fn issue(
-    long_term: &SigningKey,
-    template: RecordTemplate,
-    serial: u64,
-    secret: Secret,
-    now: Time,
-    wall: Duration,
-) -> Arc<Ephemeral> {
-    // A tunnel's first keys are erased no later than this key, so it needs time left to rekey.
-    let advertised = template.interval * 7 / 4;
-    let public = public_key(&secret);
-    let record = Record {
-        identity: Identity::of(long_term),
-        ephemeral: public,
-        slot: (serial % 2) as u8,
-        versions: template.versions,
-        min_first_packet: BASE_PACKET as u16,
-        not_before: wall.as_secs(),
-        not_after: (wall + advertised).as_secs(),
-        one_time_ids: template.one_time_ids,
-    };
-    Arc::new(Ephemeral {
-        serial,
-        secret,
-        public,
-        created: now,
-        erase_at: now + template.interval * 2,
-        wall,
-        usable_until: now + advertised,
-        signed: record.sign(long_term),
-    })
 }

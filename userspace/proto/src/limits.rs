@@ -46,7 +46,7 @@ pub const REASSEMBLY_TIMEOUT: Duration = Duration::from_secs(2);
 pub const MAX_DATAGRAM_GAPS: usize = 64;
 pub const MAX_PACKETS_IN_FLIGHT: usize = 32_768;
 pub const MAX_ANNOUNCED_IDS: usize = 4;
-/// A server's current ID and those announced. A client has two in use, two announced, and a probe's.
+/// A server's current and announced IDs. A client has two in use, two announced, and a probe's.
 pub const MAX_IDS_PER_TUNNEL: usize = 1 + MAX_ANNOUNCED_IDS;
 /// Key agreements for users, after which new connections wait until an address is validated.
 pub const MAX_UNVALIDATED_USERS: u8 = 2;

@@ -55,7 +55,7 @@ impl Memory {
         (self.free.len() * CHUNK) as u64
     }
 
-    /// Connection 0 is nearly always empty, so it reserves nothing. It is used only while this holds.
+    /// Connection 0 reserves nothing, being nearly always empty. It is used only while this holds.
     pub fn is_plentiful(&self) -> bool {
         self.in_use() < self.limit / 4
     }
@@ -155,7 +155,7 @@ impl Memory {
     }
 }
 
-/// Charges buffers that grow to both the endpoint and one tunnel.
+/// Charges the growth of a buffer to both the endpoint and its tunnel.
 pub(crate) struct Account<'a> {
     pub memory: &'a mut Memory,
     /// The bytes that the tunnel has reserved beyond its connections' initial windows.

@@ -32,7 +32,8 @@ pub(crate) struct GatePuzzle {
 
 impl GatePuzzle {
     /// Anyone on the path can forge a puzzle, so one neither stops the sending nor fails a request.
-    pub fn on_posed(&mut self, cx: &mut Context, owner: Owner, id: TunnelId, puzzle: Puzzle) {
+    pub fn on_posed(&mut self, cx: &mut Context, owner: Owner, id: TunnelId, packet: &[u8]) {
+        let puzzle = Puzzle::from_packet(packet);
         self.too_hard = Some(puzzle.bits).filter(|bits| *bits > cx.config.max_puzzle_bits);
         if self.too_hard.is_none() && !std::mem::replace(&mut self.solving, true) {
             cx.events.push_back(Event::Solve(PuzzleJob { puzzle, owner, posed_for: Some(id) }));
@@ -194,13 +195,24 @@ impl Probe {
         }
     }
 
-    /// Checks an answer, and caches the record in it.
-    pub fn on_answer(
+    /// Handles a packet under this probe's ID.
+    pub fn on_packet(
         &mut self,
         cx: &mut Context,
-        from: SocketAddr,
+        kind: Kind,
+        from: Path,
         packet: &mut [u8],
     ) -> Option<Answered> {
+        match kind {
+            Kind::Answer => return self.on_answer(cx, from, packet),
+            Kind::Puzzle => self.puzzle.on_posed(cx, self.owner, self.keys.id, packet),
+            _ => cx.counters.dropped_unknown += 1,
+        }
+        None
+    }
+
+    /// Checks an answer, and caches the record in it.
+    fn on_answer(&mut self, cx: &mut Context, from: Path, packet: &mut [u8]) -> Option<Answered> {
         let Ok(text) = Version::Salsa.open(&self.keys.receive, packet, ANSWER_HEADER) else {
             cx.counters.dropped_forged += 1;
             return None;
@@ -210,7 +222,8 @@ impl Probe {
             return None;
         }
         cx.counters.records_verified += 1;
-        let address = if self.target.addresses.contains(&from) { from } else { self.last_address };
+        let is_listed = self.target.addresses.contains(&from.remote);
+        let address = if is_listed { from.remote } else { self.last_address };
         let rtt = cx.now - self.last_sent;
         // After a retry, the answer may be to an earlier try.
         let guess = if self.tries > 1 { rtt.max(INITIAL_RTT) } else { rtt };

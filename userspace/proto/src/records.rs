@@ -109,7 +109,7 @@ impl Records {
         Ok(CachedRecord { record, usable_until, address: Some(address), rtt })
     }
 
-    /// A verified record from a directory. It is used while none from the server does.
+    /// A verified record from a directory. It is used while there is none from the server.
     pub fn offer(&mut self, record: &Record, usable_until: Time) {
         let entry = self.entry(record.identity, usable_until);
         if !entry.stale.contains(&record.ephemeral) {

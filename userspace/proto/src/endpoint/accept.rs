@@ -5,7 +5,7 @@ use super::shared_state::{Ending, Location, Shard};
 use crate::handles::Owner;
 use crate::host_keys::HostKeys;
 use crate::limits::BASE_PACKET;
-use crate::rekey::{KeyChain, OpenedBy};
+use crate::rekey::{FirstKeys, OpenedBy};
 use crate::tunnel::{Arrival, Origin, Server, Side};
 use crate::wire::boxing::Version;
 use crate::wire::codec::Writer;
@@ -58,7 +58,7 @@ impl Endpoint {
         let version = keys.accepts(fields.version).ok_or(MALFORMED)?;
         let ephemeral =
             keys.live(shard.now).find(|key| key.slot() == fields.slot).ok_or(UNKNOWN)?;
-        let accepted = shard.replays.entry(ephemeral.serial);
+        let accepted = shard.replays.entry(ephemeral.serial).or_default();
         if accepted.contains(&header.id) {
             return Err(REPLAY);
         }
@@ -67,23 +67,22 @@ impl Endpoint {
         }
 
         self.cx.counters.handshakes += 1;
-        let shared = agree(&ephemeral.secret, &fields.key.0).ok_or(FORGED)?;
-        let first =
-            ChainKey::first(&shared, &fields.key, &ephemeral.public, &keys.identity(), version);
-        let text = version.open(&first.client_key(), packet, FIRST_HEADER).map_err(|_| FORGED)?;
+        let (client_key, server) = (fields.key, keys.identity());
+        let shared = agree(&ephemeral.secret, &client_key.0).ok_or(FORGED)?;
+        let chain = ChainKey::first(&shared, &client_key, &ephemeral.public, &server, version);
+        let text = version.open(&chain.client_key(), packet, FIRST_HEADER).map_err(|_| FORGED)?;
 
         // The client can have boxed this as soon as the ephemeral key existed.
         let erase_at = ephemeral.created + self.cx.config.erasure_window();
-        let chain = KeyChain::new(Role::Server, version, &first, fields.key, now, erase_at);
+        let first = FirstKeys { role: Role::Server, version, chain, client_key, erase_at };
         self.reclaim_announced_id(header);
         let cx = &mut self.cx;
         let opened = self.tunnels.try_insert_with_key(|key| {
             // The gate must know the ID before the client can learn that it was accepted.
-            let claimed = cx.host.claim(header.gate_key(), Owner::Tunnel(key), from.path.remote);
-            let (id, serial) = (header.id, ephemeral.serial);
-            claimed
-                .then(|| Server::accept(cx, key, chain, &first, from.path, id, serial))
-                .ok_or(FULL)
+            if !cx.host.claim(header.gate_key(), Owner::Tunnel(key), from.path.remote) {
+                return Err(FULL);
+            }
+            Ok(Server::accept(cx, key, &first, from.path, ephemeral.serial))
         });
         let key = opened.inspect_err(|_| minimalt_sodium::wipe(text))?;
         accepted.insert(header.id);
@@ -118,7 +117,7 @@ impl Endpoint {
             return Err(MALFORMED);
         }
         self.cx.counters.handshakes += 1;
-        let shared = agree(keys.long_term.agreement_secret(), &fields.key.0).ok_or(FORGED)?;
+        let shared = agree(keys.long_term().agreement_secret(), &fields.key.0).ok_or(FORGED)?;
         let chain = ChainKey::for_probe(&shared, &fields.key, &keys.identity());
         let text =
             Version::Salsa.open(&chain.client_key(), packet, FIRST_HEADER).map_err(|_| FORGED)?;
@@ -200,7 +199,7 @@ impl Endpoint {
         let mut full = self.is_full_for(from.remote.ip());
         let mut live = keys.iter().flat_map(|keys| keys.live(now));
         if let Some(ephemeral) = live.find(|key| key.public == question.ephemeral) {
-            let accepted = shard.replays.entry(ephemeral.serial);
+            let accepted = shard.replays.entry(ephemeral.serial).or_default();
             if accepted.len() >= shard.max_replays {
                 full = true;
             } else if full || question.abandon {

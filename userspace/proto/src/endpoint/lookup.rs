@@ -5,8 +5,7 @@ use crate::handles::{LookupKey, Owner};
 use crate::limits::{MAX_LOOKUP_WAITERS, MAX_LOOKUPS};
 use crate::probe::{Answered, Probe};
 use crate::transport::INITIAL_RTT;
-use crate::wire::header::{Header, Kind};
-use crate::wire::puzzle::Puzzle;
+use crate::wire::header::Kind;
 use crate::wire::record::Record;
 use crate::{
     ConnectionKey, Event, Failure, Found, Identity, LookupId, PacketSink, Path, Target, Time,
@@ -73,7 +72,7 @@ impl Endpoint {
     }
 
     fn start_lookup(&mut self, target: Arc<Target>) -> Result<LookupKey, Failure> {
-        // A live server answers in a round trip, so the oldest lookup is the least likely to succeed.
+        // A live server answers quickly, so the oldest lookup is the least likely to succeed.
         if self.lookups.len() >= MAX_LOOKUPS
             && let Some((oldest, _)) = self.lookups.iter().min_by_key(|(_, it)| it.probe.started)
         {
@@ -144,19 +143,11 @@ impl Endpoint {
     pub(super) fn on_lookup_packet(
         &mut self,
         key: LookupKey,
-        header: &Header,
+        kind: Kind,
         from: Path,
         packet: &mut [u8],
     ) {
-        let probe = &mut self.lookups[key].probe;
-        let answered = match header.kind {
-            Kind::Answer => probe.on_answer(&mut self.cx, from.remote, packet),
-            Kind::Puzzle => {
-                let puzzle = Puzzle::from_packet(packet);
-                return probe.puzzle.on_posed(&mut self.cx, Owner::Lookup(key), header.id, puzzle);
-            }
-            _ => return self.cx.counters.dropped_unknown += 1,
-        };
+        let answered = self.lookups[key].probe.on_packet(&mut self.cx, kind, from, packet);
         let Some(Answered { cached, address, rtt, .. }) = answered else { return };
         let remaining = cached.usable_until - self.cx.now;
         for (_, waiter) in self.end_lookup(key) {

@@ -11,8 +11,8 @@ use crate::{ConnectionKey, MoveHint, Target, Time};
 use foldhash::HashMap;
 use std::sync::Arc;
 
-/// A tunnel between two endpoints. It must be given to [`Endpoint::import_tunnel`], if only back to the one
-/// that it left.
+/// A tunnel between two endpoints. It must be given to [`Endpoint::import_tunnel`], even if
+/// only on the endpoint that it left.
 pub struct MovedTunnel {
     tunnel: Box<Tunnel>,
     connections: Vec<(ConnectionKey, Connection)>,
@@ -73,8 +73,8 @@ impl Endpoint {
         let connections: Vec<_> = keys.into_iter().filter_map(take).collect();
         usage.chunks = connections.iter().map(|(_, connection)| connection.chunks()).sum();
         cx.memory.export(usage);
-        if let Side::Server(server) = &tunnel.side {
-            let mut shard = self.shared.lock(server.first_id, cx.now);
+        if let Side::Server(_) = &tunnel.side {
+            let mut shard = self.shared.lock(tunnel.core.first_id, cx.now);
             shard.locations.insert(tunnel.core.handle, Location::InTransit);
         }
         let records = tunnel.client().and_then(|client| cx.records.export(&client.target.identity));
@@ -110,8 +110,8 @@ impl Endpoint {
                 client.dedicated = client.dedicated
                     || *self.shared_tunnels.entry(client.target.clone()).or_insert(key) != key;
             }
-            Side::Server(server) => {
-                let mut shard = self.shared.lock(server.first_id, cx.now);
+            Side::Server(_) => {
+                let mut shard = self.shared.lock(tunnel.core.first_id, cx.now);
                 shard.locations.insert(tunnel.core.handle, Location::At(cx.host.worker, key));
             }
         }

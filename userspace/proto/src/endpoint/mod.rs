@@ -203,8 +203,8 @@ impl Endpoint {
                 cx.records.distrust_directory(&client.target.identity, client.ephemeral);
             }
             (Side::Client(_), _) => {}
-            (Side::Server(server), _) => {
-                let shard = &mut *self.shared.lock(server.first_id, cx.now);
+            (Side::Server(_), _) => {
+                let shard = &mut *self.shared.lock(tunnel.core.first_id, cx.now);
                 shard.locations.remove(&tunnel.core.handle);
                 shard.tombstones.add(tunnel.core.handle, shard.now, Ending::Ended);
             }

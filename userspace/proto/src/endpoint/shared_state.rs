@@ -24,7 +24,9 @@ pub struct SharedState {
 pub(super) struct Shard {
     /// The latest time that any worker has used, so that all agree on which keys have expired.
     pub now: Time,
-    pub replays: ReplaySets,
+    /// The replay sets: the IDs accepted under each ephemeral key, by its serial. Nothing leaves a
+    /// set until its key is erased.
+    pub replays: BTreeMap<u64, HashSet<TunnelId>>,
     pub max_replays: usize,
     pub locations: HashMap<Handle, Location>,
     pub tombstones: Tombstones,
@@ -39,13 +41,13 @@ pub(super) enum Location {
 }
 
 impl SharedState {
-    /// The limits are for each worker. `now` must be no earlier than when this daemon took its port.
+    /// The limits are for each worker. `now` must not be before this daemon bound its port.
     pub fn new(config: &Config, workers: usize, now: Time) -> Self {
         let per_worker = if workers > 1 { SHARDS_PER_WORKER } else { 1 };
         let shard = |_| {
             Mutex::new(Shard {
                 now,
-                replays: ReplaySets::default(),
+                replays: BTreeMap::new(),
                 max_replays: config.max_replay_entries.div_ceil(per_worker),
                 locations: HashMap::default(),
                 tombstones: Tombstones::new(now, MAX_TOMBSTONES / per_worker),
@@ -62,7 +64,7 @@ impl SharedState {
     pub(super) fn maintain(&self, worker: u8, now: Time, oldest_key_serial: u64) {
         let own = self.shards.chunks(SHARDS_PER_WORKER).nth(worker.into()).unwrap_or_default();
         for mut shard in own.iter().map(|shard| lock(shard, now)) {
-            shard.replays.forget_before(oldest_key_serial);
+            shard.replays.retain(|serial, _| *serial >= oldest_key_serial);
             shard.tombstones.forget_expired(now);
         }
     }
@@ -72,21 +74,6 @@ fn lock(shard: &Mutex<Shard>, now: Time) -> MutexGuard<'_, Shard> {
     let mut shard = shard.lock().unwrap_or_else(PoisonError::into_inner);
     shard.now = shard.now.max(now);
     shard
-}
-
-/// The client keys accepted under each ephemeral key, by their hashes. Nothing is ever evicted.
-#[derive(Default)]
-pub(super) struct ReplaySets(BTreeMap<u64, HashSet<TunnelId>>);
-
-impl ReplaySets {
-    pub fn entry(&mut self, key_serial: u64) -> &mut HashSet<TunnelId> {
-        self.0.entry(key_serial).or_default()
-    }
-
-    /// Only for keys that have been erased.
-    fn forget_before(&mut self, key_serial: u64) {
-        self.0.retain(|serial, _| *serial >= key_serial);
-    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

@@ -49,12 +49,27 @@ pub(crate) struct Announced {
     throttled: bool,
 }
 
+impl Announced {
+    fn is_accepted(&self) -> bool {
+        self.progress == Progress::Accepted
+    }
+}
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum OpenedBy {
     Current,
     Previous,
     /// The client has rekeyed, and that generation is now the current one.
     Announced,
+}
+
+/// What either end has after the key agreement that opens a tunnel.
+pub(crate) struct FirstKeys {
+    pub role: Role,
+    pub version: Version,
+    pub chain: ChainKey,
+    pub client_key: ClientKey,
+    pub erase_at: Time,
 }
 
 pub(crate) struct KeyChain {
@@ -73,21 +88,15 @@ pub(crate) struct KeyChain {
 
 impl KeyChain {
     /// The caller claims the first ID.
-    pub fn new(
-        role: Role,
-        version: Version,
-        first: &ChainKey,
-        key: ClientKey,
-        now: Time,
-        erase_at: Time,
-    ) -> Self {
-        let current = generation(role, first, Announcement { generation: 0, key }, now, erase_at);
+    pub fn new(first: &FirstKeys, now: Time) -> Self {
+        let FirstKeys { role, version, client_key: key, erase_at, ref chain } = *first;
+        let current = generation(role, chain, Announcement { generation: 0, key }, now, erase_at);
         Self {
             role,
             version,
             current: Some(current),
             previous: None,
-            chain: first.next(&[]),
+            chain: chain.next(&[]),
             floor: 1,
             announced: Vec::new(),
         }
@@ -156,8 +165,9 @@ impl KeyChain {
 
     /// A client's rekey. False if the server has accepted no announcement.
     pub fn advance(&mut self, host: &mut Host, now: Time, erase_at: Time) -> bool {
-        let accepted = |announced: &Announced| announced.progress == Progress::Accepted;
-        let Some(index) = self.announced.iter().position(accepted) else { return false };
+        let Some(index) = self.announced.iter().position(Announced::is_accepted) else {
+            return false;
+        };
         let (next, chain) = self.derive(index, now, erase_at);
         self.begin(host, index, next, &chain);
         true
@@ -166,19 +176,15 @@ impl KeyChain {
     /// Stops sending under the current generation.
     pub fn retire(&mut self, host: &mut Host) {
         let Some(current) = self.current.take() else { return };
-        match self.role {
-            Role::Client => {
-                release(host, self.role, self.previous.replace(current.into()).as_deref())
-            }
-            Role::Server => release(host, self.role, Some(&current)),
+        if self.role == Role::Server {
+            return release(host, self.role, Some(&current));
         }
+        release(host, self.role, self.previous.replace(Box::new(current)).as_deref());
     }
 
     fn drop_announced_before(&mut self, host: &mut Host, generation: u64) {
         let count = self.announced.partition_point(|a| a.announcement.generation < generation);
-        self.announced
-            .drain(..count)
-            .for_each(|announced| host.release(announced.id.at(self.role)));
+        self.announced.drain(..count).for_each(|held| host.release(held.id.at(self.role)));
     }
 
     /// Erases every generation before this one.
@@ -206,7 +212,7 @@ impl KeyChain {
     /// An announcement that has been accepted stays so.
     pub fn set_progress(&mut self, generation: u64, progress: Progress) {
         for held in &mut self.announced {
-            if held.announcement.generation == generation && held.progress != Progress::Accepted {
+            if held.announcement.generation == generation && !held.is_accepted() {
                 held.progress = progress;
             }
         }
@@ -217,7 +223,7 @@ impl KeyChain {
         let last = self.announced.last().map(|last| last.announcement.generation);
         let generation = last.map_or(self.floor, |last| last + 1);
         let announcement = Announcement { generation, key: host.key_pair().1 };
-        // Only the client knows that it has not used the generation, so only it needs no deadline.
+        // The client knows that it has not used the generation, so it needs no erasure deadline.
         self.hold(host, announcement, Time::NEVER, owner, peer)
     }
 
@@ -262,8 +268,7 @@ impl KeyChain {
         let current = self.current.take_if(|current| now >= current.erase_at);
         if current.is_some()
             && self.role == Role::Client
-            && let Some(last) =
-                self.announced.iter().rfind(|held| held.progress == Progress::Accepted)
+            && let Some(last) = self.announced.iter().rfind(|held| held.is_accepted())
         {
             // The server has erased these too by now, or soon will.
             self.skip_to(host, last.announcement.generation + 1);

@@ -45,7 +45,9 @@ impl Ends {
         let (owner, peer) = (Owner::Tunnel(TunnelKey::default()), ([10, 0, 0, 1], 9).into());
         let [mut client, mut server] = [Role::Client, Role::Server].map(|role| {
             host.claim(TunnelId::of(&key).at(role), owner, peer);
-            KeyChain::new(role, Version::Salsa, &first, key, Time::ZERO, ERASE_AT)
+            let (version, chain) = (Version::Salsa, first.clone());
+            let first = FirstKeys { role, version, chain, client_key: key, erase_at: ERASE_AT };
+            KeyChain::new(&first, Time::ZERO)
         });
         for index in 0..count {
             assert!(client.announce(&mut host, owner, peer));

@@ -1,6 +1,6 @@
 use super::buffer::Buffer;
 use crate::Time;
-use crate::error::Reject;
+use crate::error::{Reject, Result};
 use crate::limits::{INITIAL_WINDOW, MAX_STREAM_GAPS, MAX_WINDOW, WINDOW_PER_GAP};
 use crate::memory::{Account, Memory};
 use crate::ranges::RangeSet;
@@ -68,7 +68,7 @@ impl RecvStream {
         offset: u64,
         bytes: &[u8],
         end: bool,
-    ) -> Result<bool, Reject> {
+    ) -> Result<bool> {
         let stop = offset + bytes.len() as u64;
         let highest = self.ahead.last().map_or(self.received, |last| last.end);
         let moves_end = end && (stop < highest || self.end.is_some_and(|known| known != stop));

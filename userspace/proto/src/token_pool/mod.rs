@@ -130,7 +130,7 @@ impl TokenPool {
         self.expire_at
     }
 
-    /// Drops old tokens before their issuer can stop honouring them. Call it at [`Self::expire_at`].
+    /// Drops old tokens before their issuer stops honouring them. Call it at [`Self::expire_at`].
     pub fn expire(&mut self, now: Time, account: &mut Account) {
         self.expire_at = self.expire_at + TOKEN_HOLD_PERIOD;
         if now >= self.expire_at {

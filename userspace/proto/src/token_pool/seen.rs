@@ -1,5 +1,5 @@
-//! The tokens that a tunnel holds, or has used under its present key. A token is its packet's nonce,
-//! so one that the peer grants again must be rejected.
+//! The tokens that a tunnel holds, or has used under its present key. A token is its packet's
+//! nonce, so one that the peer grants again must be rejected.
 
 use crate::memory::Account;
 use crate::wire::token::Token;
@@ -15,7 +15,7 @@ const BYTES_PER_TOKEN: u64 = 12;
 
 #[derive(Default)]
 pub(super) struct SeenTokens {
-    /// After a collision, the later token is merely not used.
+    /// A collision is harmless: the later token goes unused.
     fingerprints: HashSet<u32, FixedState>,
     capacity: usize,
 }

@@ -4,7 +4,7 @@ use super::congestion::{AckEvent, Controller};
 use super::pacer::Pacer;
 use super::path::TunnelPath;
 use crate::Time;
-use crate::error::Reject;
+use crate::error::{Reject, Result};
 use crate::lazy::Lazy;
 use crate::limits::{BASE_PACKET, MAX_PACKETS_IN_FLIGHT};
 use crate::stream::Segment;
@@ -154,7 +154,7 @@ impl Recovery {
         now: Time,
         ack: &Ack,
         out: &mut Vec<Outcome>,
-    ) -> Result<(), Reject> {
+    ) -> Result {
         let covered = |number: NonZeroU64| ack.ranges().any(|range| range.contains(&number.get()));
         if ack.largest >= self.next_number || self.skipped.is_some_and(covered) {
             return Err(Reject::Violation);
@@ -289,7 +289,7 @@ impl Recovery {
                 self.declare_all_lost(path, now, out);
                 path.controller.on_persistent_congestion();
             }
-            // A timeout proves no loss (§6.2), so the oldest packet is repeated but stays in flight.
+            // A timeout proves no loss (§6.2), so the repeated packet stays in flight.
             if let Some(oldest) = self.sent.iter().find(|it| !it.acknowledged && it.frames > 0) {
                 out.extend(self.frames_of(oldest).map(Outcome::Lost));
             }
@@ -339,7 +339,7 @@ mod tests {
         outcomes.into_iter().filter_map(number).collect()
     }
 
-    fn acknowledge((recovery, path): &mut Sender, range: Range<u64>) -> Result<Vec<u64>, Reject> {
+    fn acknowledge((recovery, path): &mut Sender, range: Range<u64>) -> Result<Vec<u64>> {
         let (mut bytes, mut outcomes) = ([0; 100], Vec::new());
         Ack::write(&mut Writer::new(&mut bytes), Duration::ZERO, std::iter::once(range));
         let Ok(Some(Frame::Ack(ack))) = Frame::next(&mut Reader(&bytes)) else { unreachable!() };

@@ -14,10 +14,10 @@ pub(crate) use server::Server;
 
 use crate::context::Context;
 use crate::handles::{Owner, TunnelKey};
-use crate::rekey::{KeyChain, OpenedBy};
+use crate::rekey::{FirstKeys, KeyChain, OpenedBy};
 use crate::transport::{Acks, Outcome, Recovery, SentFrame, TunnelPath};
 use crate::wire::header::{GateKey, TunnelId};
-use crate::wire::schedule::{ChainKey, Handle};
+use crate::wire::schedule::Handle;
 use crate::{Path, Time, TunnelInfo};
 use affinity::Affinity;
 use connections::Connections;
@@ -61,6 +61,8 @@ pub(crate) struct Arrival {
 pub(crate) struct Core {
     key: TunnelKey,
     keys: KeyChain,
+    /// These two name the tunnel in probes and in the shared state, whatever its generation.
+    pub first_id: TunnelId,
     pub handle: Handle,
     pub connections: Connections,
     pub path: TunnelPath,
@@ -94,18 +96,13 @@ pub(crate) struct Tunnel {
 }
 
 impl Core {
-    fn new(
-        cx: &mut Context,
-        key: TunnelKey,
-        keys: KeyChain,
-        first: &ChainKey,
-        path: TunnelPath,
-    ) -> Self {
+    fn new(cx: &mut Context, key: TunnelKey, first: &FirstKeys, path: TunnelPath) -> Self {
         Self {
             key,
-            handle: first.handle(),
-            connections: Connections::new(key, keys.role, first.session(), cx.now),
-            keys,
+            keys: KeyChain::new(first, cx.now),
+            first_id: TunnelId::of(&first.client_key),
+            handle: first.chain.handle(),
+            connections: Connections::new(key, first.role, first.chain.session(), cx.now),
             path,
             close_reason: None,
             recovery: Recovery::new(u16::from_ne_bytes(cx.host.random())),
@@ -249,7 +246,7 @@ impl Tunnel {
 
     /// Whether it has this ID only because its client announced it, which proves no key.
     pub fn has_only_announced(&self, id: TunnelId) -> bool {
-        matches!(&self.side, Side::Server(server) if server.first_id != id)
+        self.client().is_none() && self.core.first_id != id
     }
 
     pub fn release_ids(&mut self, cx: &mut Context) {

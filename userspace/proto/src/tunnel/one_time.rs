@@ -7,7 +7,7 @@
 use super::Core;
 use crate::Time;
 use crate::context::Context;
-use crate::error::Reject;
+use crate::error::{Reject, Result};
 use crate::limits::{BASE_PACKET, MAX_TOKENS};
 use crate::memory::Account;
 use crate::token_pool::{MIN_POOL, TokenPool};
@@ -201,7 +201,7 @@ impl Core {
     }
 
     /// A client's first token frame turns the mode on at a server that offers it.
-    fn on_token_frame(&mut self, cx: &mut Context) -> Result<&mut OneTimeIds, Reject> {
+    fn on_token_frame(&mut self, cx: &mut Context) -> Result<&mut OneTimeIds> {
         if self.one_time.is_none() {
             if self.keys.role == Role::Client || !cx.config.uses_one_time_ids() {
                 return Err(Reject::Violation);
@@ -216,7 +216,7 @@ impl Core {
         cx: &mut Context,
         first: u64,
         tokens: &[[u8; TOKEN_LEN]],
-    ) -> Result<(), Reject> {
+    ) -> Result {
         self.update_pool(cx);
         // If the peer sends but never acknowledges, its earlier tokens may have expired. That
         // happens when its grants wait in a queue while this host is suspended.
@@ -234,7 +234,7 @@ impl Core {
         cx: &mut Context,
         up_to: u64,
         urgent: bool,
-    ) -> Result<(), Reject> {
+    ) -> Result {
         let ids = self.on_token_frame(cx)?;
         ids.owe_at_least(up_to.saturating_sub(ids.issued).min(MAX_TOKENS as u64));
         // The last grants may all be lost, and the peer learns that only from another.

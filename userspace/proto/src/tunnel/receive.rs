@@ -4,7 +4,7 @@ use super::liveness::Liveness;
 use super::{Arrival, CloseReason, Origin, Side, Tunnel};
 use crate::Path;
 use crate::context::Context;
-use crate::error::Reject;
+use crate::error::{Reject, Result};
 use crate::limits::{INVALID_PACKET_RATE, MAX_JUMBO_PACKET};
 use crate::rekey::OpenedBy;
 use crate::wire::codec::Reader;
@@ -97,7 +97,7 @@ impl Tunnel {
         cx: &mut Context,
         arrival: Arrival,
         mut text: Reader,
-    ) -> Result<bool, Reject> {
+    ) -> Result<bool> {
         let (core, number) = (&mut self.core, text.varint()?);
         // A duplicate must change nothing. The first packet under a new key cannot be one.
         if core.acks.is_duplicate(number) && arrival.opened_by != OpenedBy::Announced {
@@ -123,7 +123,7 @@ impl Tunnel {
         Ok(true)
     }
 
-    fn on_frame(&mut self, cx: &mut Context, from: Path, frame: Frame) -> Result<(), Reject> {
+    fn on_frame(&mut self, cx: &mut Context, from: Path, frame: Frame) -> Result {
         let core = &mut self.core;
         match frame {
             Frame::Ping => {}

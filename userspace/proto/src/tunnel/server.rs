@@ -5,19 +5,17 @@ use super::connections::CONTROL;
 use super::{Arrival, Core, Side, Tunnel};
 use crate::connection::{AppRef, Stage};
 use crate::context::Context;
-use crate::error::Reject;
+use crate::error::{Reject, Result};
 use crate::handles::TunnelKey;
 use crate::limits::{ANNOUNCEMENT_RATE, MAX_CONTROL_RPC, MAX_UNVALIDATED_USERS, NEW_USER_RATE};
-use crate::rekey::{KeyChain, OpenedBy};
+use crate::rekey::{FirstKeys, OpenedBy};
 use crate::transport::{INITIAL_RTT, Outcome, SentFrame, TunnelPath};
 use crate::users::Claim;
 use crate::wire::codec::Writer;
 use crate::wire::frame::{Announcement, Frame, MAX_SMALL_FRAME};
-use crate::wire::header::TunnelId;
 use crate::wire::probe::{Question, Verdict};
 use crate::wire::puzzle::Solution;
 use crate::wire::rpc::{CREATE, CREATE_AUTH, Create, GIVE_CERT};
-use crate::wire::schedule::ChainKey;
 use crate::{ConnectionKey, Event, Failure, Holder, Incoming, Path, ResetCode, Time};
 use minimalt_sodium::equal;
 
@@ -30,16 +28,16 @@ struct PosedPuzzle {
     blocking: bool,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 enum RekeyRequest {
+    #[default]
     None,
     Due,
     Sent,
 }
 
+#[derive(Default)]
 pub(crate) struct Server {
-    /// It selects the shard of the shared state that lists this tunnel.
-    pub first_id: TunnelId,
     /// The newest ephemeral key that the client is known to have.
     key_serial: u64,
     rekey: RekeyRequest,
@@ -56,25 +54,14 @@ impl Server {
     pub fn accept(
         cx: &mut Context,
         key: TunnelKey,
-        keys: KeyChain,
-        first: &ChainKey,
+        first: &FirstKeys,
         from: Path,
-        first_id: TunnelId,
         key_serial: u64,
     ) -> Box<Tunnel> {
-        let server = Self {
-            first_id,
-            key_serial,
-            rekey: RekeyRequest::None,
-            puzzle: None,
-            announcements_repaid_at: Time::ZERO,
-            connections_repaid_at: Time::ZERO,
-            users_repaid_at: Time::ZERO,
-            new_users: 0,
-        };
+        let server = Self { key_serial, ..Self::default() };
         let mut path = TunnelPath::new(from, INITIAL_RTT);
         path.set_unvalidated(&mut cx.host, cx.now, from);
-        Tunnel::new(Core::new(cx, key, keys, first, path), Side::Server(server))
+        Tunnel::new(Core::new(cx, key, first, path), Side::Server(server))
     }
 
     pub(super) fn on_packet(
@@ -129,7 +116,7 @@ impl Server {
         cx: &mut Context,
         from: Path,
         frame: Frame,
-    ) -> Result<(), Reject> {
+    ) -> Result {
         match frame {
             Frame::Solution(secret) if self.check_solution(core, cx, from, &secret) => {
                 self.read_creates(core, cx)
@@ -188,7 +175,7 @@ impl Server {
     }
 
     /// Turns whole create RPCs into events, until the client reaches a limit.
-    pub(super) fn read_creates(&mut self, core: &mut Core, cx: &mut Context) -> Result<(), Reject> {
+    pub(super) fn read_creates(&mut self, core: &mut Core, cx: &mut Context) -> Result {
         while !self.blocks_creates(core)
             && let Some((id, key)) = core.connections.pop_unread()
         {
@@ -219,7 +206,7 @@ impl Server {
                     cx.counters.user_handshakes += 1;
                     in_rate &= NEW_USER_RATE.take(&mut self.users_repaid_at, cx.now);
                 }
-                cx.users.verify(&claim, &keys.long_term, &proof)
+                cx.users.verify(&claim, keys.long_term(), &proof)
             });
             if !verified {
                 cx.events.push_back(Event::AuthenticationFailed { service, claimed: user, peer });

@@ -1,7 +1,7 @@
 //! One-time tokens, which stand in for a packet's ID and nonce. `bpf/token.h` mirrors this.
 //!
-//! A token is the SIV construction (Rogaway and Shrimpton) over SipHash: a keyed hash of the message
-//! is both its tag and the IV that it is masked under.
+//! A token is the SIV construction (Rogaway and Shrimpton) over SipHash: a keyed hash of the
+//! message is both its tag and the IV that it is masked under.
 
 use super::header::{GateKey, SHORT_HEADER};
 use crate::limits::MAX_JUMBO_PACKET;

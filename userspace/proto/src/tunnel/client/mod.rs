@@ -7,13 +7,13 @@ use super::connections::CONTROL;
 use super::{Arrival, Core, Side, Tunnel};
 use crate::connection::Stage;
 use crate::context::Context;
-use crate::error::Reject;
+use crate::error::{Reject, Result};
 use crate::handles::{Owner, TunnelKey};
 use crate::key_share::PrecomputedKeyShare;
 use crate::limits::RECORD_RATE;
 use crate::probe::{GatePuzzle, Probe};
 use crate::records::CachedRecord;
-use crate::rekey::{Generation, KeyChain, OpenedBy, Progress};
+use crate::rekey::{FirstKeys, Generation, OpenedBy, Progress};
 use crate::transport::{Outcome, SentFrame, TunnelPath};
 use crate::wire::codec::{Reader, Writer};
 use crate::wire::frame::Frame;
@@ -39,7 +39,6 @@ pub(crate) struct Client {
     /// It closes with its one connection.
     pub dedicated: bool,
     pub(super) min_first_packet: usize,
-    first_id: TunnelId,
     /// The server's key that the tunnel was opened under, and its slot.
     pub ephemeral: [u8; 32],
     first_slot: u8,
@@ -73,14 +72,14 @@ impl Client {
         let version = cx.config.version_for(record)?;
         let (client_key, shared) =
             key_share.take(&mut cx.host, &record.ephemeral).ok_or(Failure::Incompatible)?;
-        let first = ChainKey::first(&shared, &client_key, &record.ephemeral, &server, version);
+        let chain = ChainKey::first(&shared, &client_key, &record.ephemeral, &server, version);
         let first_id = TunnelId::of(&client_key);
         if !cx.host.claim(first_id.at(Role::Client), Owner::Tunnel(key), path.remote) {
             return Err(Failure::LocalLimit("tunnel IDs"));
         }
         let erase_at = cx.now + cx.config.erasure_window();
-        let keys = KeyChain::new(Role::Client, version, &first, client_key, cx.now, erase_at);
-        let mut core = Core::new(cx, key, keys, &first, TunnelPath::new(path, cached.rtt));
+        let first = FirstKeys { role: Role::Client, version, chain, client_key, erase_at };
+        let mut core = Core::new(cx, key, &first, TunnelPath::new(path, cached.rtt));
         if record.one_time_ids && cx.config.uses_one_time_ids() && !core.start_one_time_ids(cx) {
             core.keys.release_all(&mut cx.host);
             return Err(Failure::LocalLimit("tunnel IDs"));
@@ -89,7 +88,6 @@ impl Client {
             target: request.target.clone(),
             dedicated: request.own_tunnel,
             min_first_packet: record.min_first_packet.into(),
-            first_id,
             ephemeral: record.ephemeral,
             first_slot: record.slot,
             newest_slot: record.slot,
@@ -131,12 +129,7 @@ impl Client {
     }
 
     /// A frame that only a server may send.
-    pub(super) fn on_frame(
-        &mut self,
-        core: &mut Core,
-        cx: &mut Context,
-        frame: Frame,
-    ) -> Result<(), Reject> {
+    pub(super) fn on_frame(&mut self, core: &mut Core, cx: &mut Context, frame: Frame) -> Result {
         match frame {
             Frame::Credit { highest } => core.connections.on_credit(cx, highest),
             Frame::RekeyNow { generation } => {
@@ -157,7 +150,7 @@ impl Client {
     }
 
     /// Reads the control RPCs that have become whole.
-    pub(super) fn on_data(&mut self, core: &mut Core, cx: &mut Context) -> Result<(), Reject> {
+    pub(super) fn on_data(&mut self, core: &mut Core, cx: &mut Context) -> Result {
         self.shorten_keepalive(cx);
         while let Some((id, key)) = core.connections.pop_unread() {
             if id == CONTROL {
@@ -178,7 +171,7 @@ impl Client {
         Ok(())
     }
 
-    fn on_record(&mut self, core: &Core, cx: &mut Context, body: &[u8]) -> Result<(), Reject> {
+    fn on_record(&mut self, core: &Core, cx: &mut Context, body: &[u8]) -> Result {
         if RECORD_RATE.take(&mut self.records_repaid_at, cx.now) {
             let (fresh, rtt) = (FreshRecord::read(Reader(body))?, core.path.rtt.smoothed());
             let cached =

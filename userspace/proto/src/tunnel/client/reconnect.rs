@@ -2,12 +2,12 @@
 
 use super::Client;
 use crate::context::Context;
-use crate::probe::{GatePuzzle, Probe};
+use crate::probe::{Answered, GatePuzzle, Probe};
 use crate::rekey::Progress;
 use crate::tunnel::{CloseReason, Core, Side, Tunnel};
 use crate::wire::header::{Header, Kind};
 use crate::wire::probe::{Question, Verdict};
-use crate::wire::puzzle::{Puzzle, Solution};
+use crate::wire::puzzle::Solution;
 use crate::{PacketSink, Path, PuzzleJob, Time};
 use std::time::Duration;
 
@@ -74,7 +74,7 @@ impl Client {
         }
         let question = Question {
             handle: core.handle,
-            first_id: self.first_id,
+            first_id: core.first_id,
             ephemeral: self.ephemeral,
             generation: core.keys.earliest(),
             abandon: core.keys.earliest() > 0,
@@ -85,9 +85,7 @@ impl Client {
         }
     }
 
-    fn on_answer(&mut self, core: &mut Core, cx: &mut Context, from: Path, packet: &mut [u8]) {
-        let Some(probe) = &mut self.probe else { return };
-        let Some(answered) = probe.on_answer(cx, from.remote, packet) else { return };
+    fn on_answer(&mut self, core: &mut Core, cx: &mut Context, answered: Answered) {
         (self.newest_slot, self.address_untried) = (answered.cached.record.slot, false);
         match answered.verdict {
             Some(Verdict::Gone { quiet, full }) => {
@@ -148,18 +146,20 @@ impl Tunnel {
     /// A gate's puzzle or a probe's answer. Only clients get these.
     pub fn on_reply(&mut self, cx: &mut Context, header: &Header, from: Path, packet: &mut [u8]) {
         let (core, Side::Client(client)) = (&mut self.core, &mut self.side) else { return };
-        let is_opening = header.id == client.first_id && !core.connections.is_established();
+        let is_opening = header.id == core.first_id && !core.connections.is_established();
         let probe = client.probe.as_mut().filter(|probe| probe.id() == header.id);
-        let puzzle = match (header.kind, probe) {
-            (Kind::Answer, Some(_)) if core.close_reason.is_none() => {
-                client.on_answer(core, cx, from, packet);
-                return self.dispatch_outcomes(cx);
+        match (header.kind, probe) {
+            (Kind::Answer, _) if core.close_reason.is_some() => cx.counters.dropped_unknown += 1,
+            (kind, Some(probe)) => {
+                let Some(answered) = probe.on_packet(cx, kind, from, packet) else { return };
+                client.on_answer(core, cx, answered);
+                self.dispatch_outcomes(cx);
             }
-            (Kind::Puzzle, Some(probe)) => &mut probe.puzzle,
-            (Kind::Puzzle, None) if is_opening => &mut client.gate_puzzle,
-            _ => return cx.counters.dropped_unknown += 1,
-        };
-        puzzle.on_posed(cx, core.owner(), header.id, Puzzle::from_packet(packet));
+            (Kind::Puzzle, None) if is_opening => {
+                client.gate_puzzle.on_posed(cx, core.owner(), header.id, packet)
+            }
+            _ => cx.counters.dropped_unknown += 1,
+        }
     }
 
     pub fn on_solved(&mut self, cx: &mut Context, job: &PuzzleJob, solution: Option<Solution>) {
@@ -171,7 +171,7 @@ impl Tunnel {
             }
             (Some(id), Some(probe)) if id == probe.id() => probe.on_solved(cx.now, solution),
             (Some(id), _) => {
-                let solved = id == client.first_id && client.gate_puzzle.on_solved(solution);
+                let solved = id == core.first_id && client.gate_puzzle.on_solved(solution);
                 if solved && !core.connections.is_established() {
                     core.resend_all(cx);
                     self.dispatch_outcomes(cx);

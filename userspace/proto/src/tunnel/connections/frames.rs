@@ -3,7 +3,7 @@
 use super::{CONTROL, Connections, Handshake};
 use crate::connection::Stage;
 use crate::context::Context;
-use crate::error::Reject;
+use crate::error::{Reject, Result};
 use crate::memory::Account;
 use crate::transport::{Outcome, Recovery, SentFrame};
 use crate::wire::codec::Writer;
@@ -14,13 +14,13 @@ use crate::{ConnectionKey, Failure, ResetCode, Time};
 
 /// While memory is scarce, a tunnel with this many unacknowledged resets gets no new connections.
 const MAX_BUSY_REFUSALS: usize = 64;
-/// A client with no validated address gets no more room than this for datagrams. It is threshold for
+/// A client with no validated address gets no more room than this for datagrams. It is enough for
 /// all that a client sends before it hears back.
 const MAX_UNVALIDATED_GROWTH: u64 = 96 * 1024;
 
 impl Connections {
     /// True for an ID that the client may use and has not.
-    fn is_new(&self, id: u64) -> Result<bool, Reject> {
+    fn is_new(&self, id: u64) -> Result<bool> {
         match (id == CONTROL || self.used.contains(id), self.role) {
             (true, _) => Ok(false),
             (false, Role::Server) if id <= self.credit => Ok(true),
@@ -29,11 +29,7 @@ impl Connections {
     }
 
     /// `None` for a connection that has ended or is refused.
-    fn find_or_create(
-        &mut self,
-        cx: &mut Context,
-        id: u64,
-    ) -> Result<Option<ConnectionKey>, Reject> {
+    fn find_or_create(&mut self, cx: &mut Context, id: u64) -> Result<Option<ConnectionKey>> {
         if id == CONTROL {
             let has_room = self.role == Role::Client || cx.memory.is_plentiful();
             return if has_room { Ok(Some(self.open_control(cx))) } else { Err(Reject::NotNow) };
@@ -55,7 +51,7 @@ impl Connections {
         id: u64,
         fragment: Fragment,
         bytes: &[u8],
-    ) -> Result<(), Reject> {
+    ) -> Result {
         if id == CONTROL {
             return Err(Reject::Violation);
         }
@@ -98,7 +94,7 @@ impl Connections {
         offset: u64,
         bytes: &[u8],
         end: bool,
-    ) -> Result<(), Reject> {
+    ) -> Result {
         if id == CONTROL && end {
             return Err(Reject::Violation);
         }
@@ -114,7 +110,7 @@ impl Connections {
         Ok(())
     }
 
-    pub fn on_reset(&mut self, cx: &mut Context, id: u64, code: ResetCode) -> Result<(), Reject> {
+    pub fn on_reset(&mut self, cx: &mut Context, id: u64, code: ResetCode) -> Result {
         if id == CONTROL {
             return Err(Reject::Violation);
         }
@@ -155,7 +151,7 @@ impl Connections {
         cx: &mut Context,
         key: ConnectionKey,
         known: &[u16],
-    ) -> Result<Option<(u16, Vec<u8>)>, Reject> {
+    ) -> Result<Option<(u16, Vec<u8>)>> {
         let connection = &mut cx.connections[key];
         let mut found = None;
         while found.is_none()

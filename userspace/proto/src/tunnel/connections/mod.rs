@@ -346,7 +346,7 @@ impl Connections {
         }
     }
 
-    /// When the tunnel ends.
+    /// Call when the tunnel ends.
     pub fn detach_all(&mut self, cx: &mut Context) -> Vec<ConnectionKey> {
         let all = self.keys();
         self.waiting_for_credit.clear();
@@ -354,7 +354,7 @@ impl Connections {
         all
     }
 
-    /// Ends what has waited too long. `too_hard` is the difficulty of a puzzle that the client would not solve.
+    /// Ends what has waited too long. `too_hard` is the difficulty of any puzzle left unsolved.
     pub fn sweep(&mut self, cx: &mut Context, too_hard: Option<u8>) {
         if cx.now < self.sweep_at {
             return;
@@ -377,7 +377,7 @@ impl Connections {
             let failure = match (too_hard, connection.id) {
                 (_, None) => Failure::LocalLimit("connections to this server"),
                 (Some(bits), _) => Failure::PuzzleTooHard { bits, sent: true },
-                (None, _) => connection.failure_for("there was no verdict in time"),
+                (None, _) => connection.failure_for("it was neither accepted nor refused in time"),
             };
             self.reset(cx, key, ResetCode::Busy, failure);
         }
