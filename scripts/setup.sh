@@ -5,7 +5,7 @@ MIN_RUST=1.95
 PATH="$HOME/.cargo/bin:$PATH:/usr/sbin:/sbin"
 
 # shellcheck disable=SC2034
-BUILD_PACKAGES=(build-essential ca-certificates clang curl libbpf-dev iproute2 ethtool python3)
+BUILD_PACKAGES=(ca-certificates clang curl gcc iproute2 libbpf-dev libc6-dev make python3)
 
 can_be_root() {
     [ "$(id -u)" = 0 ] || sudo -n true 2>/dev/null || { [ -t 0 ] && sudo true; }
@@ -14,6 +14,38 @@ can_be_root() {
 as_root() {
     if [ "$(id -u)" = 0 ]; then "$@"; else sudo "$@"; fi
 }
+
+installed_packages() {
+    dpkg-query -W -f '${db:Status-Status} ${binary:Package}\n' |
+        awk '$1 != "not-installed" && $1 != "config-files" { print $2 }' | sort
+}
+
+# Keeps these packages' services from starting at boot. An upgrade leaves them disabled.
+disable_services() {
+    local file
+    [ $# -gt 0 ] || return 0
+    for file in $(dpkg-query --listfiles "$@" | grep -E '^/etc/init.d/|lib/systemd/system/[^/]+$'); do
+        if [[ $file = /etc/* ]]; then
+            # It fails for a script that has no runlevel links, and so is not enabled.
+            as_root update-rc.d "${file##*/}" disable &>/dev/null || true
+        elif [ -d /etc/systemd/system ]; then
+            as_root find /etc/systemd/system -lname "*lib/systemd/system/${file##*/}" -delete
+        fi
+    done
+}
+
+# The tests run their own instances of servers, so no system service is started or left enabled.
+apt_install() (
+    before=$(installed_packages) stubs=$(mktemp --directory)
+    # Also after a failure or an interrupt, which may leave some of the packages installed.
+    trap 'rm -r "$stubs"; disable_services $(comm -13 <(echo "$before") <(installed_packages))' EXIT
+    # Packages start services through these two. Stubs in dpkg's PATH affect only this run, whereas
+    # a policy-rc.d would affect the whole host.
+    ln -s /bin/true "$stubs/invoke-rc.d"
+    ln -s /bin/true "$stubs/deb-systemd-invoke"
+    as_root env DEBIAN_FRONTEND=noninteractive NEEDRESTART_SUSPEND=1 apt-get install -y -qq \
+        --no-install-recommends -o "DPkg::Path=$stubs:/usr/sbin:/usr/bin:/sbin:/bin" "$@" >/dev/null
+)
 
 install_packages() {
     local package missing=()
@@ -31,7 +63,7 @@ install_packages() {
     fi
     echo "Installing: ${missing[*]}"
     as_root apt-get update -qq
-    as_root env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${missing[@]}" >/dev/null
+    apt_install "${missing[@]}"
 }
 
 install_bpftool() {

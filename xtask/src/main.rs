@@ -2,7 +2,6 @@
 
 mod bench;
 mod delay;
-mod demo;
 mod dist;
 mod drivers;
 mod flood;
@@ -27,8 +26,6 @@ const BINARY_VARIABLE: &str = "MINIMALT_BINARY";
 #[derive(Parser)]
 #[command(name = "cargo xtask")]
 enum Task {
-    /// Fetch a file through two daemons, and show the gate's counters
-    Demo,
     /// Measure both datapaths beside TCP, TLS, QUIC and other tunnels
     Bench(Box<bench::Options>),
     /// Measure throughput, fairness and recovery on a slow path
@@ -58,7 +55,6 @@ enum Task {
 
 fn main() -> Result<()> {
     match Task::parse() {
-        Task::Demo => demo::run(&build_daemon()?),
         Task::Bench(options) => {
             let peers = build_helper("minimalt-peers")?;
             bench::run(&daemon_as_root()?, &peers, &options)
