@@ -1,4 +1,4 @@
-/* Finds a plain UDP datagram in a frame, and turns a frame round into a reply. */
+/* Finds a plain UDP datagram in a frame, and rewrites a frame into a reply. */
 #pragma once
 
 #include <linux/if_ether.h>
@@ -20,7 +20,7 @@ struct datagram {
     struct mlt_address source;
     struct mlt_address destination;
     struct udphdr *udp;
-    /* From the UDP header to the end of the IP packet, as the IP header tells it. */
+    /* From the UDP header to the end of the IP packet, according to the IP header. */
     int ip_payload_length;
     int is_ipv6;
     __u64 tag_length;
@@ -31,8 +31,8 @@ static __always_inline void map_ipv4(struct mlt_address *out, __be32 address) {
     words(out)[1] = (__u64)address << 32 | 0xffff0000;
 }
 
-/* False for all else: a second VLAN tag, options, fragments and extension headers included. If
- * those are ours they reach the kernel socket, and the same gate in Rust. */
+/* False for anything else, such as a second VLAN tag, IP options, fragments or extension headers.
+ * If such a packet is ours, it reaches the UDP socket and the Rust gate. */
 static __always_inline int parse_udp(void *data, void *end, struct datagram *out) {
     struct ethhdr *ethernet = data;
 
@@ -83,7 +83,7 @@ static __always_inline int has_real_source(const struct datagram *in) {
     return source[12] != 0 && source[12] != 127 && (source[12] & 0xf0) != 0xe0 && source[12] != 255;
 }
 
-/* Whether the datagram goes on past the frame's first buffer. */
+/* Whether the datagram continues past the frame's first buffer. */
 static __always_inline int is_multi_buffer(struct xdp_md *ctx, const struct datagram *in) {
     return in->ip_payload_length > (void *)(long)ctx->data_end - (void *)in->udp;
 }

@@ -1,11 +1,15 @@
-//! Which way packets leave a daemon on XDP, and in what order applications are served.
+//! Which way packets leave a daemon, what they cost it, and that no application is starved.
 
 use crate::support::*;
 use minimalt_lab::{Daemon, Datapath, Echo, INTERFACE, wait_for};
+use nix::sys::signal::Signal;
 use std::io::Write;
 use std::net::Shutdown;
 
-on_both_datapaths!(crowd_is_answered_and_ended_beside_a_stream_that_never_pauses);
+on_both_datapaths!(
+    packets_cause_no_allocations,
+    many_calls_finish_beside_a_stream_that_never_pauses
+);
 
 #[test]
 fn copy_mode_sends_by_udp_unless_af_xdp_is_demanded() {
@@ -28,12 +32,52 @@ fn copy_mode_sends_by_udp_unless_af_xdp_is_demanded() {
     }
 }
 
-fn crowd_is_answered_and_ended_beside_a_stream_that_never_pauses(datapath: Datapath) {
+/// Calls of the allocator in the whole lives of two daemons that echo this many bytes, and their packets.
+fn allocations_and_packets(datapath: Datapath, bytes: usize) -> (u64, u64) {
+    let lab = direct();
+    // glibc's libmemusage counts the calls, and prints a table when the process exits.
+    let binary = lab.path("counted");
+    let script = format!("#!/bin/sh\nLD_PRELOAD=libmemusage.so exec {BINARY} \"$@\"\n");
+    // A child writes it, so that no other test's fork inherits a writer and makes it "text file busy".
+    let install = format!("printf %s '{script}' > {0}; chmod +x {0}", binary.display());
+    lab.client.run(&install).unwrap();
+    let echo = Echo::start(lab.path("echo.sock")).unwrap();
+    let server = Daemon::server(&lab, &binary, &(datapath.config() + &echo.config())).unwrap();
+    let client = Daemon::client(&lab, &binary, &datapath.config()).unwrap();
+    let mut stream = client.api(format!("CONNECT {} echo\n", server.host())).unwrap();
+    expect_ok(&mut stream);
+    transfer(&stream, bytes, || {});
+    drop(stream);
+
+    let (mut allocations, mut packets) = (0, 0);
+    for mut daemon in [client, server] {
+        packets +=
+            daemon.count("counters/packets_sent") + daemon.count("counters/packets_received");
+        daemon.process.signal(Signal::SIGTERM);
+        daemon.process.wait().unwrap();
+        let log = daemon.process.log();
+        let calls = |(_, row): (_, &str)| row.split_whitespace().nth(1)?.parse::<u64>().ok();
+        let rows = log.lines().filter_map(|line| line.split_once("alloc|"));
+        allocations += rows.map(|row| calls(row).expect("a count")).sum::<u64>();
+    }
+    assert!(allocations > 0, "libmemusage printed no table");
+    (allocations, packets)
+}
+
+fn packets_cause_no_allocations(datapath: Datapath) {
+    let [(at_rest, _), (busy, packets)] =
+        [1, 400 << 20].map(|bytes| allocations_and_packets(datapath, bytes));
+    // What there is comes from buffers growing to their working size, and from the control plane.
+    let allocations = busy.saturating_sub(at_rest);
+    assert!(allocations < packets / 50, "{allocations} allocations for {packets} packets");
+}
+
+fn many_calls_finish_beside_a_stream_that_never_pauses(datapath: Datapath) {
     let pair = Pair::direct(datapath);
     let stream = pair.open("");
     std::thread::scope(|scope| {
         scope.spawn(|| std::io::copy(&mut &stream, &mut std::io::sink()));
-        let crowd = scope.spawn(|| {
+        let calls = scope.spawn(|| {
             let callers: Vec<_> =
                 (0..200u8).map(|number| pair.connect("echo", &[number])).collect();
             for (number, mut caller) in (0..).zip(callers) {
@@ -42,7 +86,7 @@ fn crowd_is_answered_and_ended_beside_a_stream_that_never_pauses(datapath: Datap
                 assert_eq!(read_rest(caller), [number]);
             }
         });
-        while !crowd.is_finished() {
+        while !calls.is_finished() {
             (&stream).write_all(&[0; 65_536]).unwrap();
         }
         stream.shutdown(Shutdown::Write).unwrap();

@@ -10,7 +10,7 @@ fn add_chain(namespace: &Namespace, hook: &str, body: &str) {
     namespace.run(&format!("echo 'table inet lab {{ {chain}\n}}' | nft -f -")).unwrap();
 }
 
-/// Enough for a daemon to count its peer as busy, and send by AF_XDP if it may.
+/// Enough for a daemon to send by AF_XDP if it may.
 fn exchange_many(stream: &std::os::unix::net::UnixStream) {
     (0..2000).for_each(|_| check_still_echoes(stream));
 }

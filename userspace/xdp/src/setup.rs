@@ -1,9 +1,9 @@
-//! Opens a datapath with the XDP gate, where that can be had.
+//! Opens a datapath with the XDP gate, where that is possible.
 
 use crate::attach::Helper;
 use crate::carrier::Resolver;
 use crate::error::refused;
-use crate::supervisor::{Context, Supervisor};
+use crate::supervisor::Supervisor;
 use crate::{Device, InterfaceReport, Link, Options, Preference, Program, Report};
 use arc_swap::ArcSwap;
 use minimalt_io::{BoundSockets, Datapath, MAX_WORKERS, SetupError};
@@ -55,21 +55,19 @@ pub fn open(
 ) -> Result<(Datapath, XdpHandle), SetupError> {
     let workers = io.workers.map_or_else(|| default_workers(io, options), Ok)?;
     let (sockets, handle) = (BoundSockets::bind(io.listen, workers)?, XdpHandle::default());
-    let (program, helper) = match (!options.gated().is_empty()).then(|| load_gate(io, options)) {
-        Some(Ok(loaded)) => loaded,
-        Some(Err(error)) if options.preference == Preference::Xdp => return Err(error),
-        Some(Err(error)) => {
+    let gate = match (!options.gated().is_empty()).then(|| load_gate(io, options)) {
+        Some(Err(error)) if options.preference != Preference::Xdp => {
             let by_udp = |name: &String| InterfaceReport::by_udp(name, error.clone());
             let interfaces = options.gated().iter().map(by_udp).collect();
             handle.report.store(Arc::new(Report { interfaces, ..Report::default() }));
-            return Ok((Datapath::new(sockets, io, None)?, handle));
+            None
         }
-        None => return Ok((Datapath::new(sockets, io, None)?, handle)),
+        loaded => loaded.transpose()?,
     };
-    let datapath = Datapath::new(sockets, io, Some(program.clone()))?;
+    let Some(gate) = gate else { return Ok((Datapath::new(sockets, io, None)?, handle)) };
+    let datapath = Datapath::new(sockets, io, Some(gate.0.clone()))?;
     let (resolver, next_hops) = Resolver::new()?;
-    let cx = Context::new(options, &datapath, program, helper, next_hops)?;
-    let supervisor = Supervisor::start(cx, handle.report.clone())?;
+    let supervisor = Supervisor::start(options, &datapath, gate, next_hops, handle.report.clone())?;
     *handle.supervisor.lock().unwrap_or_else(PoisonError::into_inner) = Some(supervisor);
     *handle.resolver.lock().unwrap_or_else(PoisonError::into_inner) = Some(resolver);
     Ok((datapath, handle))

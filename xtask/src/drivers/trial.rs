@@ -30,7 +30,7 @@ pub struct Trial<'a> {
 /// What a cell that passed ran on.
 pub struct Outcome {
     pub summary: String,
-    /// The daemon's own words for each step down.
+    /// The daemon's reason for each fallback.
     pub reasons: Vec<String>,
 }
 

@@ -1,4 +1,4 @@
-//! What each verdict costs the gate, by `BPF_PROG_TEST_RUN` with full maps of tunnels and slots.
+//! What each verdict costs the gate, by `BPF_PROG_TEST_RUN` with full maps of IDs and tunnel indexes.
 
 use super::replay::{MAX_PACKETS, Replay};
 use crate::table::{self, percentile};
@@ -28,7 +28,7 @@ const REPEATS: u32 = 200_000;
 enum Runs {
     /// One frame, which the kernel repeats.
     Repeated,
-    /// One run over many frames, each with a new ID or slot.
+    /// One run over many frames, each with a new ID or tunnel index.
     NewIds,
     /// The same, but all of one tunnel.
     OneId,
@@ -38,15 +38,15 @@ enum Runs {
 
 /// What a packet has in place of an ID.
 #[derive(Clone, Copy, PartialEq)]
-enum Under {
+enum Label {
     Id,
     NewestKey,
     /// The gate tries this second.
     OlderKey,
 }
 
-const CASES: [(&str, Counter, Runs, Under); 15] = {
-    use {Counter::*, Runs::*, Under::*};
+const CASES: [(&str, Counter, Runs, Label); 15] = {
+    use {Counter::*, Label::*, Runs::*};
     [
         ("Pass another port, repeated", Passed, Repeated, Id),
         ("Drop an unknown ID, repeated", DroppedUnknown, Repeated, Id),
@@ -77,9 +77,9 @@ struct FullGate {
     _namespace: Namespace,
 }
 
-/// Even slots have this peer, and odd ones the same over IPv6.
-fn peer(slot: u32) -> SocketAddr {
-    SocketAddr::new(if slot.is_multiple_of(2) { CLIENT.into() } else { CLIENT_V6.into() }, 1)
+/// Even tunnel indexes have this peer, and odd ones the same over IPv6.
+fn peer(index: u32) -> SocketAddr {
+    SocketAddr::new(if index.is_multiple_of(2) { CLIENT.into() } else { CLIENT_V6.into() }, 1)
 }
 
 fn random_key() -> ClientKey {
@@ -97,8 +97,8 @@ impl FullGate {
             ..Settings::new(true, 1, 10_000_000)
         };
         let secrets = Secrets::random(KNOCK);
-        let slots = if one_time_ids { TUNNELS } else { 0 };
-        let program = Arc::new(Program::load(TUNNELS, slots)?);
+        let indexes = if one_time_ids { TUNNELS } else { 0 };
+        let program = Arc::new(Program::load(TUNNELS, indexes)?);
         let _namespace = Namespace::new()?;
         let _socket = _namespace.enter(|| program.prepare_test_runs(&DeviceSettings::default()))?;
         let steering = Arc::new(Steering::new(settings, secrets, Some(program.clone()))?);
@@ -106,8 +106,8 @@ impl FullGate {
         let mut claim =
             |_| tunnels.claim(TunnelId::of(&random_key()).at(Role::Server), (CLIENT, 1).into());
         ensure!((0..TUNNELS).all(&mut claim), "the map is full");
-        let claim = |slot| tunnels.claim(TunnelIndex(slot).gate_key(), peer(slot));
-        ensure!((0..slots).all(claim), "the map is full");
+        let claim = |index| tunnels.claim(TunnelIndex(index).gate_key(), peer(index));
+        ensure!((0..indexes).all(claim), "the map is full");
         steering.rotate_token_keys()?;
         Ok(Self {
             steering,
@@ -120,11 +120,11 @@ impl FullGate {
         })
     }
 
-    fn token_frame(&self, verdict: Counter, key: &TokenKey, slot: u32, to: IpAddr) -> Vec<u8> {
+    fn token_frame(&self, verdict: Counter, key: &TokenKey, index: u32, to: IpAddr) -> Vec<u8> {
         let counter = self.tokens_issued.replace(self.tokens_issued.get() + 1);
-        let Token(mut token) = key.seal(TokenContent { tunnel: TunnelIndex(slot), counter });
+        let Token(mut token) = key.seal(TokenContent { tunnel: TunnelIndex(index), counter });
         token[TOKEN_LEN - 1] ^= u8::from(verdict == Counter::DroppedTokenForged);
-        udp_frame(peer(slot), SocketAddr::new(to, PORT), &[&token[..], &[0; 48]].concat())
+        udp_frame(peer(index), SocketAddr::new(to, PORT), &[&token[..], &[0; 48]].concat())
     }
 
     fn frame(&self, verdict: Counter, key: ClientKey, from: SocketAddr, to: IpAddr) -> Vec<u8> {
@@ -143,7 +143,7 @@ impl FullGate {
         replay: &mut Replay,
         verdict: Counter,
         runs: Runs,
-        under: Under,
+        label: Label,
         [from, to]: [IpAddr; 2],
     ) -> Result<f64> {
         let (calls, repeats) = match runs {
@@ -157,11 +157,11 @@ impl FullGate {
         let frame = |port| {
             let key = if runs == Runs::NewIds { random_key() } else { one_key };
             let pair = if runs == Runs::NewIds { fastrand::u32(..TUNNELS / 2) } else { 0 };
-            let slot = 2 * pair + u32::from(from.is_ipv6());
-            match under {
-                Under::Id => self.frame(verdict, key, SocketAddr::new(from, port), to),
-                Under::NewestKey => self.token_frame(verdict, &newest, slot, to),
-                Under::OlderKey => self.token_frame(verdict, &self.older_key, slot, to),
+            let index = 2 * pair + u32::from(from.is_ipv6());
+            match label {
+                Label::Id => self.frame(verdict, key, SocketAddr::new(from, port), to),
+                Label::NewestKey => self.token_frame(verdict, &newest, index, to),
+                Label::OlderKey => self.token_frame(verdict, &self.older_key, index, to),
             }
         };
         let call = |port| {
@@ -188,10 +188,10 @@ fn measure() -> Result<Vec<Vec<String>>> {
     let (cases, mut replay) = (CASES, Replay::load()?);
     let mut results = vec![[Vec::new(), Vec::new()]; cases.len()];
     for _ in 0..ROUNDS {
-        for ((_, verdict, runs, under), results) in cases.iter().zip(&mut results) {
-            let gate = &gates[usize::from(*under != Under::Id)];
+        for ((_, verdict, runs, label), results) in cases.iter().zip(&mut results) {
+            let gate = &gates[usize::from(*label != Label::Id)];
             for (ends, results) in families.iter().zip(results) {
-                results.push(gate.median_nanos(&mut replay, *verdict, *runs, *under, *ends)?);
+                results.push(gate.median_nanos(&mut replay, *verdict, *runs, *label, *ends)?);
             }
         }
     }

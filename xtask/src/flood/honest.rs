@@ -10,7 +10,7 @@ use std::thread::{Scope, sleep};
 use std::time::{Duration, Instant};
 
 const DEADLINE: Duration = Duration::from_secs(2);
-/// New tunnels start at this pace whatever became of the last, so that slow ones hide nothing.
+/// New tunnels start at this interval even if the last is unfinished, so that slow ones are all counted.
 const PAUSE: Duration = Duration::from_millis(10);
 
 pub struct Record {

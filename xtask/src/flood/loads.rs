@@ -67,7 +67,7 @@ impl Load {
             while started.elapsed() < span {
                 let (mut burst, until) =
                     ((self.prepare)(&attacker)?, span.min(started.elapsed() + REFRESH));
-                // Time lost to preparing or to the scheduler is not made up in a rush.
+                // Time lost to preparing or to the scheduler is not made up for with a burst.
                 let mut due = Instant::now();
                 while started.elapsed() < until {
                     let count = burst()?;

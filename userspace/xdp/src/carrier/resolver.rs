@@ -136,3 +136,35 @@ impl Resolver {
         rules.any(|answer| matches!(answer, Message::NewRule(rule) if rule.attributes.iter().any(is_mark)))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use minimalt_lab::{CLIENT, INTERFACE, Lab, Offloads, PORT, SERVER};
+    use minimalt_proto::{Path, Time};
+
+    #[test]
+    fn each_change_of_the_way_to_a_peer_empties_the_cache_and_shows_in_the_next_answer() {
+        let lab = Lab::direct(Offloads::Wire, 1).unwrap();
+        let (resolver, cache) = lab.client.enter(Resolver::new).unwrap();
+        let device = lab.client.link_address(INTERFACE).unwrap().ifindex() as u32;
+        let path = Path { local: CLIENT.into(), remote: (SERVER, PORT).into() };
+        let flow = Flow { path, source_port: PORT, device };
+        let neighbour = format!("ip neigh replace {SERVER} dev {INTERFACE} lladdr 2:0:0:0:0");
+        // The last byte of the MAC address, and whether the way is plain.
+        for (change, expected) in [
+            (format!("{neighbour}:1"), Some((1, true))),
+            (format!("tc qdisc add dev {INTERFACE} root pfifo limit 9"), Some((1, false))),
+            (format!("tc qdisc del dev {INTERFACE} root; {neighbour}:2"), Some((2, true))),
+            ("ip rule add fwmark 1 lookup 9".into(), Some((2, false))),
+            (format!("ip neigh del {SERVER} dev {INTERFACE}"), None),
+        ] {
+            cache.entries.pin().insert(flow, (None, Time::NEVER));
+            lab.client.run(&change).unwrap();
+            resolver.forget_changed(&cache);
+            assert!(cache.entries.is_empty(), "{change}");
+            let hop = lab.client.enter(|| Resolver::new().unwrap().0.look_up(flow));
+            assert_eq!(hop.map(|hop| (hop.destination_mac[5], hop.is_plain)), expected, "{change}");
+        }
+    }
+}

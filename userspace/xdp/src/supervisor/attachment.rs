@@ -1,7 +1,7 @@
 //! The gate on one device, and the sockets that the workers read there.
 
 use super::loss_detector::LossDetector;
-use super::report::XdpInfo;
+use super::report::{Losses, XdpInfo};
 use super::sockets::{Requirements, Sockets};
 use super::{Context, retry_while_busy};
 use crate::attach::Attached;
@@ -17,7 +17,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 /// A worker drops its sockets within one turn, unless it has stopped.
-const RELEASE_PATIENCE: Duration = Duration::from_secs(1);
+const RELEASE_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub(super) struct Attachment {
     pub device: Device,
@@ -26,7 +26,7 @@ pub(super) struct Attachment {
     mode: AttachMode,
     /// Why this is generic mode, if native was tried.
     generic_reason: Option<SetupError>,
-    /// The driver added queues when the gate came.
+    /// The driver added queues when the gate was attached.
     has_own_queues: bool,
     /// It is known that the driver added none, for this program or an earlier one.
     has_only_usual_queues: bool,
@@ -35,7 +35,7 @@ pub(super) struct Attachment {
     sockets: Option<Sockets>,
     copy_reason: Option<String>,
     /// Zero-copy sockets were bound, and received nothing.
-    distrusts_zero_copy: bool,
+    zero_copy_has_failed: bool,
     settings: Option<DeviceSettings>,
     loss_detector: LossDetector,
 }
@@ -71,7 +71,7 @@ impl Attachment {
             result => (result?, None),
         };
         let before = device.driver.receive_queues;
-        // If this fails, the next look at the device finds its new queues.
+        // If this fails, the next poll of the device finds its new queues.
         let is_counted = Driver::of(&device.link).map(|now| device.driver = now).is_ok();
         let mut attachment = Self {
             has_only_usual_queues: is_counted
@@ -86,7 +86,7 @@ impl Attachment {
             queues_seen: 0,
             sockets: None,
             copy_reason: None,
-            distrusts_zero_copy: false,
+            zero_copy_has_failed: false,
             settings: None,
             loss_detector: LossDetector::default(),
         };
@@ -98,11 +98,11 @@ impl Attachment {
             // A gate whose daemon has gone passes everything, so this only frees its position and maps.
             let _ = cx.helper.remove_dead_gates(attachment.device.link.index);
         }
-        attachment.note_program();
+        attachment.read_program_id();
         Ok(attachment)
     }
 
-    fn note_program(&mut self) {
+    fn read_program_id(&mut self) {
         self.device.link.program =
             Link::get(self.device.link.index).ok().and_then(|link| link.program);
     }
@@ -114,13 +114,13 @@ impl Attachment {
             (self.queues_seen, self.has_own_queues, self.has_only_usual_queues) = (0, false, false);
         }
         if old.link.program != self.device.link.program && !self.is_still_attached() {
-            // The driver may have changed, so the gate must not send until it is configured again.
+            // Attaching may change the queues, so the gate must not send until it is reconfigured.
             self.forget_settings(cx);
             self.has_only_usual_queues = false;
             self.has_own_queues &= self.device.link.program.is_some();
             self.attached = attach(cx, &self.device, self.mode)?;
             self.device.driver = Driver::of(&self.device.link)?;
-            self.note_program();
+            self.read_program_id();
         }
         if old.interface != self.device.interface {
             self.close_sockets(cx);
@@ -138,7 +138,7 @@ impl Attachment {
     }
 
     /// Call about once a second. After an error it must be closed.
-    pub fn audit(&mut self, cx: &mut Context) -> Result<(), SetupError> {
+    pub fn check_losses(&mut self, cx: &mut Context) -> Result<(), SetupError> {
         let delivery = cx.program.delivery(self.row);
         self.queues_seen = self.queues_seen.max(delivery.queues_wanted as u32);
         let reached = self.sockets().iter().map(|socket| socket.reached()).sum();
@@ -152,7 +152,7 @@ impl Attachment {
                     "name the link that receives them in `interface`, or set datapath = \"udp\"",
                 ));
             }
-            self.distrusts_zero_copy = true;
+            self.zero_copy_has_failed = true;
             self.close_sockets(cx);
         }
         self.configure(cx)
@@ -182,37 +182,30 @@ impl Attachment {
         Ok(())
     }
 
-    fn bind(&mut self, cx: &Context, requirements: Requirements) -> Result<Sockets, SetupError> {
-        let driver = &self.device.driver;
+    /// In zero-copy mode if possible.
+    fn bind(&mut self, cx: &Context, needs: Requirements) -> Result<Sockets, SetupError> {
+        let driver = &self.device.driver.name;
         let temporary = self.device.temporary_queues(cx.possible_cpus, !self.has_only_usual_queues);
-        let reason = match cx.options.zero_copy {
-            Some(false) => "xdp.zero_copy is false".into(),
-            _ if self.mode == AttachMode::Generic => "generic mode always copies".into(),
-            _ if self.distrusts_zero_copy => {
-                "packets did not reach the sockets in zero-copy mode".into()
-            }
-            _ if driver.has(Feature::ZeroCopy) == Some(false) => {
-                format!("{} has no zero-copy", driver.name)
-            }
-            _ => {
-                match Sockets::bind(
-                    cx,
-                    &self.device,
-                    requirements,
-                    requirements.queues.saturating_sub(temporary),
-                ) {
-                    Ok(sockets) => {
-                        self.copy_reason = (temporary > 0).then(|| {
-                        format!("the last {temporary} queues may go with the program, and {} crashes if they are zero-copy then", driver.name)
-                    });
-                        return Ok(sockets);
-                    }
-                    Err(error) => error.problem,
-                }
-            }
+        let zero_copy = if cx.options.zero_copy == Some(false) {
+            Err("xdp.zero_copy is false".into())
+        } else if self.mode == AttachMode::Generic {
+            Err("generic mode always copies".into())
+        } else if self.zero_copy_has_failed {
+            Err("packets did not reach the sockets in zero-copy mode".into())
+        } else if self.device.driver.has(Feature::ZeroCopy) == Some(false) {
+            Err(format!("{driver} has no zero-copy"))
+        } else {
+            let queues = needs.queues.saturating_sub(temporary);
+            Sockets::bind(cx, &self.device, needs, queues).map_err(|error| error.problem)
         };
-        self.copy_reason = Some(reason);
-        Sockets::bind(cx, &self.device, requirements, 0)
+        self.copy_reason = match &zero_copy {
+            Ok(_) if temporary == 0 => None,
+            Ok(_) => Some(format!(
+                "the last {temporary} queues may go with the program, and {driver} crashes if they are zero-copy then"
+            )),
+            Err(reason) => Some(String::clone(reason)),
+        };
+        zero_copy.or_else(|_| Sockets::bind(cx, &self.device, needs, 0))
     }
 
     fn is_zero_copy(&self) -> bool {
@@ -267,7 +260,7 @@ impl Attachment {
         CarrierId("AF_XDP", self.device.link.index)
     }
 
-    /// Deals the queues out in turn.
+    /// Queue `i` goes to worker `i % workers`.
     fn give_sockets_to_workers(&self, cx: &Context) {
         let send_queues = match (self.send_mode(cx), self.device.driver.send_queues) {
             (SendMode::Udp, _) => 0,
@@ -299,7 +292,7 @@ impl Attachment {
         self.forget_settings(cx);
         let Some(Sockets { all, .. }) = self.sockets.take() else { return };
         cx.workers.iter().for_each(|worker| worker.set_carrier(self.carrier_id(), None));
-        let deadline = Instant::now() + RELEASE_PATIENCE;
+        let deadline = Instant::now() + RELEASE_TIMEOUT;
         while cx.workers_are_running
             && all.iter().any(|socket| Arc::strong_count(socket) > 1)
             && Instant::now() < deadline
@@ -326,8 +319,8 @@ impl Attachment {
         }
     }
 
-    pub fn losses(&self) -> super::Losses {
-        super::Losses {
+    pub fn losses(&self) -> Losses {
+        Losses {
             overflow: self.sockets().iter().map(|socket| socket.overflows()).sum(),
             undelivered: self.loss_detector.undelivered,
         }

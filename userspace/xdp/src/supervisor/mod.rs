@@ -28,13 +28,13 @@ use std::time::{Duration, Instant};
 
 /// Changes of queues and offloads cause no notification.
 const POLL_MS: u16 = 500;
-const AUDIT_EVERY: Duration = Duration::from_millis(400);
+const LOSS_CHECK_INTERVAL: Duration = Duration::from_millis(400);
 /// The kernel frees closed sockets, and a dead process's links, a little later.
-const BUSY_PATIENCE: Duration = Duration::from_secs(2);
+const BUSY_TIMEOUT: Duration = Duration::from_secs(2);
 const BUSY_PAUSE: Duration = Duration::from_millis(10);
 
 fn retry_while_busy<T>(mut attempt: impl FnMut() -> io::Result<T>) -> io::Result<T> {
-    let deadline = Instant::now() + BUSY_PATIENCE;
+    let deadline = Instant::now() + BUSY_TIMEOUT;
     loop {
         match attempt() {
             Err(error)
@@ -48,7 +48,7 @@ fn retry_while_busy<T>(mut attempt: impl FnMut() -> io::Result<T>) -> io::Result
 }
 
 /// What every attachment works with.
-pub(crate) struct Context {
+struct Context {
     options: Options,
     bound: IpAddr,
     steering: Arc<Steering>,
@@ -63,15 +63,30 @@ pub(crate) struct Context {
     past_losses: Losses,
 }
 
-impl Context {
-    pub fn new(
+pub(crate) struct Supervisor {
+    cx: Context,
+    links: Vec<Link>,
+    /// Both by the device's index.
+    attached: BTreeMap<u32, Attachment>,
+    failed: BTreeMap<u32, Failure>,
+    losses_checked_at: Instant,
+    report: Arc<ArcSwap<Report>>,
+}
+
+fn is_down(name: &str) -> SetupError {
+    SetupError::new(format!("{name} is down"), format!("run `ip link set {name} up`"))
+}
+
+impl Supervisor {
+    /// Attaches the gate to every device that it can.
+    pub fn start(
         options: &Options,
         datapath: &Datapath,
-        program: Arc<Program>,
-        helper: Helper,
+        (program, helper): (Arc<Program>, Helper),
         next_hops: Arc<NextHopCache>,
-    ) -> io::Result<Self> {
-        Ok(Self {
+        report: Arc<ArcSwap<Report>>,
+    ) -> Result<Self, SetupError> {
+        let cx = Context {
             options: options.clone(),
             bound: datapath.address.ip(),
             steering: datapath.steering.clone(),
@@ -83,44 +98,24 @@ impl Context {
             workers_are_running: false,
             possible_cpus: aya::util::nr_cpus().map_err(|(_, error)| error)? as u32,
             past_losses: Losses::default(),
-        })
-    }
-
-    fn refresh_addresses(&self) -> io::Result<()> {
-        let addresses = nic::addresses(&self.options.interfaces, self.bound)?;
-        self.steering.configure(|settings| settings.addresses = addresses)
-    }
-}
-
-pub(crate) struct Supervisor {
-    cx: Context,
-    links: Vec<Link>,
-    /// Both by the device's index.
-    attached: BTreeMap<u32, Attachment>,
-    failed: BTreeMap<u32, Failure>,
-    audited_at: Instant,
-    report: Arc<ArcSwap<Report>>,
-}
-
-fn is_down(name: &str) -> SetupError {
-    SetupError::new(format!("{name} is down"), format!("run `ip link set {name} up`"))
-}
-
-impl Supervisor {
-    /// Attaches the gate to every device that it can.
-    pub fn start(cx: Context, report: Arc<ArcSwap<Report>>) -> Result<Self, SetupError> {
+        };
         let (links, attached, failed) = Default::default();
         let mut supervisor =
-            Self { cx, links, attached, failed, audited_at: Instant::now(), report };
+            Self { cx, links, attached, failed, losses_checked_at: Instant::now(), report };
         supervisor.reconcile(true)?;
-        if supervisor.cx.options.preference == Preference::Xdp
+        if options.preference == Preference::Xdp
             && let Some(error) = supervisor.first_fallback()
         {
             return Err(error);
         }
         // Until now the gate has had no address, and has passed everything.
-        supervisor.cx.refresh_addresses()?;
+        supervisor.refresh_addresses()?;
         Ok(supervisor)
+    }
+
+    fn refresh_addresses(&self) -> io::Result<()> {
+        let addresses = nic::addresses(&self.cx.options.interfaces, self.cx.bound)?;
+        self.cx.steering.configure(|settings| settings.addresses = addresses)
     }
 
     /// Why an interface that is up lacks XDP, or lacks zero-copy where that is demanded.
@@ -151,7 +146,7 @@ impl Supervisor {
             supervisor.cx.workers_are_running = true;
             let before = supervisor.report.load_full();
             // Either fails only for lack of descriptors or memory, and is then tried again.
-            let refreshed = if has_changed { supervisor.cx.refresh_addresses() } else { Ok(()) };
+            let refreshed = if has_changed { supervisor.refresh_addresses() } else { Ok(()) };
             if let (Err(error), false) = (&refreshed, has_failed) {
                 tracing::warn!(
                     "cannot tell the gate of new addresses, and will try again: {error}"
@@ -188,27 +183,27 @@ impl Supervisor {
             gone.close(&mut self.cx);
         }
         self.cx.helper_has_gone = self.cx.helper.has_gone();
-        let is_audit_due = self.audited_at.elapsed() >= AUDIT_EVERY;
-        let mut acted = false;
+        let checks_losses = self.losses_checked_at.elapsed() >= LOSS_CHECK_INTERVAL;
+        let mut is_stale = false;
         for device in wanted.into_values() {
-            acted |= self.reconcile_device(device, is_audit_due);
+            is_stale |= self.reconcile_device(device, checks_losses);
         }
-        if is_audit_due {
-            self.audited_at = Instant::now();
+        if checks_losses {
+            self.losses_checked_at = Instant::now();
         }
         self.publish(&interfaces)?;
-        if acted {
+        if is_stale {
             self.links = Link::all()?;
         }
         Ok(())
     }
 
     /// True if it may have changed the link's program.
-    fn reconcile_device(&mut self, device: &Device, is_audit_due: bool) -> bool {
+    fn reconcile_device(&mut self, device: &Device, checks_losses: bool) -> bool {
         let (index, cx) = (device.link.index, &mut self.cx);
         let (outcome, retry) = if let Some(attachment) = self.attached.get_mut(&index) {
             match attachment.device == *device {
-                true if is_audit_due => match attachment.audit(cx) {
+                true if checks_losses => match attachment.check_losses(cx) {
                     Ok(()) => return false,
                     failed => (failed, Retry::AfterNextChange),
                 },

@@ -23,7 +23,7 @@ impl<const WORDS: usize> Ring<WORDS> {
         len: u32,
     ) -> io::Result<Self> {
         let bytes = layout.desc as usize + 8 * WORDS * len as usize;
-        Ok(Self { mapping: Mapping::of(socket, offset.cast_signed(), bytes)?, layout, len })
+        Ok(Self { mapping: Mapping::of(socket, offset, bytes)?, layout, len })
     }
 
     fn field(&self, offset: u64) -> &AtomicU32 {

@@ -4,19 +4,19 @@ use super::*;
 use minimalt_proto::wire::token::{TOKEN_LEN, TokenContent, TunnelIndex};
 
 impl Gates {
-    fn claim_slot(&self, worker: u8) -> TunnelIndex {
+    fn claim_index(&self, worker: u8) -> TunnelIndex {
         self.configure(|settings| settings.one_time_ids = true);
         let mut table = self.steering.table(worker).unwrap();
-        let slot = table.new_tunnel_index();
-        assert!(table.claim(slot.gate_key(), self.peer));
-        slot
+        let index = table.new_tunnel_index();
+        assert!(table.claim(index.gate_key(), self.peer));
+        index
     }
 
     /// A packet under a token that the daemon would issue now.
-    fn by_token(&self, slot: TunnelIndex, counter: u32, len: usize) -> Vec<u8> {
+    fn by_token(&self, index: TunnelIndex, counter: u32, len: usize) -> Vec<u8> {
         let keys = self.steering.table(0).unwrap().token_keys().unwrap();
         [
-            &keys.newest().seal(TokenContent { tunnel: slot, counter }).0[..],
+            &keys.newest().seal(TokenContent { tunnel: index, counter }).0[..],
             &vec![0; len - TOKEN_LEN],
         ]
         .concat()
@@ -26,8 +26,8 @@ impl Gates {
 #[test]
 fn table_of_tokens() {
     in_both_families(|gates| {
-        let (one, two) = (gates.claim_slot(1), gates.claim_slot(3));
-        for (slot, counter, len, verdict, worker) in [
+        let (one, two) = (gates.claim_index(1), gates.claim_index(3));
+        for (index, counter, len, verdict, worker) in [
             (one, 0, 33, Steered, Some(1)),
             (two, 0, 1452, Steered, Some(3)),
             (one, 0, 100, DroppedTokenSpent, None),
@@ -47,7 +47,7 @@ fn table_of_tokens() {
             (two, 0xc000_0001, 100, DroppedTokenSpent, None),
         ] {
             let decision = worker.map_or(Decision::Drop, known);
-            let packet = gates.by_token(slot, counter, len);
+            let packet = gates.by_token(index, counter, len);
             assert_eq!(gates.ask(gates.peer, &packet), (verdict, decision), "{counter}");
         }
         let packet = gates.by_token(one, 2000, 100);
@@ -64,36 +64,36 @@ fn table_of_tokens() {
 #[test]
 fn only_the_peer_spends_a_token_and_it_stays_spent_when_the_peer_moves() {
     in_both_families(|gates| {
-        let (slot, mut table) = (gates.claim_slot(0), gates.steering.table(0).unwrap());
-        let [first, second, third] = [0, 1, 2].map(|counter| gates.by_token(slot, counter, 100));
+        let (index, mut table) = (gates.claim_index(0), gates.steering.table(0).unwrap());
+        let [first, second, third] = [0, 1, 2].map(|counter| gates.by_token(index, counter, 100));
         for counter in [SteeredStray, SteeredStray, DroppedStray] {
             gates.expect(gates.other, &first, counter);
         }
         gates.expect(gates.peer, &first, Steered);
-        table.update(slot.gate_key(), gates.other, false);
+        table.update(index.gate_key(), gates.other, false);
         table.settle();
         gates.expect(gates.peer, &first, DroppedTokenSpent);
         gates.expect(gates.other, &first, DroppedTokenSpent);
         gates.expect(gates.other, &second, Steered);
 
-        let merged = udp_frame(gates.other, gates.us, &gates.by_token(slot, 9, 2900));
+        let merged = udp_frame(gates.other, gates.us, &gates.by_token(index, 9, 2900));
         for counter in [PassedMerged, DroppedTokenSpent] {
             assert_eq!(verdict(gates.run_xdp(&merged).0), counter);
         }
         gates.steering.set_blocked(gates.other.ip().into(), true).unwrap();
         gates.expect(gates.other, &third, DroppedBlocked);
-        table.release(slot.gate_key());
+        table.release(index.gate_key());
         table.settle();
         gates.expect(gates.peer, &third, DroppedUnknown);
     });
 }
 
 #[test]
-fn token_outlives_one_new_key_and_a_full_map_of_slots_keeps_no_half_claim() {
+fn token_outlives_one_new_key_and_a_full_map_of_indexes_keeps_no_half_claim() {
     in_both_families(|gates| {
-        let (slot, _) = (gates.claim_slot(0), gates.claim_slot(0));
+        let (index, _) = (gates.claim_index(0), gates.claim_index(0));
         for round in 0..3 {
-            let packets = [0, 1].map(|counter| gates.by_token(slot, 2 * round + counter, 100));
+            let packets = [0, 1].map(|counter| gates.by_token(index, 2 * round + counter, 100));
             for (packet, counter) in packets.iter().zip([Steered, DroppedTokenForged]) {
                 gates.steering.rotate_token_keys().unwrap();
                 gates.expect(gates.peer, packet, counter);
