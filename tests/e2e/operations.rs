@@ -96,7 +96,7 @@ fn every_setting_that_the_example_suggests_is_understood() {
     // Prose has a space after its hash.
     let settings = EXAMPLE.lines().filter_map(|line| line.strip_prefix('#'));
     let settings: Vec<_> = settings.filter(|line| !line.starts_with(' ')).collect();
-    let file = minimalt::config::parse(&settings.join("\n")).unwrap();
+    let file = minimalt_daemon::config::parse(&settings.join("\n")).unwrap();
     assert!(file.key.is_some() && file.service.contains_key("ssh") && file.host.contains_key("vm"));
 }
 

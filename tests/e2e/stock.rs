@@ -78,10 +78,14 @@ pub fn ssh(pair: &Pair, remote_command: &str) -> Command {
 
 /// `way` is the option that says how to reach the server.
 pub fn ssh_with(pair: &Pair, way: &str, remote_command: &str) -> Command {
-    let mut ssh = pair.lab.client.command("ssh");
-    ssh.env("MINIMALT_SOCKET", &pair.client.socket)
-        .args(["-F", "none", "-o", way, "-i"])
-        .arg(pair.lab.path("ssh_user"));
+    let mut ssh = ssh_from(&pair.lab, way, remote_command);
+    ssh.env("MINIMALT_SOCKET", &pair.client.socket);
+    ssh
+}
+
+pub fn ssh_from(lab: &Lab, way: &str, remote_command: &str) -> Command {
+    let mut ssh = lab.client.command("ssh");
+    ssh.args(["-F", "none", "-o", way, "-i"]).arg(lab.path("ssh_user"));
     ssh.args([
         "-oBatchMode=yes",
         "-oStrictHostKeyChecking=no",

@@ -142,7 +142,7 @@ fn authenticator_copied_from_another_tunnel_is_refused() {
         .unwrap();
     let (server, service) =
         (pair.server.key.parse::<Identity>().unwrap(), "staff".parse().unwrap());
-    let alice = minimalt::config::keyfile::read(&pair.lab.path("alice.key")).unwrap();
+    let alice = minimalt_runtime::keyfile::read(&pair.lab.path("alice.key")).unwrap();
     let (user, shared) = (
         Identity::of(&alice),
         agree(alice.agreement_secret(), &agreement_key(&server.0).unwrap()).unwrap(),

@@ -3,12 +3,12 @@
 use crate::bench::pinned;
 use crate::table::{self, figure, percentile};
 use anyhow::{Context, Result, ensure};
-use minimalt::config::keyfile;
 use minimalt_directory::authority::{self, DAY};
 use minimalt_directory::{Answer, Date, Name, Question, SERVICE, ServiceRecord};
 use minimalt_lab::{Daemon, Datapath, Lab, Offloads, PORT, SERVER};
 use minimalt_proto::wire::boxing::Version;
 use minimalt_proto::{HostKeys, Identity, Time};
+use minimalt_runtime::keyfile;
 use minimalt_sodium::{Secret, SigningKey};
 use std::io::Read;
 use std::os::unix::net::UnixStream;

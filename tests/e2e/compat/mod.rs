@@ -114,7 +114,7 @@ fn every_setting_of_the_released_example_is_understood() {
         .collect();
     let key = minimalt_proto::Identity([1; 32]).to_string();
     assert!(settings.len() > 10);
-    minimalt::config::parse(&settings.join("\n").replace("KEY", &key)).unwrap();
+    minimalt_daemon::config::parse(&settings.join("\n").replace("KEY", &key)).unwrap();
 }
 
 /// Every place in a document, with the type of what is there.

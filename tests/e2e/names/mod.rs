@@ -2,6 +2,7 @@
 
 mod certificates;
 mod dns;
+mod library;
 mod refusals;
 mod serving;
 

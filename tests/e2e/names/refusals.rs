@@ -1,8 +1,8 @@
 use super::*;
-use minimalt::config::keyfile;
 use minimalt_directory::authority::{self, DAY};
 use minimalt_directory::{Certificate, Date, SERVICE, ServiceRecord};
 use minimalt_lab::PORT;
+use minimalt_runtime::keyfile;
 use std::io::Write;
 
 const REQUEST_CERT: u16 = 1;

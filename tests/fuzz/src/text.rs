@@ -1,9 +1,11 @@
 //! Every parser of what local users write: files, API lines, answers and frames.
 
-use minimalt::config::{self, keyfile, text};
-use minimalt::request::Request;
-use minimalt::{Allow, FrameParser, HostAddress};
+use minimalt_api::Request;
 use minimalt_client::Fields;
+use minimalt_client::frame::FrameParser;
+use minimalt_daemon::config::{self, Allow};
+use minimalt_directory::HostAddress;
+use minimalt_runtime::{keyfile, text};
 use std::path::Path;
 
 const KEY: &str = "25njqamcweflpvkl73j4szahhihoc4xt3ktcgjnpaingr5yhkena";

@@ -1,22 +1,22 @@
-//! The `minimalt` program. It is a library only so that fuzz targets can reach its parsers.
+//! The daemon: the Unix socket API as an application of the runtime, with its policy and its
+//! control plane.
 
-mod access;
-mod address;
-mod admin;
-mod cli;
-mod commands;
+mod authorization;
+mod caller;
 pub mod config;
 mod control;
 mod descriptors;
-mod known;
-mod logging;
-pub mod request;
-mod roles;
-mod services;
+mod helper;
+pub mod logging;
+mod offers;
+mod privileges;
+mod process;
+mod server;
+mod service;
+mod session;
 mod shared;
-mod worker;
 
-pub use access::Allow;
-pub use address::HostAddress;
-pub use cli::Cli;
-pub use worker::FrameParser;
+pub use control::Daemon;
+pub use helper::run_helper;
+pub use process::{SocketFile, raise_descriptor_limit};
+pub use service::{run, start_private};

@@ -1,6 +1,5 @@
 //! The log. A thread of its own writes it, so that a reader that stalls holds up nothing else.
 
-use crate::config::file::LogFormat;
 use std::io::{self, Write};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
@@ -10,11 +9,17 @@ use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::prelude::*;
 
 const MAX_WAITING_LINES: usize = 4096;
-const FLUSH_PATIENCE: Duration = Duration::from_secs(1);
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(1);
 
 static QUEUE: OnceLock<SyncSender<Vec<u8>>> = OnceLock::new();
 static WAITING: AtomicU64 = AtomicU64::new(0);
 static DROPPED: AtomicU64 = AtomicU64::new(0);
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum LogFormat {
+    Text,
+    Json,
+}
 
 /// It is given one whole line at a time.
 struct Lines;
@@ -67,7 +72,7 @@ pub fn write_in_background() -> io::Result<()> {
 /// Waits a moment for what has been logged to be written.
 pub fn flush() {
     let started = Instant::now();
-    while WAITING.load(SeqCst) > 0 && started.elapsed() < FLUSH_PATIENCE {
+    while WAITING.load(SeqCst) > 0 && started.elapsed() < FLUSH_TIMEOUT {
         std::thread::sleep(Duration::from_millis(1));
     }
 }

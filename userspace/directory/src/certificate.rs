@@ -38,9 +38,14 @@ pub struct Certificate {
     pub(crate) chain: Vec<CertificateDer<'static>>,
 }
 
+/// Files that were joined by `cat` may lack a newline between them, or have a byte-order mark there.
+fn clean_pem(pem: &str) -> String {
+    let pem = pem.replace("-----BEGIN", "\n-----BEGIN").replace('\u{feff}', "");
+    pem.lines().map(str::trim).collect::<Vec<_>>().join("\n") + "\n"
+}
+
 pub(crate) fn read_chain(pem: &str) -> Result<Vec<CertificateDer<'static>>> {
-    let trimmed = pem.lines().map(str::trim).collect::<Vec<_>>().join("\n") + "\n";
-    let chain: Vec<_> = CertificateDer::pem_slice_iter(trimmed.as_bytes())
+    let chain: Vec<_> = CertificateDer::pem_slice_iter(clean_pem(pem).as_bytes())
         .collect::<Result<_, _>>()
         .map_err(|_| anyhow!("its PEM is damaged"))?;
     ensure!(!chain.is_empty(), "it holds no PEM block that starts with BEGIN CERTIFICATE");
@@ -53,7 +58,13 @@ fn expiry(certificate: &CertificateDer) -> Result<Date> {
     Ok(Date(parsed.tbs_certificate.validity.not_after.to_unix_duration().as_secs()))
 }
 
+const WARN_BEFORE_EXPIRY: u64 = 14 * 86_400;
+
 impl Certificate {
+    pub fn expires_soon(&self) -> bool {
+        self.not_after.0 < Date::now().0 + WARN_BEFORE_EXPIRY
+    }
+
     /// From an ordinary PEM chain and its leaf's key. Without `name`, the leaf's first is taken.
     pub fn from_chain(
         identity: Identity,
@@ -72,7 +83,7 @@ impl Certificate {
              subjectAltName; for a wildcard, give --name",
             )?;
         ensure!(covers(&leaf, &name), "the leaf is not valid for {name}");
-        let key = PrivateKeyDer::from_pem_slice(leaf_key.as_bytes()).map_err(|_| {
+        let key = PrivateKeyDer::from_pem_slice(clean_pem(leaf_key).as_bytes()).map_err(|_| {
             anyhow!("the leaf key is no unencrypted PEM private key\n  fix: decrypt it with `openssl pkey`")
         })?;
         let signer = (rustls::crypto::ring::sign::any_supported_type(&key).ok())

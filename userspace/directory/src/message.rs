@@ -5,6 +5,8 @@ use minimalt_proto::wire::Malformed;
 use std::sync::Arc;
 
 pub const SERVICE: &str = "minimalt.directory";
+/// A call to it sets up a tunnel and a user's secret, and is then refused like any unknown service.
+pub const WARM: &str = "minimalt.warm";
 pub const MAX_MESSAGE: usize = MAX_RECORD;
 const MAX_REASON: usize = 400;
 

@@ -1,46 +1,17 @@
 //! Decides whether a record speaks for a name.
 
 use crate::certificate::{covers, read_chain};
-use crate::{Certificate, Date, Name, ServiceRecord};
+use crate::{Certificate, Date, Distrust, Name, ServiceRecord};
 use anyhow::{Result, anyhow};
 use foldhash::HashSet;
 use minimalt_proto::Identity;
+use minimalt_rpc::{Code, Refusal};
 use rustls_pki_types::{TrustAnchor, UnixTime};
 use std::time::Duration;
 use webpki::{EndEntityCert, KeyUsage};
 
 /// How many seconds a clock may be wrong by.
 pub const CLOCK_SKEW: u64 = 300;
-
-#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
-pub enum Distrust {
-    #[error("its record is altered or damaged: a signature does not hold")]
-    Altered,
-    #[error("its record is in a format that this minimalt does not read; upgrade")]
-    UnknownFormat,
-    #[error("the record given for it is that of {0}")]
-    OtherName(Name),
-    #[error("its X.509 certificate is not valid for that name")]
-    WrongName,
-    #[error("its certificate is not from a trusted CA; add the CA's file to `trust`")]
-    UnknownCa,
-    #[error(
-        "its certificate expired at {not_after}, and the time here is {now}; renew it, or set the clock"
-    )]
-    Expired { not_after: Date, now: Date },
-    #[error(
-        "its certificate is not valid until {not_before}, and the time here is {now}; set the clock"
-    )]
-    NotYetValid { not_before: Date, now: Date },
-    #[error("its key {0} is revoked")]
-    Revoked(Identity),
-    #[error(
-        "its X.509 certificate is a CA's, as openssl's self-signed ones are; make it with `-addext basicConstraints=critical,CA:FALSE`"
-    )]
-    LeafIsCa,
-    #[error("its X.509 chain is unusable: {0}")]
-    BadChain(String),
-}
 
 #[derive(Default)]
 pub struct Trust {
@@ -58,6 +29,11 @@ impl Trust {
             self.anchors.push(anchor.to_owned());
         }
         Ok(())
+    }
+
+    pub fn check_host(&self, key: Identity) -> Result<(), Refusal> {
+        let revoked = || Code::Untrusted.because(format!("the host's key {key} is revoked"));
+        if self.revoked.contains(&key) { Err(revoked()) } else { Ok(()) }
     }
 
     pub fn has_authorities(&self) -> bool {

@@ -1,10 +1,12 @@
 //! The configuration file, as written. `docs/configuration.md` explains each key.
 
+use super::StreamAddress;
 use super::forms::{Listener, Numeric, Uid, name_or_number};
 use super::lists::{list, optional_list};
-use crate::address::{HostAddress, StreamAddress};
-use minimalt_directory::Name;
+use crate::logging::LogFormat;
+use minimalt_directory::{HostAddress, Name};
 use minimalt_io::PuzzleMode;
+use minimalt_runtime::engine::Defence;
 use minimalt_xdp::{AttachMode, Preference, PuzzleSender, SendMode, Sharing};
 use serde::de::Error;
 use serde::{Deserialize, Deserializer};
@@ -90,12 +92,6 @@ impl Keyword for Sharing {
         ("2", Self::Version2),
         ("3", Self::Version3),
     ];
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum LogFormat {
-    Text,
-    Json,
 }
 
 impl Keyword for LogFormat {
@@ -238,7 +234,7 @@ impl Default for File {
             revoked: None,
             directory: Vec::new(),
             roles: Vec::new(),
-            register_interval: Duration::from_secs(20),
+            register_interval: minimalt_directory::Settings::default().register_interval,
             dns: Dns::default(),
             xdp: Xdp::default(),
             puzzle: Puzzle::default(),
@@ -246,6 +242,19 @@ impl Default for File {
             user: BTreeMap::new(),
             host: BTreeMap::new(),
         }
+    }
+}
+
+impl File {
+    /// Leaves what a client needs, on one UDP socket of its own.
+    pub fn clear_server_settings(&mut self) {
+        (self.key, self.listen, self.metrics, self.run_as) = (None, None, None, None);
+        (self.name, self.certificate, self.admin_uids) = (None, None, None);
+        (self.datapath, self.workers, self.dns) = (Preference::Udp, None, Dns::default());
+        self.advertise.clear();
+        self.roles.clear();
+        self.service.clear();
+        self.host.values_mut().for_each(|host| host.warm = false);
     }
 }
 
@@ -294,7 +303,12 @@ pub struct Puzzle {
 impl Default for Puzzle {
     fn default() -> Self {
         let max_bits = minimalt_proto::Config::default().max_puzzle_bits;
-        Self { mode: PuzzleMode::Auto, bits: 10, max_bits, first_packets_per_second: None }
+        Self {
+            mode: PuzzleMode::Auto,
+            bits: Defence::DEFAULT_BITS,
+            max_bits,
+            first_packets_per_second: None,
+        }
     }
 }
 
@@ -323,7 +337,7 @@ pub struct User {
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Host {
-    pub address: Parsed<crate::address::Host>,
+    pub address: Parsed<minimalt_directory::Host>,
     pub user: Option<String>,
     #[serde(default)]
     pub warm: bool,

@@ -1,10 +1,11 @@
 //! The forms in which people write addresses, accounts and paths.
 
-use crate::address::DEFAULT_PORT;
+use minimalt_directory::DEFAULT_PORT;
+use minimalt_runtime::engine::wildcard;
 use nix::unistd::User;
 use serde::de::Error;
 use serde::{Deserialize, Deserializer};
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs, UdpSocket};
+use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
@@ -16,14 +17,6 @@ pub fn locate(folder: &Path, path: impl AsRef<Path>) -> PathBuf {
         .ok()
         .and_then(|rest| Some(std::env::home_dir()?.join(rest)));
     at_home.unwrap_or_else(|| folder.join(path))
-}
-
-/// Both families, unless this host has no IPv6.
-pub fn wildcard(port: u16) -> SocketAddr {
-    match UdpSocket::bind((Ipv6Addr::UNSPECIFIED, 0)) {
-        Ok(_) => (Ipv6Addr::UNSPECIFIED, port).into(),
-        Err(_) => (Ipv4Addr::UNSPECIFIED, port).into(),
-    }
 }
 
 /// `ADDRESS:PORT`, or an address alone with `PORT` as its port.

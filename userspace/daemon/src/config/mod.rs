@@ -1,29 +1,33 @@
 //! The configuration, checked, with its files read.
 
+mod access;
+mod address;
 pub mod file;
 mod forms;
-pub mod keyfile;
 mod lists;
 mod naming;
 mod policy;
-pub mod text;
 mod transport;
 
-pub(crate) use forms::locate;
-pub(crate) use naming::{Naming, read_pem};
-pub(crate) use policy::Policy;
+pub use access::{Allow, Warning, key_file, public_key};
+pub use address::StreamAddress;
+pub use forms::{Listener, Uid, locate};
+pub use naming::read_pem;
+pub use policy::{Policy, Service};
 
-use crate::address::DEFAULT_PORT;
+use crate::logging::LogFormat;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use file::File;
-use forms::wildcard;
+use minimalt_api::path_from_env;
+use minimalt_directory::DEFAULT_PORT;
 use minimalt_io::{MAX_WORKERS, Options};
 use minimalt_proto::Identity;
 use minimalt_proto::wire::boxing::Version;
 use minimalt_proto::wire::puzzle::MAX_BITS;
+use minimalt_runtime::engine::wildcard;
+use minimalt_runtime::{keyfile, text};
 use minimalt_sodium::SigningKey;
 use minimalt_xdp::Preference;
-use std::env;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -50,7 +54,7 @@ const RELOADABLE: &[&str] = &[
     "user",
 ];
 
-pub(crate) struct Config {
+pub struct Config {
     pub host_key: Option<SigningKey>,
     pub versions: Vec<Version>,
     pub datapath: Options,
@@ -66,7 +70,7 @@ pub(crate) struct Config {
     pub spin: Duration,
     pub run_as: Option<nix::unistd::User>,
     pub metrics: Option<SocketAddr>,
-    pub log_format: file::LogFormat,
+    pub log_format: LogFormat,
     pub policy: Policy,
     /// The file that was read, if any.
     pub path: Option<PathBuf>,
@@ -103,8 +107,8 @@ fn default_path() -> Option<PathBuf> {
     if is_root() {
         return Some(SYSTEM_CONFIG.into());
     }
-    let folder = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
-    let base = folder("XDG_CONFIG_HOME").or_else(|| Some(folder("HOME")?.join(".config")))?;
+    let base = path_from_env("XDG_CONFIG_HOME")
+        .or_else(|| Some(path_from_env("HOME")?.join(".config")))?;
     Some(base.join("minimalt/minimalt.toml"))
 }
 
@@ -127,21 +131,32 @@ fn read_key(path: &Path) -> Result<SigningKey> {
         path.exists() || !text.rsplit('/').next().is_some_and(inline),
         "`key` takes the name of a key file, not a key"
     );
-    let key = keyfile::read(path)?;
-    keyfile::check_private(path)?;
-    Ok(key)
+    keyfile::read_private(path)
 }
 
 impl Config {
     /// `socket` is from the command line or the environment, and counts if the file names none.
     pub fn load(path: Option<PathBuf>, socket: Option<PathBuf>) -> Result<Self> {
+        Self::load_edited(path, socket, |_| {})
+    }
+
+    /// As [`Self::load`], with changes to what the file says.
+    pub fn load_edited(
+        path: Option<PathBuf>,
+        socket: Option<PathBuf>,
+        edit: impl FnOnce(&mut File),
+    ) -> Result<Self> {
+        let build = |mut file, folder: &Path| {
+            edit(&mut file);
+            Self::from_file(file, folder, socket)
+        };
         let Some(path) = path.or_else(|| default_path().filter(|path| path.exists())) else {
-            return Self::from_file(File::default(), Path::new("."), socket);
+            return build(File::default(), Path::new("."));
         };
         let contents = text::read(&path, MAX_FILE)?;
         let absolute = std::path::absolute(&path)?;
         let folder = absolute.parent().map(Path::to_owned).unwrap_or_default();
-        let config = parse(&contents).and_then(|file| Self::from_file(file, &folder, socket));
+        let config = parse(&contents).and_then(|file| build(file, &folder));
         let config = config.with_context(|| path.display().to_string())?;
         Ok(Self { path: Some(absolute), fixed: fixed_keys(&contents), ..config })
     }
@@ -172,7 +187,7 @@ impl Config {
         };
         let (protocol, datapath, xdp) =
             transport::settings(&file, &versions, listen, host_key.as_ref())?;
-        let default_socket = || minimalt_client::user_socket().filter(|_| !is_root());
+        let default_socket = || minimalt_api::user_socket().filter(|_| !is_root());
         Ok(Self {
             datapath,
             xdp,
@@ -186,7 +201,7 @@ impl Config {
                 .map(|path| locate(folder, path))
                 .or(socket)
                 .or_else(default_socket))
-            .unwrap_or_else(|| minimalt_client::SYSTEM_SOCKET.into()),
+            .unwrap_or_else(|| minimalt_api::SYSTEM_SOCKET.into()),
             socket_group: file.socket_group.clone(),
             drain_timeout: file.drain_timeout,
             spin: file.spin,

@@ -1,45 +1,28 @@
 //! The keys about certified names: this host's own, whom it trusts, and its part as a directory.
 
+use super::access::{KeyFile, Warning};
 use super::file::{File, Role};
-use super::{keyfile, locate, text};
-use crate::access::{KeyFile, Warning};
-use crate::address::HostAddress;
+use super::locate;
 use anyhow::{Context, Result, anyhow, ensure};
-use minimalt_directory::dns::{Publisher, Resolver};
-use minimalt_directory::{Certificate, MAX_ADDRESSES, Trust};
+use minimalt_directory::server::Roles;
+use minimalt_directory::server::dns::{Publisher, Resolver};
+use minimalt_directory::{Certificate, MAX_ADDRESSES, Settings, Trust};
 use minimalt_proto::Identity;
-use std::net::SocketAddr;
+use minimalt_runtime::{keyfile, text};
 use std::path::Path;
-use std::time::Duration;
 
 pub const MAX_PEM_FILE: u64 = 4 << 20;
 const MAX_DIRECTORIES: usize = 16;
 
-pub struct Naming {
-    pub certificate: Option<Certificate>,
-    pub advertise: Vec<SocketAddr>,
-    pub trust: Trust,
-    pub directories: Vec<HostAddress>,
-    pub register_interval: Duration,
-    /// Either role takes registrations, and answers for them.
-    pub is_directory: bool,
-    pub resolver: Option<Resolver>,
-    pub publisher: Option<Publisher>,
-}
-
 /// `tool` is the openssl command for what the file should hold.
 pub fn read_pem(path: &Path, tool: &str) -> Result<String> {
-    let pem = text::read(path, MAX_PEM_FILE).map_err(|error| {
-        match error.downcast_ref::<text::Binary>() {
-            Some(_) => anyhow!(
-                "{error:#}\n  fix: if it is DER, convert it: openssl {tool} -inform der -in {}",
-                path.display()
-            ),
-            None => error,
-        }
-    })?;
-    // Files that were joined by `cat` may lack a newline between them, or have a byte-order mark there.
-    Ok(pem.replace("-----BEGIN", "\n-----BEGIN").replace('\u{feff}', ""))
+    text::read(path, MAX_PEM_FILE).map_err(|error| match error.downcast_ref::<text::Binary>() {
+        Some(_) => anyhow!(
+            "{error:#}\n  fix: if it is DER, convert it: openssl {tool} -inform der -in {}",
+            path.display()
+        ),
+        None => error,
+    })
 }
 
 fn read_certificate(file: &File, path: &Path, own: Option<Identity>) -> Result<Certificate> {
@@ -94,63 +77,58 @@ fn read_publisher(file: &File, folder: &Path) -> Result<Option<Publisher>> {
     publisher.map(Some).with_context(|| format!("cannot use {}", path.display()))
 }
 
-impl Naming {
-    pub(super) fn new(
-        file: &File,
-        folder: &Path,
-        own: Option<Identity>,
-        warnings: &mut Vec<Warning>,
-    ) -> Result<Self> {
-        let certificate = file
-            .certificate
-            .as_ref()
-            .map(|path| read_certificate(file, &locate(folder, path), own));
-        let resolvers: Option<Vec<_>> =
-            file.dns.resolvers.as_ref().map(|list| list.iter().map(|server| server.0.0).collect());
-        let resolves = file.roles.iter().any(|role| role.0 == Role::Directory)
-            && resolvers.as_ref().is_none_or(|list| !list.is_empty());
-        let resolver = resolves.then(|| Resolver::new(&resolvers.unwrap_or_default())).transpose();
-        let naming = Self {
-            certificate: certificate.transpose()?,
-            advertise: file.advertise.iter().map(|address| address.0.0).collect(),
-            trust: read_trust(file, folder, warnings)?,
-            directories: file.directory.iter().map(|host| host.0.clone()).collect(),
-            register_interval: file.register_interval,
-            is_directory: !file.roles.is_empty(),
-            resolver: resolver.context("set `dns.resolvers`, to an empty list for no DNS")?,
-            publisher: read_publisher(file, folder)?,
-        };
-        ensure!(
-            naming.certificate.is_some() || (file.name.is_none() && file.advertise.is_empty()),
-            "`name` and `advertise` need `certificate`\n  fix: make one with `minimalt ca sign`"
-        );
-        ensure!(
-            naming.certificate.is_none() || naming.has_directory(),
-            "a certificate needs a directory to register at\n  fix: set `directory`, or `roles`"
-        );
-        ensure!(
-            naming.trust.has_authorities() || !naming.is_directory,
-            "a directory checks what registers, so `roles` needs `trust`"
-        );
-        ensure!(
-            naming.directories.len() <= MAX_DIRECTORIES,
-            "`directory` lists at most {MAX_DIRECTORIES}"
-        );
-        ensure!(
-            naming.advertise.len() <= MAX_ADDRESSES,
-            "`advertise` lists at most {MAX_ADDRESSES}"
-        );
-        for address in &naming.advertise {
-            let ip = address.ip();
-            ensure!(
-                address.port() != 0 && !ip.is_unspecified() && !ip.is_multicast(),
-                "`advertise`: {address} is no host's address"
-            );
-        }
-        Ok(naming)
-    }
+/// `None` for a host that is no directory. Either role takes registrations, and answers for them.
+pub(super) fn roles(file: &File, folder: &Path) -> Result<Option<Roles>> {
+    let servers: Option<Vec<_>> =
+        file.dns.resolvers.as_ref().map(|list| list.iter().map(|server| server.0.0).collect());
+    let resolves = file.roles.iter().any(|role| role.0 == Role::Directory)
+        && servers.as_ref().is_none_or(|list| !list.is_empty());
+    let resolver = resolves.then(|| Resolver::new(&servers.unwrap_or_default())).transpose();
+    let roles = Roles {
+        resolver: resolver.context("set `dns.resolvers`, to an empty list for no DNS")?,
+        publisher: read_publisher(file, folder)?,
+    };
+    Ok((!file.roles.is_empty()).then_some(roles))
+}
 
-    pub fn has_directory(&self) -> bool {
-        self.is_directory || !self.directories.is_empty()
+pub(super) fn settings(
+    file: &File,
+    folder: &Path,
+    own: Option<Identity>,
+    warnings: &mut Vec<Warning>,
+) -> Result<Settings> {
+    let certificate =
+        file.certificate.as_ref().map(|path| read_certificate(file, &locate(folder, path), own));
+    let names = Settings {
+        certificate: certificate.transpose()?,
+        advertise: file.advertise.iter().map(|address| address.0.0).collect(),
+        trust: read_trust(file, folder, warnings)?,
+        directories: file.directory.iter().map(|host| host.0.clone()).collect(),
+        register_interval: file.register_interval,
+    };
+    ensure!(
+        names.certificate.is_some() || (file.name.is_none() && file.advertise.is_empty()),
+        "`name` and `advertise` need `certificate`\n  fix: make one with `minimalt ca sign`"
+    );
+    ensure!(
+        names.certificate.is_none() || !file.roles.is_empty() || !file.directory.is_empty(),
+        "a certificate needs a directory to register at\n  fix: set `directory`, or `roles`"
+    );
+    ensure!(
+        names.trust.has_authorities() || file.roles.is_empty(),
+        "a directory checks what registers, so `roles` needs `trust`"
+    );
+    ensure!(
+        names.directories.len() <= MAX_DIRECTORIES,
+        "`directory` lists at most {MAX_DIRECTORIES}"
+    );
+    ensure!(names.advertise.len() <= MAX_ADDRESSES, "`advertise` lists at most {MAX_ADDRESSES}");
+    for address in &names.advertise {
+        let ip = address.ip();
+        ensure!(
+            address.port() != 0 && !ip.is_unspecified() && !ip.is_multicast(),
+            "`advertise`: {address} is no host's address"
+        );
     }
+    Ok(names)
 }

@@ -2,14 +2,13 @@
 
 use super::file::File;
 use super::forms::Uid;
-use super::{Naming, locate};
-use crate::access::{Allow, Warning};
-use crate::address::{Host, StreamAddress};
-use crate::request::MAX_DELAY;
+use super::{Allow, StreamAddress, Warning, locate, naming};
 use anyhow::{Context, Result, ensure};
 use foldhash::HashMap;
-use minimalt_client::{Code, Refusal};
+use minimalt_directory::server::Roles;
+use minimalt_directory::{Host, Settings};
 use minimalt_proto::{Identity, ResetCode, ServiceName};
+use minimalt_rpc::{Code, MAX_DELAY, Refusal};
 use minimalt_sodium::SigningKey;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -35,7 +34,9 @@ struct Alias {
 }
 
 pub struct Policy {
-    pub naming: Naming,
+    pub names: Arc<Settings>,
+    /// `None` unless this host is a directory.
+    pub directory: Option<Arc<Roles>>,
     pub services: HashMap<ServiceName, Service>,
     /// Where relative paths start.
     pub folder: PathBuf,
@@ -83,7 +84,8 @@ impl Policy {
         }
         .as_raw();
         let mut warnings = Vec::new();
-        let naming = Naming::new(&file, folder, own, &mut warnings)?;
+        let names = Arc::new(naming::settings(&file, folder, own, &mut warnings)?);
+        let directory = naming::roles(&file, folder)?.map(Arc::new);
         let users = by_name("user", file.user, |user| {
             Ok(User {
                 key: Arc::new(super::read_key(&locate(folder, user.key))?),
@@ -125,7 +127,8 @@ impl Policy {
             Ok((name.parse().with_context(|| format!("[service.{name}]"))?, service))
         };
         Ok(Self {
-            naming,
+            names,
+            directory,
             services: services.into_iter().map(named).collect::<Result<_>>()?,
             folder: folder.to_owned(),
             warnings,
@@ -135,12 +138,16 @@ impl Policy {
         })
     }
 
+    pub fn has_directory(&self) -> bool {
+        self.directory.is_some() || !self.names.directories.is_empty()
+    }
+
     pub fn is_admin(&self, uid: u32) -> bool {
         self.admin_uids.contains(&uid)
     }
 
     pub fn is_revoked(&self, key: &Identity) -> bool {
-        self.naming.trust.revoked.contains(key)
+        self.names.trust.revoked.contains(key)
     }
 
     /// What the configuration has against a caller. A LISTEN has its own list besides.
@@ -149,7 +156,7 @@ impl Policy {
             return Err(ResetCode::Revoked);
         }
         let is_lookup = user.is_none()
-            && self.naming.is_directory
+            && self.directory.is_some()
             && service.as_str() == minimalt_directory::SERVICE;
         match self.services.get(service).filter(|_| !is_lookup) {
             Some(service) if !service.allow.admits(user) => Err(ResetCode::NotAllowed),
@@ -184,7 +191,7 @@ impl Policy {
             return Ok((alias.address.clone(), alias.user.as_deref()));
         }
         match host.parse() {
-            Ok(name) if self.naming.has_directory() => Ok((name, None)),
+            Ok(name) if self.has_directory() => Ok((name, None)),
             _ => Err(Code::NotFound.because(format!(
                 "{host:?} is no alias; add it to the configuration, use KEY@ADDRESS:PORT, or set `directory` to find certified names"
             ))),

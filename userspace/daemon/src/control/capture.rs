@@ -1,10 +1,9 @@
 //! Streams the workers' packets as a pcap file, since tcpdump misses what the gate redirects.
 
-use super::Control;
-use crate::services::has_hung_up;
-use crate::shared::{Mail, Tapped};
+use crate::caller::has_hung_up;
+use crate::server::Node;
 use etherparse::PacketBuilder;
-use std::io;
+use minimalt_runtime::engine::{Captured, WorkerCommand};
 use std::net::{IpAddr, SocketAddr};
 use std::time::{Duration, SystemTime};
 use tokio::io::AsyncWriteExt;
@@ -19,7 +18,7 @@ const TIME_TO_LIVE: u8 = 64;
 const FILE_HEADER: [u32; 6] = [0xa1b2_c3d4, 0x0004_0002, 0, 0, 65_535, 101];
 
 /// Workers see only the payload, so the IP and UDP headers are made up again.
-fn append(out: &mut Vec<u8>, packet: &Tapped, port: u16) {
+fn append(out: &mut Vec<u8>, packet: &Captured, port: u16) {
     let (mut from, mut to) = (packet.path.remote, SocketAddr::new(packet.path.local, port));
     if packet.outgoing {
         std::mem::swap(&mut from, &mut to);
@@ -44,25 +43,14 @@ fn append(out: &mut Vec<u8>, packet: &Tapped, port: u16) {
     builder.write(out, &packet.bytes).expect("a packet fits a UDP datagram");
 }
 
-impl Control {
-    /// Runs until the application closes its socket.
-    pub(super) async fn capture(&self, mut stream: UnixStream) {
-        let (sender, mut packets) = mpsc::channel(QUEUE_LEN);
-        self.broadcast(|| Mail::Tap(sender.clone()));
-        let mut out = [b"OK\n", FILE_HEADER.map(u32::to_le_bytes).as_flattened()].concat();
-        let _: io::Result<()> = async {
-            let mut batch = Vec::new();
-            loop {
-                stream.write_all(&out).await?;
-                out.clear();
-                tokio::select! {
-                    _ = packets.recv_many(&mut batch, 256) => {}
-                    () = tokio::time::sleep(HANG_UP_CHECK) => if has_hung_up(&stream) { return Ok(()) },
-                }
-                let port = self.shared.steering.settings().port;
-                batch.drain(..).for_each(|packet| append(&mut out, &packet, port));
-            }
-        }
-        .await;
+/// Runs until the application closes its socket.
+pub(super) async fn capture(node: &Node, mut stream: UnixStream) {
+    let ((sender, mut packets), mut batch) = (mpsc::channel(QUEUE_LEN), Vec::new());
+    node.broadcast(|| WorkerCommand::Capture(sender.clone()));
+    let mut out = [b"OK\n", FILE_HEADER.map(u32::to_le_bytes).as_flattened()].concat();
+    while stream.write_all(&out).await.is_ok() && !has_hung_up(&stream) {
+        out.clear();
+        let _ = tokio::time::timeout(HANG_UP_CHECK, packets.recv_many(&mut batch, 256)).await;
+        batch.drain(..).for_each(|packet| append(&mut out, &packet, node.steering.port()));
     }
 }

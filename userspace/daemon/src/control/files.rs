@@ -4,7 +4,7 @@ use anyhow::{Context, Result};
 use std::time::Duration;
 use tokio::sync::Semaphore;
 
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 
 /// A read that hangs keeps its thread, and its permit.
 static READERS: Semaphore = Semaphore::const_new(16);
@@ -21,10 +21,10 @@ pub(super) async fn read<T: Send + 'static>(
         };
         tokio::task::spawn_blocking(run).await?
     };
-    let timed = tokio::time::timeout(PATIENCE, on_another_thread).await.ok();
+    let timed = tokio::time::timeout(TIMEOUT, on_another_thread).await.ok();
     timed.with_context(|| {
         format!(
-            "the files were not read within {PATIENCE:?}; is one a pipe, or on a mount that hangs?"
+            "the files were not read within {TIMEOUT:?}; is one a pipe, or on a mount that hangs?"
         )
     })?
 }

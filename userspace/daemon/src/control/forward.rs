@@ -1,10 +1,10 @@
 //! FORWARD: takes a listening socket from an admin, and serves it until that admin's socket closes.
 //! Nobody else may, since whoever shares a socket can make calls on it block.
 
-use super::Control;
-use super::orders::closed;
-use crate::request::Connect;
-use crate::shared::{Forward, Mail};
+use crate::caller::{Forward, until_closed};
+use crate::server::{Command, LISTENING_WORKER, Node};
+use minimalt_api::Connect;
+use minimalt_runtime::engine::WorkerCommand;
 use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, recvmsg};
 use socket2::{Socket, Type};
 use std::io;
@@ -15,7 +15,7 @@ use tokio::io::{AsyncWriteExt, Interest};
 use tokio::net::UnixStream;
 use tokio::sync::mpsc;
 
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_WAITING_REPORTS: usize = 64;
 
 /// Reads one byte, and returns the first descriptor that came with it.
@@ -33,7 +33,7 @@ fn receive_descriptor(socket: BorrowedFd) -> io::Result<OwnedFd> {
 async fn receive_listener(stream: &mut UnixStream) -> io::Result<Socket> {
     stream.write_all(b"OK\n").await?;
     let receive = stream.async_io(Interest::READABLE, || receive_descriptor(stream.as_fd()));
-    let listener = Socket::from(tokio::time::timeout(PATIENCE, receive).await??);
+    let listener = Socket::from(tokio::time::timeout(TIMEOUT, receive).await??);
     if !listener.is_listener()? || listener.r#type()? != Type::STREAM {
         return Err(io::Error::other("it is no listening stream socket"));
     }
@@ -41,33 +41,33 @@ async fn receive_listener(stream: &mut UnixStream) -> io::Result<Socket> {
     Ok(listener)
 }
 
-impl Control {
-    pub(super) async fn forward(&self, mut stream: UnixStream, uid: u32, line: Connect) {
-        let listener = match receive_listener(&mut stream).await {
-            Ok(listener) => listener,
-            Err(error) => {
-                return drop(
-                    stream.try_write(format!("cannot take the listener: {error}\n").as_bytes()),
-                );
-            }
-        };
-        let (reports, mut failures) = mpsc::channel(MAX_WAITING_REPORTS);
-        let forward = Arc::new(Forward { line, uid, reports });
-        self.shared.mailboxes[0].send(Mail::Forward(listener, forward.clone()));
-        let report = async {
-            while let Some(failure) = failures.recv().await {
-                // If the owner does not read them, they are lost.
-                let line = failure.replace(char::is_control, " ") + "\n";
-                let _ = socket2::SockRef::from(&stream)
-                    .send_with_flags(line.as_bytes(), libc::MSG_NOSIGNAL);
-            }
-        };
-        tokio::select! {
-            () = report => {}
-            () = closed(&stream) => {}
-            () = self.until_denied(|policy| policy.is_admin(uid)) => {}
+/// It also ends when `denied` does.
+pub(super) async fn forward(
+    node: &Node,
+    mut stream: UnixStream,
+    uid: u32,
+    to: Connect,
+    denied: impl Future<Output = ()>,
+) {
+    let listener = match receive_listener(&mut stream).await {
+        Ok(listener) => listener,
+        Err(error) => {
+            return drop(
+                stream.try_write(format!("cannot take the listener: {error}\n").as_bytes()),
+            );
         }
-        failures.close();
-        self.broadcast(|| Mail::ForwardEnded(forward.clone()));
-    }
+    };
+    let (reports, mut failures) = mpsc::channel(MAX_WAITING_REPORTS);
+    node.send(LISTENING_WORKER, Command::Forward(listener, Arc::new(Forward { to, uid, reports })));
+    let report = async {
+        while let Some(failure) = failures.recv().await {
+            // If the owner does not read them, they are lost.
+            let line = failure.replace(char::is_control, " ") + "\n";
+            let _ = socket2::SockRef::from(&stream)
+                .send_with_flags(line.as_bytes(), libc::MSG_NOSIGNAL);
+        }
+    };
+    tokio::select! { () = report => {}, () = until_closed(&stream) => {}, () = denied => {} }
+    failures.close();
+    node.broadcast(|| WorkerCommand::Application(Command::ForwardEnded));
 }

@@ -1,97 +1,68 @@
 //! The status, for Prometheus. No name or label comes from a peer.
 
-use super::Control;
+use super::status::StatusSource;
 use anyhow::{Context, Result};
-use prometheus_client::collector::Collector;
-use prometheus_client::encoding::{DescriptorEncoder, EncodeMetric, text};
-use prometheus_client::metrics::MetricType;
-use prometheus_client::metrics::counter::ConstCounter;
+use hyper::body::Incoming;
+use hyper::header::CONTENT_TYPE;
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper::{Method, Request, Response, StatusCode};
+use hyper_util::rt::TokioIo;
+use minimalt_api::Status;
+use prometheus_client::encoding::text;
+use prometheus_client::metrics::counter::{ConstCounter, Counter};
+use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::ConstGauge;
 use prometheus_client::registry::Registry;
-use serde_json::Value;
-use std::fmt;
 use std::net::SocketAddr;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
-use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
-use tokio::net::{TcpListener, TcpStream};
+use tokio::net::TcpListener;
 use tokio::sync::Semaphore;
 
 const MAX_SCRAPES: usize = 16;
-const MAX_REQUEST: u64 = 8192;
+const MAX_REQUEST: usize = 8192;
 const TIMEOUT: Duration = Duration::from_secs(5);
-const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
-/// A metric's name, its place in the status, and its help.
-type Row = (&'static str, &'static str, &'static str);
-
-const GAUGES: &[Row] = &[
-    ("uptime_seconds", "/uptime_s", "Time since the daemon started"),
-    ("tunnels", "/tunnel_count", "Open tunnels"),
-    ("tunnel_ids", "/tunnel_ids", "IDs in the gate's map"),
-    ("connections", "/connections", "Open connections"),
-    ("buffered_bytes", "/buffered_bytes", "Bytes in connections' buffers"),
-    ("reserved_bytes", "/reserved_bytes", "Bytes promised to connections' buffers"),
-    ("puzzles_active", "/puzzle/active", "1 while the gate demands puzzles"),
-    ("puzzle_bits", "/puzzle/bits", "The puzzles' difficulty"),
-    (
-        "certificate_expiry_seconds",
-        "/names/expires_in_s",
-        "Time until this host's certificate expires",
-    ),
-    ("cached_names", "/names/cached", "Verified names that this host holds"),
-    ("directory_names", "/names/directory/registered", "Names registered at this directory"),
-];
-const COUNTERS: &[Row] = &[
-    ("lookups", "/names/lookups", "Names asked of directories"),
-    ("directory_requests", "/names/directory/requests", "Names asked of this directory"),
-];
-
-#[derive(Debug)]
-struct Snapshot(Value);
-
-impl Collector for Snapshot {
-    fn encode(&self, mut out: DescriptorEncoder) -> fmt::Result {
-        let number = |value: &Value| value.as_u64().or(value.as_bool().map(u64::from));
-        let present =
-            |(name, place, help): &Row| Some((*name, *help, number(self.0.pointer(place)?)?));
-        let xdp = ("xdp", "1 while the gate runs in XDP", u64::from(self.0["datapath"] == "xdp"));
-        for (name, help, value) in GAUGES.iter().filter_map(present).chain([xdp]) {
-            ConstGauge::new(value).encode(out.encode_descriptor(
-                name,
-                help,
-                None,
-                MetricType::Gauge,
-            )?)?;
-        }
-        let named = |table: &str| {
-            let entries = self.0[table].as_object().into_iter().flatten();
-            entries.filter_map(move |(name, value)| Some((name.as_str(), number(value)?)))
-        };
-        let own =
-            named("counters").map(|(name, value)| (name, "See `counters` in the status", value));
-        for (name, help, value) in COUNTERS.iter().filter_map(present).chain(own) {
-            ConstCounter::new(value).encode(out.encode_descriptor(
-                name,
-                help,
-                None,
-                MetricType::Counter,
-            )?)?;
-        }
-        let mut gate = out.encode_descriptor(
-            "gate_packets",
-            "Packets by the gate's verdict",
-            None,
-            MetricType::Counter,
-        )?;
-        named("gate").try_for_each(|(verdict, value)| {
-            ConstCounter::new(value).encode(gate.encode_family(&[("verdict", verdict)])?)
-        })
+fn registry(status: &Status) -> Registry {
+    let (names, directory) = (&status.names, status.names.directory.as_ref());
+    let mut registry = Registry::with_prefix("minimalt");
+    for (name, help, value) in [
+        ("xdp", "1 while the gate runs in XDP", Some(status.xdp.is_some().into())),
+        ("uptime_seconds", "Time since the daemon started", Some(status.uptime_s)),
+        ("tunnels", "Open tunnels", Some(status.tunnel_count)),
+        ("tunnel_ids", "IDs in the gate's map", Some(status.tunnel_ids)),
+        ("connections", "Open connections", Some(status.connections)),
+        ("buffered_bytes", "Bytes in connections' buffers", Some(status.buffered_bytes)),
+        ("reserved_bytes", "Bytes promised to connections' buffers", Some(status.reserved_bytes)),
+        ("puzzles_active", "1 while the gate demands puzzles", Some(status.puzzle.active.into())),
+        ("puzzle_bits", "The puzzles' difficulty", Some(status.puzzle.bits.into())),
+        ("certificate_expiry_seconds", "Time until our certificate expires", names.expires_in_s),
+        ("cached_names", "Verified names that this host holds", Some(names.cached)),
+        ("directory_names", "Names registered here", directory.map(|own| own.registered)),
+    ] {
+        value.into_iter().for_each(|value| registry.register(name, help, ConstGauge::new(value)));
     }
+    let counters = status
+        .counters
+        .iter()
+        .map(|(name, count)| (&name[..], "See `counters` in the status", *count));
+    let lookups = [("lookups", "Names asked of directories", names.lookups)];
+    let requests = directory.map(|own| ("directory_requests", "Names asked here", own.requests));
+    for (name, help, value) in counters.chain(lookups).chain(requests) {
+        registry.register(name, help, ConstCounter::new(value));
+    }
+    let gate = Family::<_, Counter>::default();
+    for (verdict, count) in &status.gate {
+        gate.get_or_create(&[("verdict", verdict.clone())]).inc_by(*count);
+    }
+    registry.register("gate_packets", "Packets by the gate's verdict", gate);
+    registry
 }
 
-pub(super) fn listen(address: SocketAddr) -> Result<TcpListener> {
+pub(crate) fn bind(address: SocketAddr) -> Result<TcpListener> {
     let bind = || {
         let listener = std::net::TcpListener::bind(address)?;
         listener.set_nonblocking(true)?;
@@ -100,41 +71,34 @@ pub(super) fn listen(address: SocketAddr) -> Result<TcpListener> {
     bind().with_context(|| format!("metrics: cannot listen on {address}"))
 }
 
-impl Control {
-    pub(super) async fn serve_metrics(self: Rc<Self>, listener: TcpListener) {
-        let turns = Arc::new(Semaphore::new(MAX_SCRAPES));
-        while let Ok(turn) = turns.clone().acquire_owned().await {
-            let Ok((stream, _)) = listener.accept().await else {
-                // Out of descriptors, most likely: trying again at once would spin.
-                tokio::time::sleep(TIMEOUT / 10).await;
-                continue;
-            };
-            let control = self.clone();
-            tokio::task::spawn_local(async move {
-                drop((tokio::time::timeout(TIMEOUT, control.scrape(stream)).await, turn));
-            });
-        }
+async fn scrape(source: &StatusSource, request: Request<Incoming>) -> Result<Response<String>> {
+    let (response, mut body) = (Response::builder(), String::new());
+    if request.method() != Method::GET || request.uri().path() != "/metrics" {
+        return Ok(response
+            .status(StatusCode::NOT_FOUND)
+            .body("GET /metrics is all there is\n".into())?);
     }
+    text::encode(&mut body, &registry(&source.status(0).await))?;
+    Ok(response.header(CONTENT_TYPE, OPEN_METRICS).body(body)?)
+}
 
-    async fn scrape(&self, mut stream: TcpStream) -> Result<()> {
-        let mut lines = BufReader::new((&mut stream).take(MAX_REQUEST)).lines();
-        let request = lines.next_line().await?.unwrap_or_default();
-        while lines.next_line().await?.is_some_and(|header| !header.is_empty()) {}
-        let (status, body) = match request.split([' ', '?']).collect::<Vec<_>>()[..] {
-            ["GET", "/metrics", ..] => {
-                let (mut registry, mut body) = (Registry::with_prefix("minimalt"), String::new());
-                registry.register_collector(Box::new(Snapshot(serde_json::from_str(
-                    &self.status(0).await,
-                )?)));
-                text::encode(&mut body, &registry)?;
-                ("200 OK", body)
-            }
-            _ => ("404 Not Found", "GET /metrics is all there is\n".into()),
+pub(super) async fn serve(listener: TcpListener, source: Rc<StatusSource>) {
+    let permits = Arc::new(Semaphore::new(MAX_SCRAPES));
+    while let Ok(permit) = permits.clone().acquire_owned().await {
+        let Ok((stream, _)) = listener.accept().await else {
+            // Out of descriptors, most likely: trying again at once would spin.
+            tokio::time::sleep(TIMEOUT / 10).await;
+            continue;
         };
-        let len = body.len();
-        let head = format!(
-            "HTTP/1.1 {status}\r\nContent-Type: {CONTENT_TYPE}\r\nContent-Length: {len}\r\nConnection: close\r\n\r\n"
-        );
-        Ok(stream.write_all((head + &body).as_bytes()).await?)
+        let source = source.clone();
+        tokio::task::spawn_local(async move {
+            let mut http = http1::Builder::new();
+            http.keep_alive(false).half_close(true).max_buf_size(MAX_REQUEST);
+            let served = http.serve_connection(
+                TokioIo::new(stream),
+                service_fn(|request| scrape(&source, request)),
+            );
+            drop((tokio::time::timeout(TIMEOUT, served).await, permit));
+        });
     }
 }

@@ -1,19 +1,23 @@
 //! Applies the configuration file again: all of it that can change, or none.
 
-use super::{Control, files, notify};
-use crate::access::{Allow, Warning};
-use crate::config::{Config, Policy};
-use crate::shared::Mail;
+use super::files;
+use crate::config::{Allow, Config, Policy, Warning};
+use crate::server::{Command, Node};
+use crate::shared::Shared;
 use anyhow::{Result, ensure};
-use minimalt_client::{Code, Refusal};
+use minimalt_api::reply::Reloaded;
+use minimalt_directory::Registration;
 use minimalt_io::PuzzleMode;
 use minimalt_proto::Identity;
+use minimalt_rpc::{Code, Refusal};
+use minimalt_runtime::engine::WorkerCommand;
 use sd_notify::NotifyState;
 use std::cell::Cell;
 use std::collections::BTreeSet;
 use std::path::PathBuf;
-use std::rc::Rc;
 use std::sync::Arc;
+use std::time::Duration;
+use tokio::sync::{Mutex, watch};
 
 /// What the daemon started with.
 pub(super) struct Origin {
@@ -41,8 +45,50 @@ impl Origin {
     }
 }
 
-impl Control {
-    pub(super) async fn reload(self: &Rc<Self>) -> Result<String, Refusal> {
+/// Does nothing unless systemd is listening.
+pub(crate) fn notify(states: &[NotifyState]) {
+    if let Err(error) = sd_notify::notify(states) {
+        tracing::warn!("cannot notify systemd: {error}");
+    }
+}
+
+pub(crate) struct Reloader {
+    pub drain_timeout: Cell<Duration>,
+    node: Arc<Node>,
+    shared: Arc<Shared>,
+    registration: Arc<Registration>,
+    origin: Origin,
+    /// Held through a reload, so that an earlier one cannot undo a later.
+    reloading: Mutex<()>,
+    reloaded: watch::Sender<()>,
+}
+
+impl Reloader {
+    pub(super) fn new(
+        node: Arc<Node>,
+        shared: Arc<Shared>,
+        registration: Arc<Registration>,
+        origin: Origin,
+        drain_timeout: Duration,
+    ) -> Self {
+        let (reloading, reloaded) = Default::default();
+        Self {
+            drain_timeout: drain_timeout.into(),
+            node,
+            shared,
+            registration,
+            origin,
+            reloading,
+            reloaded,
+        }
+    }
+
+    pub fn subscribe(&self) -> watch::Receiver<()> {
+        self.reloaded.subscribe()
+    }
+
+    /// Returns the whole answer to a RELOAD.
+    pub async fn reload(&self) -> Result<String, Refusal> {
         let _turn = self.reloading.lock().await;
         notify(
             &[NotifyState::Reloading]
@@ -68,16 +114,16 @@ impl Control {
             tracing::warn!("{}", warning.on_one_line());
             report += &format!("\nwarning: {}\n  fix: {}", warning.problem, warning.fix);
         }
-        Ok(format!("OK reset={resets} restart={}\n{report}\n", restart.join(",")))
+        Ok(format!("OK {}\n{report}\n", Reloaded { reset: resets, restart: restart.join(",") }))
     }
 
     /// Waits for a reload after which the policy no longer allows something.
-    pub(super) async fn until_denied(&self, allows: impl Fn(&Policy) -> bool) {
+    pub async fn until_denied(&self, allows: impl Fn(&Policy) -> bool) {
         let mut reloads = self.reloaded.subscribe();
         while allows(&self.shared.policy.load()) && reloads.changed().await.is_ok() {}
     }
 
-    async fn apply_file(self: &Rc<Self>) -> Result<(usize, Vec<String>, Vec<Warning>)> {
+    async fn apply_file(&self) -> Result<(usize, Vec<String>, Vec<Warning>)> {
         let (path, offered) = (self.origin.path.clone(), self.shared.offers.allow_entries());
         let (config, lists) = files::read(move || {
             let config = Config::load(path, None)?;
@@ -89,14 +135,14 @@ impl Control {
         })
         .await?;
         let restart = self.origin.needs_restart(&config);
-        let certified = config.policy.naming.certificate.as_ref().map(|own| own.identity);
+        let certified = config.policy.names.certificate.as_ref().map(|own| own.identity);
         ensure!(
             certified.is_none() || certified == self.origin.identity,
             "the certificate is for a new key, and a new key needs a restart"
         );
         let puzzle = (config.puzzle.mode, config.puzzle.bits);
         if self.origin.puzzle.get() != puzzle {
-            self.defence.borrow_mut().set_mode(puzzle.0, Some(puzzle.1))?;
+            self.node.defence().set_mode(puzzle.0, Some(puzzle.1))?;
             self.origin.puzzle.set(puzzle);
         }
         self.drain_timeout.set(config.drain_timeout);
@@ -115,19 +161,12 @@ impl Control {
                 }),
             }
         }
-        let (old, new) = (&self.shared.policy.swap(policy.clone()).naming, &policy.naming);
-        if !old.is_directory || !old.trust.has_all_authorities_of(&new.trust) {
-            self.shared.directory.may_have_missed_hosts(minimalt_io::now());
-        }
-        if !new.trust.has_all_authorities_of(&old.trust) {
-            self.doubt_registrations();
-        }
-        self.shared.names.keep_trusted(&new.trust);
+        self.shared.set_policy(policy);
         self.reloaded.send_replace(());
-        self.lookups.forget_misses();
-        self.sweep_directory(true);
-        self.upkeep.start_over();
-        let resets = self.ask_all(Mail::Reloaded).await;
+        self.registration.renew_soon();
+        self.registration.warn_again();
+        let resets =
+            self.node.ask_all(|reply| WorkerCommand::Application(Command::Reloaded(reply))).await;
         Ok((resets.iter().sum(), restart.into_iter().collect(), warnings))
     }
 }

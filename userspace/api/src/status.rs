@@ -1,0 +1,105 @@
+//! The JSON that answers `STATUS`. A field that an older daemon lacks reads as its default.
+
+use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
+
+pub const FORMAT: u32 = 0;
+
+pub type Counts = BTreeMap<String, u64>;
+
+macro_rules! objects {
+    ($($name:ident { $($(#[$doc:meta])* $field:ident: $type:ty,)* })*) => {$(
+        #[derive(Debug, Clone, Default, Serialize, Deserialize)]
+        #[serde(default)]
+        pub struct $name {
+            $($(#[$doc])* pub $field: $type,)*
+        }
+    )*};
+}
+
+objects! {
+    Status {
+        format: u32,
+        version: String,
+        key: Option<String>,
+        listen: String,
+        uptime_s: u64,
+        datapath: String,
+        fallback_reason: Option<String>,
+        /// The first of `interfaces` that is on XDP.
+        xdp: Option<Interface>,
+        interfaces: Vec<Interface>,
+        services: Vec<String>,
+        workers: Vec<Worker>,
+        tunnel_count: u64,
+        tunnel_ids: u64,
+        connections: u64,
+        buffered_bytes: u64,
+        reserved_bytes: u64,
+        secrets_locked: bool,
+        rekeys: u64,
+        handshakes: u64,
+        counters: Counts,
+        names: Names,
+        gate: Counts,
+        gate_in_daemon: Counts,
+        gate_per_second: Counts,
+        puzzle: Puzzle,
+        blocked: Vec<Block>,
+        top_sources: Vec<Source>,
+        tunnels: Vec<Tunnel>,
+    }
+    Interface {
+        interface: String,
+        device: Option<String>,
+        driver: Option<String>,
+        datapath: String,
+        fallback_reason: Option<String>,
+        /// This and all that follow are set only on XDP.
+        mode: Option<String>,
+        shared: Option<bool>,
+        alone_reason: Option<String>,
+        queues: Option<u32>,
+        zero_copy: Option<bool>,
+        zero_copy_queues: Option<u32>,
+        copy_reason: Option<String>,
+        send: Option<String>,
+        puzzles: Option<String>,
+        puzzles_reason: Option<String>,
+        max_packet: Option<usize>,
+    }
+    Tunnel {
+        role: String,
+        id: Option<String>,
+        server: Option<String>,
+        peer: String,
+        validated: bool,
+        worker: usize,
+        box_version: u8,
+        generation: u64,
+        connections: usize,
+        rtt_us: u64,
+        mtu: usize,
+        congestion_window: u64,
+        bytes_sent: u64,
+        bytes_received: u64,
+        age_ms: u64,
+        silence_ms: u64,
+    }
+    Names {
+        name: Option<String>,
+        expires: Option<String>,
+        expires_in_s: Option<u64>,
+        expires_soon: bool,
+        directories: Vec<Directory>,
+        cached: u64,
+        lookups: u64,
+        directory: Option<OwnDirectory>,
+    }
+    Directory { address: String, problem: Option<String>, }
+    OwnDirectory { registered: u64, requests: u64, unpublished: u64, }
+    Worker { tunnels: usize, handshakes: u64, }
+    Puzzle { mode: String, active: bool, bits: u8, }
+    Block { prefix: String, remaining_s: Option<u64>, }
+    Source { address: String, share: f64, }
+}

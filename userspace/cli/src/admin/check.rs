@@ -1,0 +1,146 @@
+//! `check`. It attaches nothing and sends nothing, so it is safe beside a running daemon.
+
+use super::finding::Finding;
+use super::{firewall, interface};
+use crate::commands::print;
+use anyhow::{Result, ensure};
+use caps::{CapSet, Capability};
+use minimalt_api::{ApiCommand, Status};
+use minimalt_client::Client;
+use minimalt_daemon::config::Config;
+use minimalt_directory::{Date, Distrust};
+use minimalt_io::{Options, SetupError};
+use minimalt_xdp::{AttachMode, Link, Program, Socket};
+use nix::sys::resource::{Resource, getrlimit};
+use std::net::UdpSocket;
+use std::path::PathBuf;
+
+const NEEDED: [Capability; 4] = [
+    Capability::CAP_BPF,
+    Capability::CAP_NET_ADMIN,
+    Capability::CAP_NET_RAW,
+    Capability::CAP_PERFMON,
+];
+/// The frames of AF_XDP sockets, with a margin.
+const LOCKED_MIB: u64 = 96;
+
+fn certificate(config: &Config) -> Vec<Finding> {
+    let naming = &config.policy.names;
+    let Some(own) = &naming.certificate else {
+        let lacks_trust = config.policy.has_directory() && !naming.trust.has_authorities();
+        return Vec::from_iter(
+            lacks_trust.then(|| {
+                Finding::warning("no CA is trusted, so no name will verify", "set `trust`")
+            }),
+        );
+    };
+    let renew = "issue a new one with `minimalt ca sign` or `minimalt cert`, and reload";
+    let finding = match naming.trust.check(own, Date::now()) {
+        Err(Distrust::UnknownCa) => Finding::warning(
+            format!(
+                "the certificate for {} cannot be checked, since its CA is not in `trust`",
+                own.name
+            ),
+            "add the CA's file to `trust`",
+        ),
+        Err(why) => Finding::obstacle(format!("{}: {why}", own.name), renew),
+        Ok(()) if own.expires_soon() => Finding::warning(
+            format!("the certificate for {} expires at {}", own.name, own.not_after),
+            renew,
+        ),
+        Ok(()) => return Vec::new(),
+    };
+    vec![finding]
+}
+
+fn port(options: &Options) -> Option<Finding> {
+    let error = UdpSocket::bind(options.listen).err()?;
+    let SetupError { problem, fix, .. } = SetupError::cannot_listen(options.listen, &error);
+    Some(Finding::obstacle(problem, fix))
+}
+
+/// Loads the gate, which puts it through this kernel's verifier.
+fn kernel() -> Vec<Finding> {
+    let has = |cap| caps::has_cap(None, CapSet::Effective, cap).unwrap_or(false);
+    let missing: Vec<_> =
+        NEEDED.into_iter().filter(|cap| !has(*cap)).map(|cap| cap.to_string()).collect();
+    let mut found = Vec::new();
+    if !missing.is_empty() {
+        let fix = "run as root or by the systemd unit, or set datapath = \"udp\"";
+        found.push(Finding::obstacle(format!("this user lacks {}", missing.join(", ")), fix));
+    } else if let Err(error) = Program::load(1, 0) {
+        found.push(Finding::obstacle(
+            format!("this kernel does not load the gate: {error}"),
+            "use Linux 6.1 or later, or set datapath = \"udp\"",
+        ));
+    } else if let Err(error) = Socket::unbound() {
+        found.push(Finding::obstacle(
+            format!("AF_XDP is not available: {error}"),
+            "use a kernel with CONFIG_XDP_SOCKETS, and allow the address family",
+        ));
+    }
+    let lockable = getrlimit(Resource::RLIMIT_MEMLOCK).map_or(0, |(soft, _)| soft) >> 20;
+    if !has(Capability::CAP_IPC_LOCK) && lockable < LOCKED_MIB {
+        let problem = format!(
+            "the memlock limit is {lockable} MiB, and AF_XDP's frames may need {LOCKED_MIB}"
+        );
+        found
+            .push(Finding::obstacle(problem, "grant CAP_IPC_LOCK, or raise the limit (ulimit -l)"));
+    }
+    found
+}
+
+async fn examine(config: &Config) -> Result<Vec<Finding>> {
+    let answer =
+        Client::new(&config.socket).command(&ApiCommand::Status { max_tunnels: Some(0) }).await;
+    let running: Option<Status> =
+        answer.ok().map(|(_, json)| serde_json::from_str(&json)).transpose()?;
+    let (options, mut found) = (&config.datapath, certificate(config));
+    found.extend(config.policy.warnings.iter().map(|one| Finding::warning(&one.problem, one.fix)));
+    match &running {
+        Some(status) => print(format!("ok: a daemon is running, on {}", status.datapath))?,
+        None => found.extend(port(options)),
+    }
+    let running = running.unwrap_or_default();
+    let names = config.xdp.gated();
+    if options.knock.is_some() && options.listen.port() != 0 {
+        found.extend(firewall::findings(options.listen.port(), !names.is_empty()));
+    }
+    if names.is_empty() {
+        print("ok: plain UDP; set `interface` for XDP")?;
+        return Ok(found);
+    }
+    // A gate that is attached has passed these, under a user that may not be this one.
+    let unfit = if running.xdp.is_some() { Vec::new() } else { kernel() };
+    let links = Link::all()?;
+    for name in names {
+        let own = interface::findings(&links, name, &config.xdp, &running);
+        if own.is_empty() && unfit.is_empty() {
+            print(format!(
+                "ok: XDP on {name}. Packets for our port skip nftables and tcpdump; see `minimalt block` and `minimalt capture`"
+            ))?;
+        }
+        found.extend(own);
+    }
+    found.extend(unfit);
+    if config.xdp.attach == Some(AttachMode::Generic) {
+        found.push(Finding::warning(
+            "generic XDP runs after the kernel has built and merged packets. It saves much less in a flood, and merged packets meet the firewall",
+            "remove xdp.mode, unless the driver has no native XDP",
+        ));
+    }
+    Ok(found)
+}
+
+pub async fn run(path: Option<PathBuf>, socket: Option<PathBuf>) -> Result<()> {
+    let config = Config::load(path, socket)?;
+    match &config.path {
+        Some(path) => print(format!("ok: {} and the files that it names", path.display()))?,
+        None => print("ok: no configuration file, so an anonymous client")?,
+    }
+    let found = examine(&config).await?;
+    found.iter().try_for_each(print)?;
+    let problems = found.iter().filter(|finding| finding.is_obstacle).count();
+    ensure!(problems == 0, "problems found: {problems}");
+    Ok(())
+}

@@ -1,0 +1,97 @@
+//! Reads the nftables ruleset for chains that would drop the daemon's packets. It judges by policy
+//! and port alone, so it gives warnings and no verdict.
+
+use super::finding::Finding;
+use serde_json::Value;
+use std::process::{Command, Stdio};
+
+const OUTPUT_HARM: &str = "Packets that XDP takes make no conntrack entry, so the daemon's replies are not \"established\"";
+const INPUT_HARM: &str =
+    "Packets reach the daemon through it in generic mode, and wherever XDP falls back to UDP";
+
+struct Ruleset<'a>(&'a [Value]);
+
+impl Ruleset<'_> {
+    fn all(&self, kind: &str) -> impl Iterator<Item = &Value> {
+        self.0.iter().filter_map(move |entry| entry.get(kind))
+    }
+
+    fn beside(&self, chain: &Value, kind: &str) -> impl Iterator<Item = &Value> {
+        let is_near =
+            |entry: &&Value| ["family", "table"].iter().all(|key| entry[key] == chain[key]);
+        self.all(kind).filter(is_near)
+    }
+
+    /// By its policy, or by a last rule that takes every packet.
+    fn drops_by_default(&self, chain: &Value) -> bool {
+        let last = self.beside(chain, "rule").filter(|rule| rule["chain"] == chain["name"]).last();
+        let steps = last.and_then(|rule| rule["expr"].as_array()).map_or(&[][..], Vec::as_slice);
+        let has = |kind: &str| steps.iter().any(|step| step.get(kind).is_some());
+        chain["policy"] == "drop"
+            || (has("drop") || has("reject")) && !has("match") && !has("limit") && !has("xt")
+    }
+
+    /// Whether a rule of the chain's table picks out packets with this UDP port.
+    fn names_port(&self, chain: &Value, field: &str, port: u16) -> bool {
+        let mut steps =
+            self.beside(chain, "rule").filter_map(|rule| rule["expr"].as_array()).flatten();
+        steps.any(|step| {
+            let tests = [
+                (&step["match"]["left"], &step["match"]["right"]),
+                (&step["vmap"]["key"], &step["vmap"]["data"]),
+            ];
+            tests.into_iter().any(|(subject, values)| {
+                let payload = &subject["payload"];
+                payload["field"] == field
+                    && (payload["protocol"] == "udp" || payload["protocol"] == "th")
+                    && self.contains(chain, values, port.into())
+            })
+        })
+    }
+
+    fn contains(&self, chain: &Value, values: &Value, port: u64) -> bool {
+        match values {
+            Value::Number(number) => number.as_u64() == Some(port),
+            Value::Array(each) => each.iter().any(|value| self.contains(chain, value, port)),
+            Value::String(name) => (self.beside(chain, "set").chain(self.beside(chain, "map")))
+                .filter(|set| {
+                    set["name"].as_str().is_some_and(|own| Some(own) == name.strip_prefix('@'))
+                })
+                .any(|set| self.contains(chain, &set["elem"], port)),
+            _ => match values["range"][0].as_u64().zip(values["range"][1].as_u64()) {
+                Some((first, last)) => (first..=last).contains(&port),
+                None => values.get("set").is_some_and(|set| self.contains(chain, set, port)),
+            },
+        }
+    }
+}
+
+/// `on_xdp`: the daemon is to have a gate.
+pub fn findings(port: u16, on_xdp: bool) -> Vec<Finding> {
+    // Without nft, or without privilege, nothing can be told. The daemon logs sends that are refused.
+    let listed =
+        Command::new("nft").args(["--json", "list", "ruleset"]).stdin(Stdio::null()).output();
+    let listing: Value = listed
+        .ok()
+        .and_then(|output| serde_json::from_slice(&output.stdout).ok())
+        .unwrap_or_default();
+    let rules = Ruleset(listing["nftables"].as_array().map_or(&[], Vec::as_slice));
+    let finding = |chain: &Value| {
+        let [family, table, name] =
+            ["family", "table", "name"].map(|key| chain[key].as_str().unwrap_or_default());
+        let (field, harm) = match chain["hook"].as_str()? {
+            "input" if on_xdp => ("dport", INPUT_HARM),
+            "input" => ("dport", "No client can reach the daemon through it"),
+            "output" if on_xdp => ("sport", OUTPUT_HARM),
+            _ => return None,
+        };
+        let is_closed = ["ip", "ip6", "inet"].contains(&family)
+            && rules.drops_by_default(chain)
+            && !rules.names_port(chain, field, port);
+        is_closed.then(|| Finding::warning(
+            format!("the firewall's chain `{family} {table} {name}` drops by default, and no rule names UDP port {port}. {harm}"),
+            format!("run `nft insert rule {family} {table} {name} udp {field} {port} accept`, and add it to the saved rules"),
+        ))
+    };
+    rules.all("chain").filter_map(finding).collect()
+}

@@ -1,0 +1,146 @@
+//! `status`, for people.
+
+use super::print;
+use anyhow::Result;
+use minimalt_api::ApiCommand;
+use minimalt_api::status::{Interface, Status, Tunnel};
+use minimalt_client::Client;
+use std::io::IsTerminal;
+use std::time::Duration;
+
+const TUNNELS_SHOWN: Option<usize> = Some(20);
+const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
+
+pub async fn status(client: &Client, json: bool, watch: bool) -> Result<()> {
+    let clear = if watch && std::io::stdout().is_terminal() { CLEAR_SCREEN } else { "" };
+    loop {
+        if json {
+            print(client.status().await?.trim_end())?;
+        } else {
+            let (_, text) =
+                client.command(&ApiCommand::Status { max_tunnels: TUNNELS_SHOWN }).await?;
+            print(format!("{clear}{}", render(&serde_json::from_str(&text)?).join("\n")))?;
+        }
+        if !watch {
+            return Ok(());
+        }
+        tokio::time::sleep(Duration::from_secs(1)).await;
+    }
+}
+
+fn size(bytes: u64) -> String {
+    let power = (bytes.max(1).ilog2() as usize / 10).min(4);
+    let unit = ["B", "KiB", "MiB", "GiB", "TiB"][power];
+    format!("{:.digits$} {unit}", bytes as f64 / 1024f64.powi(power as i32), digits = power.min(1))
+}
+
+fn join<T>(items: &[T], separator: &str, show: impl Fn(&T) -> String) -> String {
+    items.iter().map(show).collect::<Vec<_>>().join(separator)
+}
+
+fn datapath(one: &Interface) -> String {
+    let mut name =
+        if one.interface.is_empty() { String::new() } else { format!(" on {}", one.interface) };
+    name.extend(
+        one.device
+            .iter()
+            .filter(|device| **device != one.interface)
+            .map(|device| format!(" ({device})")),
+    );
+    let mut lines = match &one.mode {
+        None => format!("udp{name}"),
+        Some(mode) => format!(
+            "xdp{name}, {mode} mode, {}, queues: {}, sending by {}, {}",
+            if one.zero_copy == Some(true) { "zero-copy" } else { "copying" },
+            one.queues.unwrap_or_default(),
+            one.send.as_deref().unwrap_or_default(),
+            if one.shared == Some(true) { "shared" } else { "not shared" },
+        ),
+    };
+    for (label, reason) in [
+        ("fallback", &one.fallback_reason),
+        ("copying because", &one.copy_reason),
+        ("the daemon sends puzzles because", &one.puzzles_reason),
+    ] {
+        lines.extend(reason.iter().map(|reason| format!("\n    {label}: {reason}")));
+    }
+    lines
+}
+
+fn tunnel(tunnel: &Tunnel) -> String {
+    let Tunnel { peer, connections, box_version, generation, mtu, .. } = tunnel;
+    format!(
+        "\ntunnel {} {peer}{}\n  \
+         connections: {connections}, box version {box_version}, generation {generation}\n  \
+         path: {:.3} ms, packets of {mtu} bytes\n  \
+         transfer: {} received, {} sent",
+        if tunnel.role == "client" { "to" } else { "from" },
+        tunnel.server.as_ref().map(|key| format!("\n  server: {key}")).unwrap_or_default(),
+        tunnel.rtt_us as f64 / 1000.0,
+        size(tunnel.bytes_received),
+        size(tunnel.bytes_sent),
+    )
+}
+
+fn render(status: &Status) -> Vec<String> {
+    let Status { listen, names, puzzle, tunnel_count, connections, handshakes, rekeys, .. } =
+        status;
+    // Version 0 of the daemon has no `interfaces`.
+    let only = [Interface {
+        fallback_reason: status.fallback_reason.clone(),
+        ..status.xdp.clone().unwrap_or_default()
+    }];
+    let interfaces = if status.interfaces.is_empty() { &only[..] } else { &status.interfaces };
+    let renew = if names.expires_soon { "; RENEW IT" } else { "" };
+    let name = names
+        .name
+        .as_ref()
+        .zip(names.expires.as_ref())
+        .map(|(name, expires)| format!("{name}, certified until {expires}{renew}"));
+    let holding = names
+        .directory
+        .as_ref()
+        .map(|own| format!("{} names, {} requests answered", own.registered, own.requests));
+    let address = status
+        .key
+        .as_ref()
+        .map_or(format!("{listen} (client only)"), |key| format!("{key}@{listen}"));
+    let directories = join(&names.directories, ", ", |one| {
+        format!("{} ({})", one.address, one.problem.as_deref().unwrap_or("ok"))
+    });
+    let sources = join(&status.top_sources, ", ", |source| {
+        format!("{} ({:.0}%)", source.address, source.share * 100.0)
+    });
+    let activity = format!(
+        "{tunnel_count} tunnels, {connections} connections, {handshakes} handshakes, {rekeys} rekeys"
+    );
+    let demanded = if puzzle.active { "demanded" } else { "not demanded" };
+    let facts = [
+        ("address", address),
+        ("name", name.unwrap_or_default()),
+        ("directories", directories),
+        ("as a directory", holding.unwrap_or_default()),
+        ("datapath", join(interfaces, "\n  datapath: ", datapath)),
+        ("services", status.services.join(", ")),
+        ("activity", activity),
+        ("puzzles", format!("{}, {demanded} now, {} bits", puzzle.mode, puzzle.bits)),
+        ("blocked", join(&status.blocked, ", ", |block| block.prefix.clone())),
+        ("top sources", sources),
+    ];
+    let mut lines = vec![format!("minimalt {}", status.version)];
+    lines.extend(
+        facts
+            .iter()
+            .filter(|(_, fact)| !fact.is_empty())
+            .map(|(name, fact)| format!("  {name}: {fact}")),
+    );
+    lines.push(format!("\n{:<23}{:>14}{:>12}", "gate", "packets", "per second"));
+    for (name, count) in &status.gate {
+        let rate = status.gate_per_second.get(name).unwrap_or(&0);
+        lines.push(format!("  {name:<21}{count:>14}{rate:>12}"));
+    }
+    lines.extend(status.tunnels.iter().map(tunnel));
+    let hidden = tunnel_count.saturating_sub(status.tunnels.len() as u64);
+    lines.extend((hidden > 0).then(|| format!("\n{hidden} more tunnels; --json lists them all")));
+    lines
+}

@@ -1,0 +1,60 @@
+//! LOOKUP and RESOLVE.
+
+use crate::server::Node;
+use crate::shared::Shared;
+use data_encoding::HEXLOWER;
+use minimalt_api::reply::{Certified, Found};
+use minimalt_directory::{Host, Name};
+use minimalt_proto::wire::boxing::Version;
+use minimalt_rpc::{Code, Refusal};
+use std::net::IpAddr;
+
+fn with_commas(items: impl IntoIterator<Item: ToString>) -> String {
+    items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(",")
+}
+
+/// False only when that is certain, since it lets a proxy send in the clear.
+pub(super) async fn is_known(shared: &Shared, text: &str) -> Result<bool, Refusal> {
+    let policy = shared.policy.load_full();
+    // A resolver would take other spellings, such as 10.5, for addresses that may have an alias.
+    let is_plain =
+        text.parse::<Name>().is_ok() || text.trim_matches(['[', ']']).parse::<IpAddr>().is_ok();
+    match policy.host(text) {
+        Err(refusal) if refusal.code == Code::NotFound && is_plain => Ok(false),
+        Ok((host @ Host::Certified(_), _)) if !policy.is_alias(text) => {
+            drop(policy);
+            match shared.resolver.find(&host).await {
+                Err(miss) if !miss.certain => Err(miss.refusal),
+                found => Ok(found.is_ok()),
+            }
+        }
+        other => other.map(|_| true),
+    }
+}
+
+/// The words that follow `OK`.
+pub(super) async fn lookup(node: &Node, shared: &Shared, text: &str) -> Result<String, Refusal> {
+    let host = shared.policy.load().host(text)?.0;
+    let route = shared.resolver.find(&host).await.map_err(|miss| miss.refusal)?;
+    let found = node.probe(route.target()).await?;
+    let versions =
+        Version::ALL.into_iter().filter(|version| found.record.versions & version.bit() != 0);
+    let reply = Found {
+        server: found.record.identity.to_string(),
+        address: found.address,
+        source: if route.record().is_some() { "directory" } else { "probe" }.into(),
+        ephemeral: HEXLOWER.encode(&found.record.ephemeral),
+        slot: found.record.slot,
+        versions: with_commas(versions.map(|version| version as u8)),
+        remaining_ms: found.remaining.as_millis() as u64,
+        rtt_us: found.rtt.as_micros() as u64,
+    };
+    let Some(record) = route.record() else { return Ok(reply.to_string()) };
+    let certified = Certified {
+        directory: record.source.clone(),
+        name: record.certificate.name.to_string(),
+        expires: record.expires.to_string(),
+        advertised: with_commas(&record.target.addresses),
+    };
+    Ok(format!("{reply} {certified}"))
+}

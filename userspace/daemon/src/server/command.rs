@@ -1,0 +1,37 @@
+//! What other threads ask of a worker's API server.
+
+use crate::caller::{Caller, ConnectOptions, Forward};
+use crate::config::Policy;
+use crate::descriptors::Victim;
+use crate::session::Session;
+use minimalt_directory::{Answer, Route};
+use minimalt_proto::{ConnectionKey, MovedTunnel, ServiceName};
+use socket2::Socket;
+use std::sync::Arc;
+use tokio::sync::oneshot;
+
+pub enum Command {
+    Connect(Caller, Route, ConnectOptions),
+    /// An ACCEPT, matched with one of this worker's connections in a backlog.
+    Accept(Caller, ServiceName, ConnectionKey),
+    /// The service that a connection was waiting for has gone.
+    Withdrawn(ConnectionKey),
+    /// To a [`crate::shared::ControlRequest::Question`].
+    Answer(ConnectionKey, Answer),
+    /// There is a new policy. Answered with the number of connections reset.
+    Reloaded(oneshot::Sender<usize>),
+    Forward(Socket, Arc<Forward>),
+    ForwardEnded,
+    /// A newcomer on another worker needs its descriptor.
+    Evict(Victim),
+    Migration(Box<Migration>),
+    CloseListener,
+}
+
+/// A tunnel on its way to the worker that reads its packets, with its applications' sockets.
+pub struct Migration {
+    pub tunnel: MovedTunnel,
+    pub sessions: Vec<(ConnectionKey, Session)>,
+    /// What its connections were last checked against.
+    pub policy: Arc<Policy>,
+}

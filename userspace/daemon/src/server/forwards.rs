@@ -1,0 +1,56 @@
+//! Listeners that `minimalt forward` has handed over, whose callers' bytes then pass through no
+//! process but this one.
+
+use super::acceptor::Acceptor;
+use super::tokens;
+use crate::caller::{Caller, Forward};
+use minimalt_runtime::engine::Plaintext;
+use mio::Registry;
+use socket2::Socket;
+use std::os::fd::{AsRawFd, RawFd};
+use std::sync::Arc;
+
+#[derive(Default)]
+pub(super) struct Forwards(Vec<(Acceptor, Arc<Forward>)>);
+
+impl Forwards {
+    pub fn add(&mut self, registry: &Registry, listener: Socket, forward: Arc<Forward>) {
+        match tokens::watch(registry, &listener) {
+            Ok(()) => self.0.push((Acceptor::new(listener), forward)),
+            Err(error) => forward.report(format!("the daemon cannot watch the listener: {error}")),
+        }
+    }
+
+    pub fn remove_ended(&mut self, registry: &Registry) {
+        for (acceptor, _) in self.0.extract_if(.., |(_, forward)| forward.has_ended()) {
+            // Closing would not do, while its owner holds the socket too.
+            tokens::unwatch(registry, &acceptor.listener);
+        }
+    }
+
+    /// `None` stands for all of them.
+    pub fn on_ready(&mut self, descriptor: Option<RawFd>) {
+        for (acceptor, _) in &mut self.0 {
+            acceptor.readable |=
+                descriptor.is_none_or(|ready| ready == acceptor.listener.as_raw_fd());
+        }
+    }
+
+    pub fn begin_turn(&mut self) {
+        self.0.iter_mut().for_each(|(acceptor, _)| acceptor.begin_turn());
+    }
+
+    pub fn has_work(&self) -> bool {
+        self.0.iter().any(|(acceptor, _)| acceptor.readable)
+    }
+
+    /// The next caller of this turn.
+    pub fn next(&mut self) -> Option<(Caller, Arc<Forward>)> {
+        self.0.iter_mut().find_map(|(acceptor, forward)| {
+            let report = |error: &_| forward.report(format!("the daemon cannot accept: {error}"));
+            let socket = acceptor.next()?.inspect_err(report).ok()?;
+            let (uid, mode, via) = (forward.uid, forward.to.mode, Some(forward.clone()));
+            Some((Caller { socket, uid, mode, early: Plaintext::default(), via }, forward.clone()))
+        })
+    }
+}

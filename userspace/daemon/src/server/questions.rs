@@ -1,0 +1,59 @@
+//! Peers' calls to this host's directory.
+
+use super::Core;
+use crate::shared::{ControlRequest, Shared};
+use minimalt_directory::{Answer, Question};
+use minimalt_proto::{ConnectionKey, Identity, Incoming};
+use minimalt_runtime::engine::{Exchanges, send_last};
+
+/// Those that are still arriving, each with its asker's key.
+#[derive(Default)]
+pub(super) struct Questions(Exchanges<Option<Identity>>);
+
+pub(super) fn answer(core: &mut Core, connection: ConnectionKey, answer: &Answer) {
+    send_last(&mut core.endpoint, connection, answer.encode());
+    core.endpoint.release(connection);
+}
+
+impl Questions {
+    pub fn accept(&mut self, core: &mut Core, shared: &Shared, incoming: &Incoming) {
+        core.endpoint.accept(incoming.connection);
+        self.0.insert(incoming.connection, incoming.user, core.now);
+        self.on_changed(core, shared, incoming.connection);
+    }
+
+    pub fn on_changed(&mut self, core: &mut Core, shared: &Shared, connection: ConnectionKey) {
+        let Some((asker, outcome)) = self.0.poll(&mut core.endpoint, connection) else { return };
+        let Ok((function, payload)) = outcome else { return core.endpoint.release(connection) };
+        let Ok(question) = Question::parse(function, &payload) else {
+            return answer(core, connection, &Answer::Failed("that is no directory's RPC".into()));
+        };
+        if let Some(ready) = shared.directory.answer_at_once(asker, &question) {
+            return answer(core, connection, &ready);
+        }
+        let is_registration = matches!(question, Question::GiveCert(_));
+        let permits =
+            if is_registration { &shared.registration_permits } else { &shared.lookup_permits };
+        let request = |permit| ControlRequest::Question {
+            worker: core.index,
+            connection,
+            asker,
+            question,
+            permit,
+        };
+        if !permits
+            .clone()
+            .try_acquire_owned()
+            .is_ok_and(|permit| shared.control.try_send(request(permit)).is_ok())
+        {
+            if is_registration {
+                shared.directory.may_have_missed_hosts();
+            }
+            answer(core, connection, &Answer::Failed("the directory is too busy".into()));
+        }
+    }
+
+    pub fn maintain(&mut self, core: &mut Core) {
+        self.0.expire(&mut core.endpoint, core.now);
+    }
+}

@@ -1,0 +1,145 @@
+//! A worker's sessions, and the order in which they run.
+
+use super::{Core, tokens};
+use crate::session::{Scratch, Session, Step};
+use crate::shared::Shared;
+use minimalt_proto::{ConnectionKey, ResetCode, Time};
+use slotmap::SecondaryMap;
+use socket2::Socket;
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
+
+struct Entry {
+    session: Session,
+    is_queued: bool,
+    /// The last [`Step::WaitAtMost`] that was given a deadline.
+    timeout: Option<Duration>,
+}
+
+pub(super) struct Sessions {
+    shared: Arc<Shared>,
+    /// Boxed, since idle tunnels have keys too.
+    entries: SecondaryMap<ConnectionKey, Box<Entry>>,
+    run_queue: VecDeque<ConnectionKey>,
+    deadlines: Vec<(Time, ConnectionKey)>,
+    /// System calls that can wait until the packets have left.
+    to_watch: Vec<ConnectionKey>,
+    to_close: Vec<Socket>,
+    pub scratch: Scratch,
+}
+
+impl Sessions {
+    pub fn new(shared: Arc<Shared>) -> Self {
+        Self {
+            shared,
+            entries: SecondaryMap::new(),
+            run_queue: VecDeque::new(),
+            deadlines: Vec::new(),
+            to_watch: Vec::new(),
+            to_close: Vec::new(),
+            scratch: Scratch::new(),
+        }
+    }
+
+    pub fn contains(&self, key: ConnectionKey) -> bool {
+        self.entries.contains_key(key)
+    }
+
+    pub fn has_work(&self) -> bool {
+        !self.run_queue.is_empty()
+    }
+
+    pub fn insert(&mut self, core: &mut Core, key: ConnectionKey, session: Session) {
+        core.endpoint.set_max_delay(key, session.max_delay);
+        self.shared.descriptors.add((core.index, key), session.holder);
+        self.entries.insert(key, Box::new(Entry { session, is_queued: false, timeout: None }));
+        self.schedule(key);
+    }
+
+    /// Takes it off this worker, whether it has ended or moves to another.
+    pub fn remove(&mut self, core: &Core, key: ConnectionKey) -> Option<Session> {
+        self.shared.descriptors.remove((core.index, key));
+        Some(self.entries.remove(key)?.session)
+    }
+
+    /// Resets those that are `unwanted`, and counts them.
+    pub fn reset_where(
+        &self,
+        core: &mut Core,
+        mut unwanted: impl FnMut(&Session) -> bool,
+    ) -> usize {
+        let chosen = self.entries.iter().filter(|(_, entry)| unwanted(&entry.session));
+        chosen
+            .map(|(key, _)| core.endpoint.reset(key, ResetCode::Aborted))
+            .fold(0, |count, ()| count + 1)
+    }
+
+    pub fn on_ready(&mut self, key: ConnectionKey, event: &mio::event::Event) {
+        if let Some(entry) = self.entries.get_mut(key) {
+            entry.session.socket.on_ready(event);
+            self.schedule(key);
+        }
+    }
+
+    pub fn schedule(&mut self, key: ConnectionKey) {
+        if self
+            .entries
+            .get_mut(key)
+            .is_some_and(|entry| !std::mem::replace(&mut entry.is_queued, true))
+        {
+            self.run_queue.push_back(key);
+        }
+    }
+
+    /// Gives each that has something to do one turn.
+    pub fn run_queued(&mut self, core: &mut Core) {
+        for _ in 0..self.run_queue.len() {
+            self.run_queue.pop_front().into_iter().for_each(|key| self.run(core, key));
+        }
+    }
+
+    pub fn run(&mut self, core: &mut Core, key: ConnectionKey) {
+        let Some(entry) = self.entries.get_mut(key) else { return };
+        entry.is_queued = false;
+        let step = entry.session.pump(&mut core.endpoint, key, &mut self.scratch);
+        if step != Step::Done && !entry.session.socket.is_watched() {
+            self.to_watch.push(key);
+        }
+        match step {
+            Step::Done => self.end(core, key),
+            Step::Again => self.schedule(key),
+            Step::WaitAtMost(timeout) if entry.timeout.replace(timeout) != Some(timeout) => {
+                self.deadlines.push((core.now + timeout, key))
+            }
+            Step::WaitAtMost(_) | Step::Wait => {}
+        }
+    }
+
+    fn end(&mut self, core: &mut Core, key: ConnectionKey) {
+        if let Some(session) = self.remove(core, key) {
+            core.endpoint.release(key);
+            self.to_close.push(session.socket.socket);
+        }
+    }
+
+    pub fn update_sockets(&mut self, core: &mut Core) {
+        while let Some(key) = self.to_watch.pop() {
+            if let Some(entry) = self.entries.get_mut(key)
+                && entry.session.socket.watch(&core.registry, tokens::of_session(key)).is_err()
+            {
+                self.end(core, key);
+            }
+        }
+        self.to_close.clear();
+    }
+
+    pub fn maintain(&mut self, core: &mut Core) {
+        debug_assert!(self.shared.descriptors.count(core.index) <= self.entries.len());
+        self.deadlines.retain(|(_, key)| self.entries.contains_key(*key));
+        for (_, key) in self.deadlines.extract_if(.., |(due, _)| *due <= core.now) {
+            core.endpoint.reset(key, ResetCode::Aborted);
+        }
+        self.scratch.wipe();
+    }
+}

@@ -1,0 +1,65 @@
+//! The daemon's life as a process: starting, signals, draining and systemd.
+
+use crate::config::Config;
+use crate::control::{Daemon, notify};
+use crate::{logging, privileges, process};
+use anyhow::Result;
+use minimalt_io::Datapath;
+use minimalt_xdp::XdpHandle;
+use sd_notify::NotifyState;
+use std::path::PathBuf;
+use tokio::signal::unix::{SignalKind, signal};
+
+/// Runs until it is told to stop. It must be inside a tokio `LocalSet`.
+pub async fn run(config: Option<PathBuf>, socket: Option<PathBuf>) -> Result<()> {
+    process::harden()?;
+    let config = Config::load(config, socket)?;
+    logging::init(config.log_format);
+    let (mut terminate, mut interrupt) =
+        (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let mut hangup = signal(SignalKind::hangup())?;
+    let (listener, socket_file) =
+        process::bind_api(&config.socket, config.socket_group.as_deref())?;
+    let metrics = config.metrics.map(crate::control::bind_metrics).transpose()?;
+    let datapath = minimalt_xdp::open(&config.datapath, &config.xdp)?;
+    // Capabilities belong to a thread, so this comes before any other starts.
+    privileges::drop_all(config.run_as.as_ref())?;
+    logging::write_in_background()?;
+    let daemon = Daemon::start(config, datapath, listener, false)?;
+    metrics.into_iter().for_each(|listener| daemon.serve_metrics(listener));
+    daemon.log_ready(&socket_file.0);
+    logging::flush();
+    notify(&[NotifyState::Ready]);
+    minimalt_sodium::wipe_stack();
+
+    let (reloader, drain) = (daemon.reloader(), daemon.drain());
+    let mut stop =
+        async || tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} };
+    let follow_signals = async {
+        while tokio::select! { _ = hangup.recv() => true, () = stop() => false } {
+            let reloader = reloader.clone();
+            tokio::task::spawn_local(async move { reloader.reload().await });
+        }
+        drop(socket_file);
+        tracing::info!("draining");
+        notify(&[NotifyState::Stopping]);
+        // A second signal does not wait.
+        tokio::select! { () = drain => {}, () = stop() => {} }
+        Ok(())
+    };
+    daemon.run_until(follow_signals).await?;
+    tracing::info!("stopped");
+    Ok(())
+}
+
+/// Starts a daemon on UDP that serves only this process. Returns it, and its socket's name.
+pub fn start_private(config: Config) -> Result<(Daemon, PathBuf)> {
+    process::harden()?;
+    let ((listener, name), datapath) =
+        (process::bind_private()?, Datapath::bind(&config.datapath)?);
+    // A client may have a privileged port of its own still to bind.
+    if config.host_key.is_some() {
+        privileges::drop_all(None)?;
+    }
+    Ok((Daemon::start(config, (datapath, XdpHandle::default()), listener, true)?, name))
+}

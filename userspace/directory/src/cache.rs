@@ -1,0 +1,159 @@
+//! The one cache of where hosts are: verified records, the DNS's addresses, and failed lookups.
+
+use crate::{Date, Host, Route, Verified};
+use lru::LruCache;
+use minimalt_proto::Time;
+use minimalt_rpc::Refusal;
+use std::num::NonZero;
+use std::time::Duration;
+
+const MAX_HOSTS: NonZero<usize> = NonZero::new(16_384).unwrap();
+/// A name is refreshed in the background until this long after its last use.
+const IN_USE: Duration = Duration::from_secs(600);
+/// So that a host that has moved is found again, however long its keys live.
+const REFRESH_AT_LEAST_EVERY: Duration = Duration::from_secs(60);
+/// How long after it is due a background refresh may take before requests wait for it.
+const GRACE: Duration = Duration::from_secs(8);
+const DNS_LIFETIME: Duration = Duration::from_secs(30);
+const MISS_LIFETIME: Duration = Duration::from_secs(2);
+
+/// A lookup that failed.
+#[derive(Clone)]
+pub struct Miss {
+    pub refusal: Refusal,
+    /// Every directory says that the name has no record.
+    pub certain: bool,
+}
+
+impl From<Refusal> for Miss {
+    fn from(refusal: Refusal) -> Self {
+        Self { refusal, certain: false }
+    }
+}
+
+pub(crate) type Outcome = Result<Route, Miss>;
+
+pub(crate) enum Cached {
+    Fresh(Outcome),
+    /// It is safe to try, since the key proves who answers.
+    Stale(Route),
+    Absent,
+}
+
+struct Entry {
+    outcome: Outcome,
+    refresh_at: Time,
+    used_at: Time,
+}
+
+impl Entry {
+    fn record(&self) -> Option<&Verified> {
+        Some(self.outcome.as_ref().ok()?.record()?)
+    }
+}
+
+pub(crate) struct Cache(LruCache<Host, Entry>);
+
+impl Cache {
+    pub fn new() -> Self {
+        Self(LruCache::sparse(MAX_HOSTS))
+    }
+
+    pub fn certified_count(&self) -> usize {
+        self.0.iter().filter_map(|(_, entry)| entry.record()).count()
+    }
+
+    /// It counts as a use.
+    pub fn get(&mut self, host: &Host, now: Time) -> Cached {
+        let Some(entry) = self.0.get_mut(host) else { return Cached::Absent };
+        entry.used_at = now;
+        let fresh_until = match entry.record() {
+            Some(record) if !record.is_valid(now, Date::now()) => return Cached::Absent,
+            Some(_) => entry.refresh_at + GRACE,
+            None => entry.refresh_at,
+        };
+        match entry.outcome.clone() {
+            outcome if now < fresh_until => Cached::Fresh(outcome),
+            outcome => outcome.map_or(Cached::Absent, Cached::Stale),
+        }
+    }
+
+    /// Takes the result of a lookup. A failure never replaces a route that is still valid.
+    pub fn put(&mut self, host: Host, mut outcome: Outcome, now: Time) {
+        let old = self.0.peek(&host);
+        let used_at = old.map_or(now, |old| old.used_at);
+        let lifetime = match (&mut outcome, old.map(|old| &old.outcome)) {
+            // The next record is out for the last three sevenths of this one's life.
+            (Ok(Route::Certified(record)), _) => {
+                let due = (record.usable_until - now).saturating_sub(record.lifetime / 4);
+                due.max(record.lifetime / 32).min(REFRESH_AT_LEAST_EVERY)
+            }
+            (Ok(Route::Bare(new)), old) => {
+                // Another order is the same target, so that its tunnel goes on being shared.
+                if let Some(Ok(Route::Bare(old))) = old
+                    && old.addresses.len() == new.addresses.len()
+                    && new.addresses.iter().all(|address| old.addresses.contains(address))
+                {
+                    *new = old.clone();
+                }
+                DNS_LIFETIME
+            }
+            (Err(_), Some(Ok(old)))
+                if old.record().is_none_or(|old| old.is_valid(now, Date::now())) =>
+            {
+                return self.postpone(&host, now);
+            }
+            // The system's resolver keeps its own failures.
+            (Err(_), _) if matches!(host, Host::Keyed(_)) => return,
+            (Err(_), _) => MISS_LIFETIME,
+        };
+        let missed = outcome.is_err().then(|| host.clone());
+        self.0.put(host, Entry { outcome, refresh_at: now + lifetime, used_at });
+        // So that a run of unknown names does not push out the known ones.
+        missed.map(|host| self.0.demote(&host));
+    }
+
+    /// While lookups fail or are slow, what is held goes on serving until the next try.
+    pub fn postpone(&mut self, host: &Host, now: Time) {
+        if let Some(entry) = self.0.peek_mut(host) {
+            let retry =
+                entry.record().map(|record| (record.lifetime / 32).clamp(GRACE / 16, GRACE));
+            entry.refresh_at = now + retry.unwrap_or(DNS_LIFETIME);
+        }
+    }
+
+    /// The certified names in use that are due for a refresh.
+    pub fn due(&self, now: Time) -> impl Iterator<Item = &Host> {
+        let is_due = move |entry: &Entry| {
+            entry.record().is_some() && now >= entry.refresh_at && now < entry.used_at + IN_USE
+        };
+        self.0.iter().filter(move |(_, entry)| is_due(entry)).map(|(host, _)| host)
+    }
+
+    pub fn entries(&self) -> Vec<(Host, Outcome)> {
+        self.0.iter().map(|(host, entry)| (host.clone(), entry.outcome.clone())).collect()
+    }
+
+    pub fn remove(&mut self, host: &Host) {
+        self.0.pop(host);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use minimalt_proto::{Identity, Target};
+
+    #[test]
+    fn dns_failure_neither_sticks_nor_erases_a_good_answer() {
+        let (mut cache, identity, now) = (Cache::new(), Identity([1; 32]), Time::ZERO);
+        let host: Host = format!("{identity}@vm.example").parse().unwrap();
+        let target = Target { identity, addresses: vec![([10, 0, 0, 1], 7400).into()] };
+        let failure = || Err(Refusal::overloaded().into());
+        cache.put(host.clone(), failure(), now);
+        assert!(matches!(cache.get(&host, now), Cached::Absent));
+        cache.put(host.clone(), Ok(Route::Bare(target.into())), now);
+        cache.put(host.clone(), failure(), now + DNS_LIFETIME);
+        assert!(matches!(cache.get(&host, now + DNS_LIFETIME), Cached::Fresh(Ok(_))));
+    }
+}

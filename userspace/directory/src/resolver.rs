@@ -1,0 +1,303 @@
+//! Finds a host: by the DNS for `KEY@NAME`, and by the directories for a certified name.
+
+use crate::cache::{Cache, Cached, Miss, Outcome};
+use crate::{
+    Answer, Date, Host, HostAddress, LocalDirectory, MAX_ADDRESSES, Name, NamedHost, Question,
+    Route, Settings, Transport, Verified,
+};
+use arc_swap::ArcSwap;
+use foldhash::HashMap;
+use futures_util::future::{BoxFuture, Shared};
+use futures_util::stream::FuturesUnordered;
+use futures_util::{FutureExt, StreamExt};
+use minimalt_proto::{Identity, Target};
+use minimalt_rpc::{Code, Refusal};
+use minimalt_sodium::SigningKey;
+use std::fmt;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+use tokio::sync::Semaphore;
+use tokio::time::{sleep, timeout};
+
+/// How long a directory has before the next is asked as well.
+const HEAD_START: Duration = Duration::from_millis(500);
+const DIRECTORY_TIMEOUT: Duration = Duration::from_secs(6);
+const DNS_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long a request waits for a new route when it has an old one to try.
+const STALE_TIMEOUT: Duration = Duration::from_secs(1);
+const MAX_REFRESHES: usize = 256;
+
+/// Each lookup in the DNS takes a thread, which nothing can interrupt.
+static DNS_THREADS: Semaphore = Semaphore::const_new(64);
+
+/// One of the directories that this host uses.
+#[derive(Clone)]
+pub(crate) enum Source {
+    Local(Arc<dyn LocalDirectory>),
+    Remote(HostAddress),
+}
+
+impl fmt::Display for Source {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Local(_) => f.write_str("self"),
+            Self::Remote(host) => host.fmt(f),
+        }
+    }
+}
+
+struct State {
+    cache: Cache,
+    running: HashMap<Host, Shared<BoxFuture<'static, Outcome>>>,
+    /// The directory that last gave a record is asked first.
+    preferred: usize,
+    lookups: u64,
+}
+
+/// Its lock is taken once for each connection by name, never for a packet.
+pub struct Resolver {
+    pub(crate) transport: Arc<dyn Transport>,
+    pub(crate) settings: ArcSwap<Settings>,
+    pub(crate) sources: ArcSwap<Vec<Source>>,
+    state: Mutex<State>,
+}
+
+/// The more telling of two directories' results.
+fn merge(one: Miss, other: Miss) -> Miss {
+    let weight = |miss: &Miss| match miss.refusal.code {
+        Code::Untrusted => 2,
+        Code::NotFound => 1,
+        _ => 0,
+    };
+    let certain = one.certain && other.certain;
+    Miss { certain, ..if weight(&other) > weight(&one) { other } else { one } }
+}
+
+async fn ask_dns(NamedHost { identity, name, port }: NamedHost) -> Outcome {
+    let unresolved =
+        |why: &dyn fmt::Display| Code::NotFound.because(format!("cannot resolve {name}: {why}"));
+    let permit =
+        DNS_THREADS.try_acquire().map_err(|_| unresolved(&"too many lookups wait for the DNS"))?;
+    let place = (name.clone(), port);
+    let lookup = tokio::spawn(async move { (tokio::net::lookup_host(place).await, permit).0 });
+    let Ok(Ok(found)) = timeout(DNS_TIMEOUT, lookup).await else {
+        return Err(unresolved(&"timed out").into());
+    };
+    let addresses = found.map_err(|error| unresolved(&error))?.take(MAX_ADDRESSES).collect();
+    Ok(Route::Bare(Arc::new(Target { identity, addresses })))
+}
+
+impl Resolver {
+    pub fn new(transport: Arc<dyn Transport>) -> Arc<Self> {
+        let state =
+            State { cache: Cache::new(), running: HashMap::default(), preferred: 0, lookups: 0 };
+        Arc::new(Self {
+            transport,
+            settings: ArcSwap::default(),
+            sources: ArcSwap::default(),
+            state: state.into(),
+        })
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Forgets failed lookups, and the records that are no longer trusted.
+    pub fn configure(&self, settings: Arc<Settings>, local: Option<Arc<dyn LocalDirectory>>) {
+        let own =
+            self.transport.host_keys().filter(|_| local.is_some()).map(|keys| keys.identity());
+        let remote = settings.directories.iter().filter(|host| Some(host.identity()) != own);
+        let sources =
+            local.map(Source::Local).into_iter().chain(remote.cloned().map(Source::Remote));
+        self.sources.store(Arc::new(sources.collect()));
+        self.settings.store(settings.clone());
+        // Chains are slow to check, and workers must not wait for the lock meanwhile.
+        let entries = self.state().cache.entries();
+        for (host, outcome) in entries {
+            if !outcome.is_ok_and(|route| {
+                route.record().is_none_or(|held| held.is_trusted_by(&settings.trust))
+            }) {
+                self.state().cache.remove(&host);
+            }
+        }
+    }
+
+    /// The certified names that are held, and the lookups of them that have been made.
+    pub fn counts(&self) -> (u64, u64) {
+        let state = self.state();
+        (state.cache.certified_count() as u64, state.lookups)
+    }
+
+    fn get(&self, host: &Host) -> Cached {
+        match host {
+            Host::Keyed(HostAddress::Numeric(target)) => {
+                Cached::Fresh(Ok(Route::Bare(target.clone())))
+            }
+            _ => self.state().cache.get(host, self.transport.now()),
+        }
+    }
+
+    /// The route, if it can be used without asking anyone.
+    pub fn cached(&self, host: &Host) -> Option<Route> {
+        if let Cached::Fresh(outcome) = self.get(host) { outcome.ok() } else { None }
+    }
+
+    pub async fn find(self: &Arc<Self>, host: &Host) -> Result<Route, Miss> {
+        if matches!(self.get(host), Cached::Stale(_))
+            && timeout(STALE_TIMEOUT, self.look_up(host)).await.is_err()
+        {
+            self.state().cache.postpone(host, self.transport.now());
+        }
+        match self.get(host) {
+            Cached::Fresh(outcome) => outcome,
+            Cached::Stale(route) => Ok(route),
+            Cached::Absent => self.look_up(host).await,
+        }
+    }
+
+    /// Starts lookups for the names in use whose records will soon be out of date.
+    pub fn refresh(self: &Arc<Self>) {
+        let state = self.state();
+        let room = MAX_REFRESHES.saturating_sub(state.running.len());
+        let due: Vec<_> = state.cache.due(self.transport.now()).take(room).cloned().collect();
+        drop(state);
+        due.iter().for_each(|host| drop(self.look_up(host)));
+    }
+
+    /// Opens or renews the tunnel to a host, and the user's secret on it.
+    pub async fn warm(
+        self: &Arc<Self>,
+        host: &Host,
+        user: Option<Arc<SigningKey>>,
+    ) -> Result<(), Refusal> {
+        self.call(host, user, None).await.map(drop)
+    }
+
+    async fn call(
+        self: &Arc<Self>,
+        host: &Host,
+        user: Option<Arc<SigningKey>>,
+        question: Option<Question>,
+    ) -> Result<Answer, Refusal> {
+        let route = self.find(host).await.map_err(|miss| miss.refusal)?;
+        self.settings.load().trust.check_host(route.target().identity)?;
+        self.transport.call(route, user, question).await
+    }
+
+    pub(crate) async fn ask(
+        self: &Arc<Self>,
+        source: &Source,
+        user: Option<Arc<SigningKey>>,
+        question: Question,
+    ) -> Result<Answer, Refusal> {
+        match source {
+            Source::Local(local) => {
+                Ok(local.clone().answer(user.as_deref().map(Identity::of), question).await)
+            }
+            Source::Remote(host) => {
+                self.call(&Host::Keyed(host.clone()), user, Some(question)).await
+            }
+        }
+    }
+
+    /// Joins the lookup that is running, or starts one, which goes on whether or not it is awaited.
+    fn look_up(self: &Arc<Self>, host: &Host) -> Shared<BoxFuture<'static, Outcome>> {
+        let State { running, lookups, .. } = &mut *self.state();
+        let start = || {
+            *lookups += u64::from(matches!(host, Host::Certified(_)));
+            let task = tokio::spawn(self.clone().run_lookup(host.clone()));
+            task.map(|outcome| outcome.unwrap_or_else(|_| Err(Refusal::overloaded().into())))
+                .boxed()
+                .shared()
+        };
+        running.entry(host.clone()).or_insert_with(start).clone()
+    }
+
+    /// Boxed, since a directory's own address may need a lookup.
+    fn run_lookup(self: Arc<Self>, host: Host) -> BoxFuture<'static, Outcome> {
+        Box::pin(async move {
+            let outcome = match &host {
+                Host::Keyed(HostAddress::Numeric(target)) => Ok(Route::Bare(target.clone())),
+                Host::Keyed(HostAddress::Named(host)) => ask_dns(host.clone()).await,
+                Host::Certified(name) => self.ask_directories(name).await.map(Route::Certified),
+            };
+            let mut state = self.state();
+            state.running.remove(&host);
+            state.cache.put(host, outcome.clone(), self.transport.now());
+            outcome
+        })
+    }
+
+    /// The first current record that verifies wins. If a directory fails or is slow, the next is asked.
+    async fn ask_directories(self: &Arc<Self>, name: &Name) -> Result<Arc<Verified>, Miss> {
+        let (sources, first) = (self.sources.load_full(), self.state().preferred);
+        let mut order = (first..first + sources.len()).map(|index| index % sources.len());
+        let (mut asked, mut missed, mut stale) =
+            (FuturesUnordered::new(), None, None::<Arc<Verified>>);
+        loop {
+            if let Some(index) = order.next() {
+                asked
+                    .push(self.ask_one(&sources[index], name).map(move |outcome| (index, outcome)));
+            }
+            let answered = tokio::select! {
+                answered = asked.next() => answered,
+                () = sleep(HEAD_START), if order.len() > 0 || stale.is_some() => {
+                    if order.len() == 0 { break } else { continue }
+                }
+            };
+            match answered {
+                Some((_, Ok(record))) if self.transport.now() >= record.usable_until => {
+                    stale = stale
+                        .into_iter()
+                        .chain([record])
+                        .max_by_key(|record| record.ephemeral.not_after);
+                }
+                Some((index, Ok(record))) => {
+                    self.state().preferred = index;
+                    return Ok(record);
+                }
+                Some((_, Err(miss))) => missed = missed.into_iter().chain([miss]).reduce(merge),
+                None => break,
+            }
+        }
+        let no_directory =
+            || Code::NotFound.because(format!("{name} needs a directory; set `directory`"));
+        stale.ok_or(missed.unwrap_or_else(|| no_directory().into()))
+    }
+
+    async fn ask_one(
+        self: &Arc<Self>,
+        source: &Source,
+        name: &Name,
+    ) -> Result<Arc<Verified>, Miss> {
+        let failed = |why: &str| {
+            Code::Timeout.because(format!("cannot look up {name} at the directory {source}: {why}"))
+        };
+        let asking = self.ask(source, None, Question::RequestCert(name.clone()));
+        let answer =
+            timeout(DIRECTORY_TIMEOUT, asking).await.map_err(|_| failed("it does not answer"))?;
+        match answer.map_err(|refusal| failed(&refusal.explanation))? {
+            Answer::GiveCert(bytes) => {
+                let verified = self.settings.load().trust.verify(&bytes, Some(name), Date::now());
+                let distrust = |why| {
+                    Code::Untrusted.because(format!("{name}, from the directory {source}: {why}"))
+                };
+                Ok(Arc::new(Verified::new(
+                    verified.map_err(distrust)?,
+                    source.to_string(),
+                    self.transport.now(),
+                )))
+            }
+            Answer::NoCert { certain } => {
+                let doubt = if certain { "" } else { " yet; it has only just started" };
+                let why = format!(
+                    "{name} is no alias, and the directory {source} has no record of it{doubt}"
+                );
+                Err(Miss { refusal: Code::NotFound.because(why), certain })
+            }
+            Answer::Failed(why) => Err(failed(&why).into()),
+            Answer::Ok => Err(failed("it gave no record").into()),
+        }
+    }
+}

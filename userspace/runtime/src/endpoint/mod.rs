@@ -1,0 +1,139 @@
+use crate::driver::Driver;
+use crate::engine::{Node, parse_service, preferred_address};
+use crate::pipe::{self, Opening};
+use crate::{Allow, Listener};
+use minimalt_directory::{Host, Resolver, Settings};
+use minimalt_io::SetupError;
+use minimalt_proto::Identity;
+use minimalt_rpc::frame::{HEADER_LEN, Header};
+use minimalt_rpc::typed::Connector;
+use minimalt_rpc::{Code, Connection, Dial, Error, MAX_DELAY};
+use minimalt_sodium::SigningKey;
+use std::collections::HashMap;
+use std::convert::Infallible;
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+mod builder;
+
+pub use builder::Builder;
+
+/// One UDP port, and the tunnels on it. Its clones share them.
+///
+/// Its worker is a task on the tokio runtime that made it. On a `current_thread` runtime, packets
+/// and the application share one thread. It closes when it and all its listeners and connections
+/// have been dropped.
+#[derive(Clone)]
+pub struct Endpoint {
+    driver: Arc<Driver>,
+    node: Arc<Node<Infallible>>,
+    resolver: Arc<Resolver>,
+    names: Arc<Settings>,
+    users: Arc<HashMap<String, Arc<SigningKey>>>,
+}
+
+impl Endpoint {
+    pub fn builder() -> Builder {
+        Builder::default()
+    }
+
+    /// An anonymous client on a random port.
+    pub fn client() -> Result<Self, SetupError> {
+        Self::builder().bind_client()
+    }
+
+    /// `None` without a key.
+    pub fn identity(&self) -> Option<Identity> {
+        self.node.identity()
+    }
+
+    pub fn local_address(&self) -> SocketAddr {
+        self.node.address()
+    }
+
+    /// The `KEY@ADDRESS:PORT` to give to callers, with one of this host's own addresses. `None`
+    /// without a key.
+    pub fn address(&self) -> Option<String> {
+        Some(format!("{}@{}", self.identity()?, preferred_address(self.local_address())))
+    }
+
+    pub fn listen(&self, service: &str, allow: Allow) -> Result<Listener, Error> {
+        if self.identity().is_none() {
+            let why = "this endpoint has no key, so nobody can call it; give its builder one";
+            return Err(Code::Denied.because(why).into());
+        }
+        Listener::new(&self.driver, parse_service(service)?, allow)
+    }
+
+    /// Waits for the host's address, but not for the service, so that sending can begin at once. A
+    /// refusal comes from the first read, or from [`crate::Receiver::accepted`].
+    pub async fn connect(&self, dial: &Dial) -> Result<Connection, Error> {
+        Ok(self.open(dial, None).await?.0)
+    }
+
+    /// As [`Self::connect`], with a message that is sure to start in the very first packet.
+    pub async fn connect_with(
+        &self,
+        dial: &Dial,
+        function: u16,
+        payload: &[u8],
+    ) -> Result<Connection, Error> {
+        Header::message(function, payload.len())?;
+        let (mut connection, sent) = self.open(dial, Some((function, payload))).await?;
+        if !sent {
+            connection.sender.send(function, payload).await?;
+        }
+        Ok(connection)
+    }
+
+    /// Also returns whether `first` had room.
+    async fn open(
+        &self,
+        dial: &Dial,
+        first: Option<(u16, &[u8])>,
+    ) -> Result<(Connection, bool), Error> {
+        let bad = |why| Code::BadRequest.because(format!("{:?}: {why}", dial.host));
+        let (host, service) =
+            (dial.host.parse::<Host>().map_err(bad)?, parse_service(&dial.service)?);
+        let no_user = |name| Code::NotFound.because(format!("the endpoint has no user {name:?}"));
+        let user = dial.user.as_ref().map(|name| self.users.get(name).ok_or_else(|| no_user(name)));
+        let user = user.transpose()?.cloned();
+        let route = self.resolver.find(&host).await.map_err(|miss| miss.refusal)?;
+        let server = route.target().identity;
+        self.names.trust.check_host(server)?;
+        let (key, sent) = self.driver.with(|handles, core| {
+            if self.driver.has_stopped() {
+                return Err(pipe::stopped());
+            }
+            let key = core.connect(&route, service, user, dial.own_tunnel)?;
+            handles.insert(core, key, dial.datagrams, dial.max_delay.min(MAX_DELAY));
+            let endpoint = &mut core.endpoint;
+            let first = first
+                .filter(|(_, payload)| HEADER_LEN + payload.len() <= endpoint.poll_send_space(key));
+            if let Some((function, payload)) = first {
+                endpoint.begin_message(key, function, payload.len());
+                endpoint.write(key, payload);
+            }
+            Ok((key, first.is_some()))
+        })?;
+        Ok((pipe::connection(&self.driver, key, Opening::Calling(server), dial.datagrams), sent))
+    }
+
+    /// Takes no more connections, waits up to a minute for peers to have all that was written, and
+    /// ends every tunnel. A program that exits without this may lose its last bytes.
+    pub async fn close(&self) {
+        self.driver.close();
+        self.driver.0.stopped.wait().await;
+    }
+}
+
+impl Connector for Endpoint {
+    async fn connect_with(
+        &self,
+        dial: &Dial,
+        function: u16,
+        payload: &[u8],
+    ) -> Result<Connection, Error> {
+        self.connect_with(dial, function, payload).await
+    }
+}

@@ -1,0 +1,207 @@
+//! What a host's workers share, and how other threads reach them.
+
+use super::mailbox::{Inbox, Mailbox};
+use super::{Defence, Report, WorkerCommand, reachable_addresses, refusal_for, solver};
+use arc_swap::ArcSwapOption;
+use foldhash::HashMap;
+use futures_util::future::{BoxFuture, join_all};
+use minimalt_directory::{Answer, Question, Route, Transport, wall_clock};
+use minimalt_io::{Datapath, Steering, WorkerIo, now};
+use minimalt_proto::wire::boxing::Version;
+use minimalt_proto::{Config, Found, HostKeys, Identity, PuzzleJob, SharedState, Target, Time};
+use minimalt_rpc::Refusal;
+use minimalt_sodium::{Secret, SigningKey};
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::mpsc::{SyncSender, sync_channel};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, RwLock};
+use tokio::sync::oneshot;
+
+const MAX_HOMES: usize = 65_536;
+
+pub struct NodeConfig {
+    /// With the limits of all workers together.
+    pub protocol: Config,
+    /// `None` for a host that only connects.
+    pub host_key: Option<SigningKey>,
+    pub versions: Vec<Version>,
+    /// Nobody expects this host at its port, so it may take another when it moves.
+    pub port_is_random: bool,
+}
+
+/// What one worker takes to its thread.
+pub struct WorkerParts<C> {
+    pub(super) index: usize,
+    pub(super) io: WorkerIo,
+    pub(super) inbox: Inbox<WorkerCommand<C>>,
+    pub(super) shared_state: Arc<SharedState>,
+}
+
+pub struct Node<C> {
+    pub steering: Arc<Steering>,
+    /// With the limits of one worker.
+    pub protocol: Config,
+    pub mailboxes: Arc<[Mailbox<WorkerCommand<C>>]>,
+    pub(super) host_keys: Arc<ArcSwapOption<HostKeys>>,
+    pub(super) solver: SyncSender<(usize, PuzzleJob)>,
+    pub(super) bound_at: Time,
+    pub(super) may_change_port: bool,
+    bound_ip: IpAddr,
+    defence: Mutex<Defence>,
+    /// The workers that shared tunnels have moved to.
+    homes: RwLock<HashMap<Arc<Target>, usize>>,
+    own_tunnels: AtomicUsize,
+}
+
+impl<C: Send + 'static> Node<C> {
+    /// It starts the thread that solves puzzles, which ends when the node is dropped.
+    pub fn new(
+        datapath: Datapath,
+        config: NodeConfig,
+    ) -> io::Result<(Arc<Self>, Vec<WorkerParts<C>>)> {
+        let NodeConfig { mut protocol, host_key, versions, port_is_random } = config;
+        let Datapath { steering, address, bound_at, workers } = datapath;
+        let count = workers.len();
+        protocol.max_tunnels = protocol.max_tunnels.div_ceil(count);
+        protocol.max_memory /= count as u64;
+        let shared_state = Arc::new(SharedState::new(&protocol, count, bound_at));
+        let equip = |(index, io): (usize, WorkerIo)| {
+            let (mailbox, inbox) = Mailbox::new(io.waker.clone());
+            (mailbox, WorkerParts { index, io, inbox, shared_state: shared_state.clone() })
+        };
+        let (mailboxes, parts): (Vec<_>, _) = workers.into_iter().enumerate().map(equip).unzip();
+        let mailboxes = Arc::<[_]>::from(mailboxes);
+        let host_keys = host_key.map(|key| {
+            let interval = protocol.ephemeral_interval;
+            let keys =
+                HostKeys::new(key, &versions, interval, Secret::random(), now(), wall_clock());
+            Arc::new(if protocol.uses_one_time_ids() { keys.offering_one_time_ids() } else { keys })
+        });
+        let ((solver, jobs), workers) = (sync_channel(solver::MAX_JOBS), mailboxes.clone());
+        let done = move |worker: usize, job, solution| {
+            workers[worker].send(WorkerCommand::Solved(job, solution))
+        };
+        std::thread::Builder::new()
+            .name("solver".into())
+            .spawn(move || solver::run(&jobs, done))?;
+        let node = Self {
+            defence: Defence::new(steering.clone()).into(),
+            steering,
+            protocol,
+            mailboxes,
+            host_keys: Arc::new(host_keys.into()),
+            solver,
+            bound_at,
+            may_change_port: port_is_random && count == 1,
+            bound_ip: address.ip(),
+            homes: RwLock::default(),
+            own_tunnels: 0.into(),
+        };
+        Ok((Arc::new(node), parts))
+    }
+
+    pub fn identity(&self) -> Option<Identity> {
+        self.host_keys.load().as_ref().map(|keys| keys.identity())
+    }
+
+    pub fn address(&self) -> SocketAddr {
+        SocketAddr::new(self.bound_ip, self.steering.port())
+    }
+
+    pub fn defence(&self) -> MutexGuard<'_, Defence> {
+        self.defence.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// The worker for a new connection. Those that share a tunnel must go to the one that has it.
+    pub fn choose_worker(&self, target: &Target, own_tunnel: bool) -> usize {
+        let home =
+            || self.homes.read().unwrap_or_else(PoisonError::into_inner).get(target).copied();
+        let choice = match own_tunnel {
+            true => self.own_tunnels.fetch_add(1, Relaxed),
+            false => home().unwrap_or(target.identity.0[0].into()),
+        };
+        choice % self.mailboxes.len()
+    }
+
+    pub(super) fn set_home(&self, target: Arc<Target>, worker: usize) {
+        let mut homes = self.homes.write().unwrap_or_else(PoisonError::into_inner);
+        // A server whose home is forgotten gets a second tunnel, and the first goes idle.
+        if homes.len() >= MAX_HOMES {
+            homes.clear();
+        }
+        homes.insert(target, worker);
+    }
+
+    pub fn send(&self, worker: usize, command: C) {
+        self.mailboxes[worker].send(WorkerCommand::Application(command));
+    }
+
+    pub fn broadcast(&self, command: impl Fn() -> WorkerCommand<C>) {
+        self.mailboxes.iter().for_each(|mailbox| mailbox.send(command()));
+    }
+
+    /// Asks every worker, and gathers the answers of those that are still there.
+    pub async fn ask_all<T>(
+        &self,
+        command: impl Fn(oneshot::Sender<T>) -> WorkerCommand<C>,
+    ) -> Vec<T> {
+        let answers = self.mailboxes.iter().map(|mailbox| {
+            let (reply, answer) = oneshot::channel();
+            mailbox.send(command(reply));
+            answer
+        });
+        join_all(answers.collect::<Vec<_>>()).await.into_iter().flatten().collect()
+    }
+
+    pub async fn reports(&self, max_tunnels: usize) -> Vec<Report> {
+        self.ask_all(|reply| WorkerCommand::Report { max_tunnels, reply }).await
+    }
+
+    /// Asks the worker that has the shared tunnel to a server.
+    fn ask<T, F>(
+        &self,
+        target: &Target,
+        command: F,
+    ) -> impl Future<Output = Result<T, Refusal>> + use<C, T, F>
+    where
+        F: FnOnce(oneshot::Sender<T>) -> WorkerCommand<C>,
+    {
+        let (reply, answer) = oneshot::channel();
+        self.mailboxes[self.choose_worker(target, false)].try_send(command(reply));
+        async { answer.await.map_err(|_| Refusal::overloaded()) }
+    }
+
+    /// Probes a server for its record, whatever is cached.
+    pub async fn probe(&self, target: &Arc<Target>) -> Result<Box<Found>, Refusal> {
+        self.ask(target, |reply| WorkerCommand::Lookup(target.clone(), reply))
+            .await?
+            .map_err(refusal_for)
+    }
+}
+
+impl<C: Send + 'static> Transport for Node<C> {
+    fn now(&self) -> Time {
+        now()
+    }
+
+    fn host_keys(&self) -> Option<Arc<HostKeys>> {
+        self.host_keys.load_full()
+    }
+
+    fn addresses(&self) -> Vec<SocketAddr> {
+        reachable_addresses(self.address())
+    }
+
+    fn call(
+        &self,
+        route: Route,
+        user: Option<Arc<SigningKey>>,
+        question: Option<Question>,
+    ) -> BoxFuture<'static, Result<Answer, Refusal>> {
+        let answer = self.ask(&route.target().clone(), |reply| {
+            WorkerCommand::Call(route, user, question, reply)
+        });
+        Box::pin(async { answer.await? })
+    }
+}

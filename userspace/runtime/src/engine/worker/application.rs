@@ -1,0 +1,40 @@
+use super::Core;
+use minimalt_proto::{ConnectionKey, Incoming, MoveHint};
+
+/// What holds a worker's connections. The worker calls it on its own thread, in the order below.
+/// No method may block.
+pub trait Application {
+    /// What other threads send it, by [`crate::engine::Node::send`].
+    type Command: Send + 'static;
+
+    /// For what it has registered with [`Core::registry`].
+    fn on_ready(&mut self, _: &mio::event::Event) {}
+
+    fn on_command(&mut self, core: &mut Core<Self::Command>, command: Self::Command);
+
+    /// Takes new local callers.
+    fn before_receive(&mut self, _: &mut Core<Self::Command>) {}
+
+    /// It must accept or reset the connection, and release it in the end.
+    fn on_incoming(&mut self, core: &mut Core<Self::Command>, incoming: Incoming);
+
+    /// The connection may be one that it does not hold.
+    fn on_changed(&mut self, core: &mut Core<Self::Command>, connection: ConnectionKey);
+
+    /// Moves bytes to and from connections.
+    fn before_send(&mut self, _: &mut Core<Self::Command>) {}
+
+    /// For system calls that can wait until the packets have left.
+    fn after_send(&mut self, _: &mut Core<Self::Command>) {}
+
+    /// Another worker reads this tunnel's packets. See [`Core::send_tunnel`].
+    fn on_move_hint(&mut self, _: &mut Core<Self::Command>, _: MoveHint) {}
+
+    /// Called about once a second.
+    fn maintain(&mut self, core: &mut Core<Self::Command>);
+
+    /// Whether it needs another turn at once.
+    fn has_work(&self) -> bool {
+        false
+    }
+}

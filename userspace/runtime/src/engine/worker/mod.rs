@@ -1,0 +1,303 @@
+//! A worker owns some tunnels, and never waits for anything but work.
+
+mod application;
+mod calls;
+mod capture;
+mod core;
+mod handshakes;
+mod inbound;
+mod platform;
+mod spin;
+
+pub use self::core::Core;
+pub use application::Application;
+
+use super::command::LookupReply;
+use super::mailbox::Inbox;
+use super::{Node, Report, WorkerCommand, WorkerParts};
+use calls::Calls;
+use capture::Capture;
+use inbound::Inbound;
+use minimalt_io::{Port, WorkerIo};
+use minimalt_proto::{Endpoint, Event, Failure, LookupId, MoveHint, ResetCode, Time};
+use mio::{Events, Poll};
+use platform::WorkerPlatform;
+use slab::Slab;
+use spin::Spin;
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+/// Also the longest sleep, since epoll's timeout does not count suspended time.
+const MAINTAIN_EVERY: Duration = Duration::from_secs(1);
+const SEND_RETRY: Duration = Duration::from_micros(100);
+const COMMANDS_PER_TURN: usize = 256;
+
+pub struct Worker<A: Application> {
+    pub core: Core<A::Command>,
+    pub application: A,
+    poll: Poll,
+    port: Port,
+    inbox: Inbox<WorkerCommand<A::Command>>,
+    calls: Calls,
+    lookups: Slab<LookupReply>,
+    capture: Capture,
+    /// Tunnels to move at the end of this turn.
+    move_hints: Vec<MoveHint>,
+    flushed_at: Time,
+    maintain_at: Time,
+    stopping: bool,
+}
+
+pub(crate) struct Turn {
+    /// Another is needed at once.
+    pub more: bool,
+    received_bytes: usize,
+}
+
+impl<A: Application> Worker<A> {
+    pub fn new(
+        node: Arc<Node<A::Command>>,
+        parts: WorkerParts<A::Command>,
+        application: A,
+    ) -> io::Result<Self> {
+        let WorkerParts {
+            index,
+            io: WorkerIo { port, poll, table, routes, .. },
+            inbox,
+            shared_state,
+        } = parts;
+        let (config, platform) =
+            (node.protocol.clone(), Box::new(WorkerPlatform::new(&node, table, routes)));
+        let core = Core {
+            index,
+            endpoint: Endpoint::for_worker(
+                config,
+                platform,
+                node.bound_at,
+                shared_state,
+                index as u8,
+            ),
+            now: minimalt_io::now(),
+            registry: poll.registry().try_clone()?,
+            evicted: 0,
+            inbound: Inbound::new(node.clone()),
+            log_repaid_at: Time::ZERO,
+            node,
+        };
+        Ok(Self {
+            core,
+            application,
+            poll,
+            port,
+            inbox,
+            calls: Calls::default(),
+            lookups: Slab::new(),
+            capture: Capture::default(),
+            move_hints: Vec::new(),
+            flushed_at: Time::ZERO,
+            maintain_at: Time::ZERO,
+            stopping: false,
+        })
+    }
+
+    /// Runs on this thread until [`WorkerCommand::Stop`]. It polls for up to `spin` before it sleeps.
+    pub fn run(mut self, spin: Duration) -> io::Result<()> {
+        let (mut events, mut busy, mut spin) = (Events::with_capacity(1024), true, Spin::new(spin));
+        while busy || !self.stopping {
+            let awake = busy || self.core.endpoint.precompute() || spin.pause(self.core.now);
+            let wake_at = self.wake_at();
+            self.wait(&mut events, if awake { Duration::ZERO } else { wake_at - self.core.now })?;
+            let began = self.core.now;
+            if busy || !events.is_empty() || began >= wake_at {
+                let turn = self.turn(&events);
+                busy = turn.more;
+                spin.on_work(began, self.core.now, turn.received_bytes);
+                spin.tune_waiting(&self.poll);
+            }
+        }
+        Ok(())
+    }
+
+    /// When it needs a turn even if no socket is ready.
+    pub(crate) fn wake_at(&self) -> Time {
+        let retry_at =
+            if self.port.is_stalled() { self.flushed_at + SEND_RETRY } else { Time::NEVER };
+        self.core.endpoint.deadline().min(self.maintain_at).min(retry_at)
+    }
+
+    pub(crate) fn wait(&mut self, events: &mut Events, timeout: Duration) -> io::Result<()> {
+        match self.poll.poll(events, Some(timeout)) {
+            Err(error) if error.kind() != io::ErrorKind::Interrupted => return Err(error),
+            _ => self.core.read_clock(),
+        }
+        Ok(())
+    }
+
+    /// Does a bounded share of each kind of work.
+    pub(crate) fn turn(&mut self, events: &Events) -> Turn {
+        for event in events {
+            match event.token() {
+                token if token.0 < Port::FIRST_FREE_TOKEN => self.port.on_ready(token),
+                _ => self.application.on_ready(event),
+            }
+        }
+        let mut more = (0..COMMANDS_PER_TURN)
+            .all(|_| self.inbox.next().map(|command| self.on_command(command)).is_some());
+        self.application.before_receive(&mut self.core);
+        let (Core { endpoint, inbound, index, now, .. }, mut received_bytes) = (&mut self.core, 0);
+        more |= self.port.receive(*now, |arrival, packet| {
+            received_bytes += packet.len();
+            self.capture.copy(arrival.path, false, packet);
+            inbound.on_packet(endpoint, arrival, packet);
+        });
+        more |= inbound.run_handshakes(*index, endpoint, &mut self.port);
+        while let Some(event) = self.core.endpoint.next_event() {
+            self.on_event(event);
+        }
+        self.application.before_send(&mut self.core);
+        self.send();
+        self.application.after_send(&mut self.core);
+        self.move_tunnels();
+        self.core.endpoint.platform_mut::<WorkerPlatform>().table.settle();
+        if self.core.now >= self.maintain_at {
+            self.maintain();
+        }
+        more |= self.application.has_work() || self.core.endpoint.deadline() <= self.core.now;
+        Turn { more, received_bytes }
+    }
+
+    fn send(&mut self) {
+        self.core.read_clock();
+        match self.capture.is_on() {
+            true => self.core.endpoint.poll(&mut self.capture.before(&mut self.port)),
+            false => self.core.endpoint.poll(&mut self.port),
+        }
+        self.port.flush();
+        self.flushed_at = self.core.now;
+    }
+
+    fn on_event(&mut self, event: Event) {
+        let core = &mut self.core;
+        match event {
+            Event::Incoming(incoming) => self.application.on_incoming(core, incoming),
+            Event::AuthenticationFailed { service, claimed, peer } => {
+                if core.may_log() {
+                    let why = Failure::Refused(ResetCode::BadAuthenticator);
+                    tracing::info!(%service, %peer, %claimed, "refused: {why}");
+                }
+            }
+            Event::Changed(connection) => {
+                self.calls.on_changed(&mut core.endpoint, connection);
+                self.application.on_changed(core, connection);
+            }
+            Event::Found(id, result) => drop(self.lookups.remove(id.0 as usize).send(result)),
+            Event::Solve(job) => {
+                if core.node.solver.try_send((core.index, job)).is_err() {
+                    core.endpoint.solved(&job, None);
+                }
+            }
+            Event::MoveHint(hint) => self.move_hints.push(hint),
+            // If the mailbox is full the probe is lost, and its sender tries again.
+            Event::ForwardProbe { worker, probe } => {
+                _ = core.node.mailboxes[worker].try_send(WorkerCommand::Probe(probe))
+            }
+        }
+    }
+
+    pub(crate) fn on_command(&mut self, command: WorkerCommand<A::Command>) {
+        let core = &mut self.core;
+        match command {
+            WorkerCommand::Application(command) => self.application.on_command(core, command),
+            WorkerCommand::Call(route, user, question, reply) => {
+                self.calls.start(core, &route, user, question, reply)
+            }
+            WorkerCommand::Lookup(target, reply) => {
+                core.endpoint.lookup(target, LookupId(self.lookups.insert(reply) as u64))
+            }
+            WorkerCommand::Probe(probe) => core.endpoint.answer_probe(probe),
+            WorkerCommand::Packet(arrival, mut packet) => {
+                core.inbound.on_packet(&mut core.endpoint, arrival, &mut packet)
+            }
+            WorkerCommand::Solved(job, solution) => core.endpoint.solved(&job, solution),
+            WorkerCommand::Capture(sender) => self.capture.start(sender),
+            WorkerCommand::NetworkChanged => self.on_network_changed(),
+            WorkerCommand::Blocked(networks) => core.endpoint.close_tunnels_from(|address| {
+                networks.iter().any(|network| network.contains(&address))
+            }),
+            WorkerCommand::PortsClosed(peers) => core.endpoint.on_ports_closed(&peers),
+            WorkerCommand::KeysRotated => self.maintain(),
+            WorkerCommand::Rekey(reply) => _ = reply.send(core.endpoint.rekey_all()),
+            WorkerCommand::Report { max_tunnels, reply } => {
+                drop(reply.send(self.report(max_tunnels)))
+            }
+            WorkerCommand::Drain => {
+                self.calls.expire(&mut core.endpoint, Time::NEVER);
+                core.endpoint.drain();
+            }
+            WorkerCommand::Stop => {
+                self.stopping = true;
+                core.endpoint.close_all();
+            }
+        }
+    }
+
+    fn on_network_changed(&mut self) {
+        let endpoint = &mut self.core.endpoint;
+        endpoint.platform_mut::<WorkerPlatform>().sources.clear();
+        self.port.on_network_changed();
+        if endpoint.network_changed(false) && self.core.node.may_change_port {
+            match self.port.change_port() {
+                Ok(()) => _ = endpoint.network_changed(true),
+                Err(error) => tracing::warn!("cannot take a new port after a move: {error}"),
+            }
+        }
+    }
+
+    fn move_tunnels(&mut self) {
+        let core = &mut self.core;
+        let is_overloaded = core.endpoint.is_nearly_full() || core.inbound.handshakes.has_backlog();
+        core.node.steering.set_overloaded(core.index as u8, is_overloaded);
+        while let Some(hint) = self.move_hints.pop() {
+            let is_full = core.node.mailboxes[usize::from(hint.worker)].is_full();
+            if !is_full && !core.node.steering.is_overloaded(hint.worker) {
+                self.application.on_move_hint(core, hint);
+            }
+        }
+    }
+
+    fn maintain(&mut self) {
+        let core = &mut self.core;
+        self.maintain_at = core.now + MAINTAIN_EVERY;
+        core.endpoint.maintain();
+        let closed = Arc::new(self.port.take_closed_ports());
+        // ICMP comes to any worker's socket.
+        for mailbox in core.node.mailboxes.iter().filter(|_| !closed.is_empty()) {
+            mailbox.try_send(WorkerCommand::PortsClosed(closed.clone()));
+        }
+        core.inbound.forwarder.forget_old(core.now);
+        self.calls.expire(&mut core.endpoint, core.now);
+        self.application.maintain(core);
+        minimalt_sodium::wipe_stack();
+    }
+
+    fn report(&self, max_tunnels: usize) -> Report {
+        let Core { endpoint, inbound, evicted, .. } = &self.core;
+        let (buffered_bytes, reserved_bytes) = endpoint.memory();
+        let (mut protocol, mut port) = (endpoint.counters(), self.port.counters());
+        protocol.connections_evicted += evicted;
+        port += inbound.forwarder.counters;
+        Report {
+            protocol,
+            port,
+            tunnel_count: endpoint.tunnel_count(),
+            tunnels: endpoint.tunnels().take(max_tunnels).collect(),
+            connections: endpoint.connection_count(),
+            buffered_bytes,
+            reserved_bytes,
+            pooled_bytes: endpoint.pooled_bytes(),
+            first_packets_shed: inbound.handshakes.shed,
+            capture_dropped: self.capture.dropped,
+        }
+    }
+}

@@ -1,0 +1,106 @@
+//! The real world, as one worker's endpoint sees it.
+
+use crate::engine::Node;
+use arc_swap::ArcSwapOption;
+use foldhash::HashMap;
+use minimalt_io::{Routes, Steering, TunnelTable};
+use minimalt_proto::limits::MAX_PACKET;
+use minimalt_proto::wire::header::GateKey;
+use minimalt_proto::wire::token::{TokenKeys, TunnelIndex};
+use minimalt_proto::{HostKeys, Path, Platform};
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+
+const MAX_POOLED_DRAW: usize = 16;
+const MAX_CACHED_SOURCES: usize = 65_536;
+
+pub(super) struct WorkerPlatform {
+    steering: Arc<Steering>,
+    host_keys: Arc<ArcSwapOption<HostKeys>>,
+    /// The worker settles it once each turn's packets have left.
+    pub table: TunnelTable,
+    bound: IpAddr,
+    routes: Routes,
+    /// The local address for each remote one. The worker clears it when the network changes.
+    pub sources: HashMap<SocketAddr, IpAddr>,
+    random: [u8; 256],
+    random_left: usize,
+}
+
+impl WorkerPlatform {
+    pub fn new<C: Send + 'static>(node: &Node<C>, table: TunnelTable, routes: Routes) -> Self {
+        Self {
+            steering: node.steering.clone(),
+            host_keys: node.host_keys.clone(),
+            bound: node.address().ip(),
+            table,
+            routes,
+            sources: HashMap::default(),
+            random: [0; 256],
+            random_left: 0,
+        }
+    }
+}
+
+impl Platform for WorkerPlatform {
+    fn fill_random(&mut self, bytes: &mut [u8]) {
+        // Keys are drawn afresh. The small draws of every tunnel share a system call.
+        if bytes.len() > MAX_POOLED_DRAW {
+            return minimalt_sodium::fill_random(bytes);
+        }
+        if self.random_left < bytes.len() {
+            minimalt_sodium::fill_random(&mut self.random);
+            self.random_left = self.random.len();
+        }
+        self.random_left -= bytes.len();
+        let drawn = &mut self.random[self.random_left..][..bytes.len()];
+        bytes.copy_from_slice(drawn);
+        minimalt_sodium::wipe(drawn);
+    }
+
+    fn host_keys(&self) -> Option<Arc<HostKeys>> {
+        self.host_keys.load_full()
+    }
+
+    fn source_for(&mut self, remote: SocketAddr) -> Option<IpAddr> {
+        let sources = &mut self.sources;
+        if let Some(source) = sources.get(&remote) {
+            return Some(*source);
+        }
+        let bound = SocketAddr::new(self.bound, self.steering.port());
+        let source = self.routes.source_for(bound, remote)?;
+        if sources.len() >= MAX_CACHED_SOURCES {
+            sources.clear();
+        }
+        sources.insert(remote, source);
+        Some(source)
+    }
+
+    fn claim(&mut self, key: GateKey, peer: SocketAddr) -> bool {
+        self.table.claim(key, peer)
+    }
+
+    fn publish(&mut self) {
+        self.table.publish();
+    }
+
+    fn update(&mut self, key: GateKey, peer: SocketAddr, throttled: bool) {
+        self.table.update(key, peer, throttled);
+    }
+
+    fn release(&mut self, key: GateKey) {
+        self.table.release(key);
+    }
+
+    fn max_packet(&mut self, path: Path) -> usize {
+        Routes::max_packet(path).unwrap_or(MAX_PACKET).min(self.steering.max_packet())
+    }
+
+    fn token_keys(&self) -> Option<TokenKeys> {
+        self.table.token_keys()
+    }
+
+    fn new_tunnel_index(&mut self) -> Option<TunnelIndex> {
+        Some(self.table.new_tunnel_index())
+    }
+}

@@ -1,0 +1,148 @@
+//! The worker's application in a library: connections and listeners that tasks hold.
+
+use crate::engine::{Application, Core};
+use foldhash::HashMap;
+use minimalt_proto::{
+    ConnectionKey, Delivery, Endpoint, Framing, Identity, Incoming, ResetCode, SendState,
+    ServiceName, Time,
+};
+use std::collections::{HashSet, VecDeque};
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::task::Waker;
+use std::time::Duration;
+use tokio::sync::Notify;
+
+const MAX_BACKLOG: usize = 4096;
+/// How long a dropped connection has to deliver what was written, as on TCP.
+pub(crate) const LINGER: Duration = Duration::from_secs(60);
+
+/// Who may call a service.
+#[derive(Debug, Clone)]
+pub enum Allow {
+    Anyone,
+    /// Any caller that proves a key. The service finds it in the `user` field.
+    AnyKey,
+    Keys(HashSet<Identity>),
+}
+
+pub(crate) struct Service {
+    pub allow: Allow,
+    pub backlog: VecDeque<Incoming>,
+    pub arrived: Arc<Notify>,
+}
+
+/// What the worker knows of a connection's two halves.
+#[derive(Default)]
+pub(crate) struct Handle {
+    pub takes_datagrams: bool,
+    pub finished: bool,
+    pub sender_dropped: bool,
+    pub receiver_dropped: bool,
+    pub reader: Option<Waker>,
+    pub writer: Option<Waker>,
+    pub linger_until: Option<Time>,
+}
+
+impl Handle {
+    pub fn wake(&mut self) {
+        [self.reader.take(), self.writer.take()].into_iter().flatten().for_each(Waker::wake);
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Handles {
+    pub connections: HashMap<ConnectionKey, Handle>,
+    pub services: HashMap<ServiceName, Service>,
+    pub revoked: foldhash::HashSet<Identity>,
+}
+
+pub(crate) fn refuse(endpoint: &mut Endpoint, key: ConnectionKey, code: ResetCode) {
+    endpoint.reset(key, code);
+    endpoint.release(key);
+}
+
+impl Handles {
+    pub fn get(&mut self, key: ConnectionKey) -> &mut Handle {
+        self.connections.get_mut(&key).expect("a handle outlives its halves")
+    }
+
+    /// Ends what dropped halves have left, once what was written has been delivered.
+    pub fn settle(&mut self, core: &mut Core<Infallible>, key: ConnectionKey) {
+        let (handle, endpoint) = (self.get(key), &mut core.endpoint);
+        if !handle.sender_dropped || (handle.finished && !handle.receiver_dropped) {
+            return;
+        }
+        let is_done = core.now >= *handle.linger_until.get_or_insert(core.now + LINGER)
+            || endpoint.status(key).failure.is_some()
+            || (endpoint.poll_flush(key) == SendState::Flushed
+                && (!handle.finished
+                    || endpoint.deliver(key, Framing::Raw, |_| 0) != Delivery::Waiting));
+        if is_done && handle.receiver_dropped {
+            self.connections.remove(&key);
+            endpoint.release(key);
+        } else if is_done {
+            endpoint.reset(key, ResetCode::Aborted);
+        }
+    }
+
+    /// Whether closing the tunnels would lose nothing that was written.
+    pub fn is_flushed(&self, endpoint: &mut Endpoint) -> bool {
+        self.connections.iter().all(|(key, handle)| {
+            endpoint.status(*key).failure.is_some()
+                || (handle.linger_until.is_none()
+                    && endpoint.poll_flush(*key) == SendState::Flushed)
+        })
+    }
+
+    fn enqueue(&mut self, incoming: Incoming) -> Result<(), ResetCode> {
+        let service = self.services.get_mut(&incoming.service).ok_or(ResetCode::NoSuchService)?;
+        match (&service.allow, incoming.user) {
+            (_, Some(user)) if self.revoked.contains(&user) => return Err(ResetCode::Revoked),
+            (Allow::Anyone, _) | (Allow::AnyKey, Some(_)) => {}
+            (Allow::Keys(keys), Some(user)) if keys.contains(&user) => {}
+            _ => return Err(ResetCode::NotAllowed),
+        }
+        if service.backlog.len() >= MAX_BACKLOG {
+            return Err(ResetCode::Busy);
+        }
+        service.backlog.push_back(incoming);
+        service.arrived.notify_waiters();
+        Ok(())
+    }
+}
+
+impl Application for Handles {
+    type Command = Infallible;
+
+    fn on_command(&mut self, _: &mut Core<Infallible>, command: Infallible) {
+        match command {}
+    }
+
+    fn on_incoming(&mut self, core: &mut Core<Infallible>, incoming: Incoming) {
+        if let Err(code) = self.enqueue(incoming) {
+            refuse(&mut core.endpoint, incoming.connection, code);
+        }
+    }
+
+    fn on_changed(&mut self, core: &mut Core<Infallible>, key: ConnectionKey) {
+        let Some(handle) = self.connections.get_mut(&key) else { return };
+        if !handle.takes_datagrams || handle.receiver_dropped {
+            core.endpoint.take_datagrams(key, |_, _| true);
+        }
+        handle.wake();
+        self.settle(core, key);
+    }
+
+    fn maintain(&mut self, core: &mut Core<Infallible>) {
+        let is_due = |handle: &Handle| handle.linger_until.is_some_and(|until| core.now >= until);
+        let due = self.connections.iter().filter(|(_, handle)| is_due(handle)).map(|(key, _)| *key);
+        due.collect::<Vec<_>>().into_iter().for_each(|key| self.settle(core, key));
+        for service in self.services.values_mut() {
+            service.backlog.retain(|Incoming { connection, .. }| {
+                let has_failed = core.endpoint.status(*connection).failure.is_some();
+                has_failed.then(|| core.endpoint.release(*connection)).is_none()
+            });
+        }
+    }
+}
