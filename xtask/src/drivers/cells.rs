@@ -1,7 +1,9 @@
 //! The matrix: each NIC, and the set-ups that it is tried in.
 
-use super::guest::CPUS;
 use super::packages::Kernel;
+
+/// Of each guest.
+pub const CPUS: u32 = 2;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 pub enum Nic {

@@ -1,7 +1,7 @@
 //! A QEMU guest with two NICs of one model, bridged to the lab's client. `eth0` is on a tap, and
 //! `eth1` on a [`Trunk`].
 
-use super::cells::Nic;
+use super::cells::{CPUS, Nic};
 use super::image::{Image, LIBRARIES, LOADER};
 use super::trunk::Trunk;
 use anyhow::{Result, bail, ensure};
@@ -11,7 +11,6 @@ use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-pub const CPUS: u32 = 2;
 /// Software emulation on a busy host is slow.
 const PATIENCE: Duration = Duration::from_secs(240);
 /// How the kernel's reports of its own faults begin.

@@ -4,7 +4,6 @@ mod cells;
 mod guest;
 mod image;
 mod packages;
-mod sharing;
 mod trial;
 mod trunk;
 

@@ -1,13 +1,13 @@
 //! The gate beside stock xdp-filter: each joins the other, and each leaves.
 
-use super::trial::{Trial, count};
+use super::{Trial, count};
 use anyhow::{Context, Result, ensure};
 use minimalt_lab::{SERVER, wait_for};
 use std::io::ErrorKind;
 use std::net::TcpStream;
 use std::time::Duration;
 
-/// Nothing listens there, so the kernel refuses what the filter lets by.
+/// Nothing listens there, so the kernel refuses what the filter passes.
 const FILTERED_PORT: u16 = 9;
 
 impl Trial<'_> {

@@ -1,5 +1,7 @@
 //! One cell: sets the guest's network up, runs the daemon there, and calls it from the host.
 
+mod sharing;
+
 use super::cells::{Cell, Link, Nic};
 use super::guest::Guest;
 use super::image::Image;
