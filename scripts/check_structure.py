@@ -11,7 +11,7 @@ from pathlib import Path
 Module = tuple[str, ...]
 
 # Each crate may also use whatever these use.
-LAYERS = {
+LAYERS: dict[str, list[str]] = {
     "sodium": [],
     "proto": ["sodium"],
     "io": ["proto"],

@@ -3,11 +3,11 @@
 
 use minimalt_proto::{ConnectionKey, Holder, Holdings, Time};
 use minimalt_rpc::{Code, Refusal};
+use parking_lot::{Mutex, MutexGuard};
 use slotmap::SecondaryMap;
 use socket2::Socket;
 use std::os::fd::AsRawFd;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
 const MAX_RESERVE: u64 = 256;
 
@@ -30,10 +30,6 @@ pub struct Descriptors {
     placeholders: Mutex<Vec<mio::Registry>>,
 }
 
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
 impl Descriptors {
     pub fn new(workers: usize) -> Self {
         Self {
@@ -44,21 +40,21 @@ impl Descriptors {
     }
 
     pub fn add(&self, (worker, connection): Holding, holder: Holder) {
-        lock(&self.holders[worker]).insert(connection, holder);
+        self.holders[worker].lock().insert(connection, holder);
     }
 
     /// False if it had ended, or had been chosen as a victim.
     pub fn remove(&self, (worker, connection): Holding) -> bool {
-        lock(&self.holders[worker]).remove(connection).is_some()
+        self.holders[worker].lock().remove(connection).is_some()
     }
 
     pub fn count(&self, worker: usize) -> usize {
-        lock(&self.holders[worker]).len()
+        self.holders[worker].lock().len()
     }
 
     pub fn snapshot(&self, now: Time, workers: std::ops::Range<usize>) -> Holdings<Holding> {
         let of_worker = |worker: usize| -> Vec<_> {
-            lock(&self.holders[worker]).iter().map(|(key, by)| (*by, (worker, key))).collect()
+            self.holders[worker].lock().iter().map(|(key, by)| (*by, (worker, key))).collect()
         };
         Holdings::snapshot(now, workers.flat_map(of_worker))
     }
@@ -72,7 +68,7 @@ impl Descriptors {
     }
 
     pub fn placeholders(&self) -> MutexGuard<'_, Vec<mio::Registry>> {
-        lock(&self.placeholders)
+        self.placeholders.lock()
     }
 }
 

@@ -6,8 +6,9 @@ use foldhash::HashMap;
 use minimalt_directory::{SERVICE, WARM};
 use minimalt_proto::{ConnectionKey, Identity, Incoming, ResetCode, ServiceName};
 use minimalt_rpc::{Code, Refusal};
+use parking_lot::Mutex;
 use std::collections::VecDeque;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
 pub const MAX_BACKLOG: usize = 4096;
 pub const MAX_WAITING_ACCEPTS: usize = 1024;
@@ -46,10 +47,6 @@ fn not_theirs(service: &ServiceName) -> Refusal {
 }
 
 impl Offers {
-    fn lock(&self) -> MutexGuard<'_, HashMap<ServiceName, Offer>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     pub fn open(
         &self,
         policy: &Policy,
@@ -62,7 +59,7 @@ impl Offers {
             return Err(Code::Denied
                 .because(format!("uid {uid} is not among the uids of [service.{service}]")));
         }
-        let mut offers = self.lock();
+        let mut offers = self.0.lock();
         if offers.contains_key(&service)
             || configured.is_some_and(|service| service.to.is_some())
             || is_built_in(policy, &service)
@@ -83,18 +80,19 @@ impl Offers {
 
     /// Returns the connections that must now be refused.
     pub fn withdraw(&self, service: &ServiceName) -> VecDeque<Queued> {
-        let Some(offer) = self.lock().remove(service) else { return VecDeque::new() };
+        let Some(offer) = self.0.lock().remove(service) else { return VecDeque::new() };
         offer.waiting.iter().for_each(|caller| caller.refuse(&not_offered(service)));
         offer.backlog
     }
 
     pub fn allow_entries(&self) -> Vec<(ServiceName, Arc<[String]>)> {
-        self.lock().iter().map(|(service, offer)| (*service, offer.entries.clone())).collect()
+        self.0.lock().iter().map(|(service, offer)| (*service, offer.entries.clone())).collect()
     }
 
     /// Unless another LISTEN has taken the service meanwhile.
     pub fn replace_allow(&self, service: &ServiceName, entries: &Arc<[String]>, allow: Allow) {
-        if let Some(offer) = self.lock().get_mut(service).filter(|offer| offer.entries == *entries)
+        if let Some(offer) =
+            self.0.lock().get_mut(service).filter(|offer| offer.entries == *entries)
         {
             offer.allow = allow;
         }
@@ -102,11 +100,11 @@ impl Offers {
 
     /// False if nothing offers the service now.
     pub fn excludes(&self, service: &ServiceName, user: Option<&Identity>) -> bool {
-        self.lock().get(service).is_some_and(|offer| !offer.allow.admits(user))
+        self.0.lock().get(service).is_some_and(|offer| !offer.allow.admits(user))
     }
 
     pub fn names(&self) -> Vec<ServiceName> {
-        self.lock().keys().copied().collect()
+        self.0.lock().keys().copied().collect()
     }
 
     /// The uid that offers the service, and an ACCEPT unless the connection has joined the backlog.
@@ -116,7 +114,7 @@ impl Offers {
         worker: usize,
         incoming: &Incoming,
     ) -> Result<(u32, Option<Caller>), ResetCode> {
-        let mut offers = self.lock();
+        let mut offers = self.0.lock();
         let offer = offers
             .get_mut(&incoming.service)
             .filter(|offer| policy.may_offer(&incoming.service, offer.uid))
@@ -145,7 +143,7 @@ impl Offers {
         service: &ServiceName,
         caller: Caller,
     ) -> Option<(Caller, Queued)> {
-        let mut offers = self.lock();
+        let mut offers = self.0.lock();
         let refusal = match offers.get_mut(service) {
             None => not_offered(service),
             Some(offer) if !policy.may_accept(offer.uid, caller.uid) => not_theirs(service),
@@ -170,7 +168,7 @@ impl Offers {
 
     /// Takes a connection that has failed out of the backlog.
     pub fn forget(&self, service: &ServiceName, gone: Queued) {
-        if let Some(offer) = self.lock().get_mut(service) {
+        if let Some(offer) = self.0.lock().get_mut(service) {
             offer.backlog.retain(|queued| *queued != gone);
         }
     }

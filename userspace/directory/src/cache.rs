@@ -1,13 +1,12 @@
 //! The one cache of where hosts are: verified records, the DNS's addresses, and failed lookups.
 
 use crate::{Date, Host, Route, Verified};
-use lru::LruCache;
+use hashlink::LinkedHashMap;
 use minimalt_proto::Time;
 use minimalt_rpc::Refusal;
-use std::num::NonZero;
 use std::time::Duration;
 
-const MAX_HOSTS: NonZero<usize> = NonZero::new(16_384).unwrap();
+const MAX_HOSTS: usize = 16_384;
 /// A name is refreshed in the background until this long after its last use.
 const IN_USE: Duration = Duration::from_secs(600);
 /// So that a host that has moved is found again, however long its keys live.
@@ -52,20 +51,18 @@ impl Entry {
     }
 }
 
-pub(crate) struct Cache(LruCache<Host, Entry>);
+/// The entry at the front is the next to be evicted.
+#[derive(Default)]
+pub(crate) struct Cache(LinkedHashMap<Host, Entry>);
 
 impl Cache {
-    pub fn new() -> Self {
-        Self(LruCache::sparse(MAX_HOSTS))
-    }
-
     pub fn certified_count(&self) -> usize {
         self.0.iter().filter_map(|(_, entry)| entry.record()).count()
     }
 
     /// It counts as a use.
     pub fn get(&mut self, host: &Host, now: Time) -> Cached {
-        let Some(entry) = self.0.get_mut(host) else { return Cached::Absent };
+        let Some(entry) = self.0.to_back(host) else { return Cached::Absent };
         entry.used_at = now;
         let fresh_until = match entry.record() {
             Some(record) if !record.is_valid(now, Date::now()) => return Cached::Absent,
@@ -80,7 +77,7 @@ impl Cache {
 
     /// Takes the result of a lookup. A failure never replaces a route that is still valid.
     pub fn put(&mut self, host: Host, mut outcome: Outcome, now: Time) {
-        let old = self.0.peek(&host);
+        let old = self.0.get(&host);
         let used_at = old.map_or(now, |old| old.used_at);
         let lifetime = match (&mut outcome, old.map(|old| &old.outcome)) {
             // The next record is out for the last three sevenths of this one's life.
@@ -108,14 +105,17 @@ impl Cache {
             (Err(_), _) => MISS_LIFETIME,
         };
         let missed = outcome.is_err().then(|| host.clone());
-        self.0.put(host, Entry { outcome, refresh_at: now + lifetime, used_at });
+        if old.is_none() && self.0.len() >= MAX_HOSTS {
+            self.0.pop_front();
+        }
+        self.0.insert(host, Entry { outcome, refresh_at: now + lifetime, used_at });
         // So that a run of unknown names does not push out the known ones.
-        missed.map(|host| self.0.demote(&host));
+        missed.map(|host| self.0.to_front(&host));
     }
 
     /// While lookups fail or are slow, what is held goes on serving until the next try.
     pub fn postpone(&mut self, host: &Host, now: Time) {
-        if let Some(entry) = self.0.peek_mut(host) {
+        if let Some(entry) = self.0.get_mut(host) {
             let retry =
                 entry.record().map(|record| (record.lifetime / 32).clamp(GRACE / 16, GRACE));
             entry.refresh_at = now + retry.unwrap_or(DNS_LIFETIME);
@@ -135,7 +135,7 @@ impl Cache {
     }
 
     pub fn remove(&mut self, host: &Host) {
-        self.0.pop(host);
+        self.0.remove(host);
     }
 }
 
@@ -146,7 +146,7 @@ mod tests {
 
     #[test]
     fn dns_failure_neither_sticks_nor_erases_a_good_answer() {
-        let (mut cache, identity, now) = (Cache::new(), Identity([1; 32]), Time::ZERO);
+        let (mut cache, identity, now) = (Cache::default(), Identity([1; 32]), Time::ZERO);
         let host: Host = format!("{identity}@vm.example").parse().unwrap();
         let target = Target { identity, addresses: vec![([10, 0, 0, 1], 7400).into()] };
         let failure = || Err(Refusal::overloaded().into());

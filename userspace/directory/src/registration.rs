@@ -4,8 +4,9 @@ use crate::resolver::Source;
 use crate::{Answer, Host, Question, Resolver, ServiceRecord};
 use minimalt_proto::Time;
 use minimalt_sodium::SigningKey;
+use parking_lot::Mutex;
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 const WARN_EVERY: Duration = Duration::from_secs(6 * 3600);
@@ -38,17 +39,13 @@ impl Registration {
         Arc::new(Self { resolver, warm_every, state: Mutex::default() })
     }
 
-    fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     /// Call when this host's keys, addresses or settings have changed.
     pub fn renew_soon(&self) {
-        self.state().contacts.values_mut().for_each(|contact| contact.due = Time::ZERO);
+        self.state.lock().contacts.values_mut().for_each(|contact| contact.due = Time::ZERO);
     }
 
     pub fn warn_again(&self) {
-        self.state().warn_at = Time::ZERO;
+        self.state.lock().warn_at = Time::ZERO;
     }
 
     /// Each directory's address, and what is wrong with it.
@@ -56,7 +53,8 @@ impl Registration {
         let problem = |contact: &Contact| {
             contact.last_result.clone().unwrap_or(Err("not reached yet".into())).err()
         };
-        self.state()
+        self.state
+            .lock()
             .contacts
             .iter()
             .map(|(address, contact)| (address.clone(), problem(contact)))
@@ -66,7 +64,7 @@ impl Registration {
     /// Contacts the directories that are due. Call it a few times a second.
     pub fn tick(self: &Arc<Self>) {
         let (settings, sources) = (self.resolver.settings.load(), self.resolver.sources.load());
-        let (now, mut state) = (self.resolver.transport.now(), self.state());
+        let (now, mut state) = (self.resolver.transport.now(), self.state.lock());
         state
             .contacts
             .retain(|address, _| sources.iter().any(|source| source.to_string() == *address));
@@ -89,7 +87,7 @@ impl Registration {
 
     async fn contact(self: Arc<Self>, source: Source) {
         let (address, result) = (source.to_string(), self.register_or_warm(source).await);
-        let mut state = self.state();
+        let mut state = self.state.lock();
         let Some(contact) = state.contacts.get_mut(&address) else { return };
         match &result {
             _ if contact.last_result.as_ref() == Some(&result) => {}

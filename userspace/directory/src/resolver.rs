@@ -13,8 +13,9 @@ use futures_util::{FutureExt, StreamExt};
 use minimalt_proto::{Identity, Target};
 use minimalt_rpc::{Code, Refusal};
 use minimalt_sodium::SigningKey;
+use parking_lot::Mutex;
 use std::fmt;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 use tokio::sync::Semaphore;
 use tokio::time::{sleep, timeout};
@@ -46,6 +47,7 @@ impl fmt::Display for Source {
     }
 }
 
+#[derive(Default)]
 struct State {
     cache: Cache,
     running: HashMap<Host, Shared<BoxFuture<'static, Outcome>>>,
@@ -89,18 +91,12 @@ async fn ask_dns(NamedHost { identity, name, port }: NamedHost) -> Outcome {
 
 impl Resolver {
     pub fn new(transport: Arc<dyn Transport>) -> Arc<Self> {
-        let state =
-            State { cache: Cache::new(), running: HashMap::default(), preferred: 0, lookups: 0 };
         Arc::new(Self {
             transport,
             settings: ArcSwap::default(),
             sources: ArcSwap::default(),
-            state: state.into(),
+            state: Mutex::default(),
         })
-    }
-
-    fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Forgets failed lookups, and the records that are no longer trusted.
@@ -113,19 +109,19 @@ impl Resolver {
         self.sources.store(Arc::new(sources.collect()));
         self.settings.store(settings.clone());
         // Chains are slow to check, and workers must not wait for the lock meanwhile.
-        let entries = self.state().cache.entries();
+        let entries = self.state.lock().cache.entries();
         for (host, outcome) in entries {
             if !outcome.is_ok_and(|route| {
                 route.record().is_none_or(|held| held.is_trusted_by(&settings.trust))
             }) {
-                self.state().cache.remove(&host);
+                self.state.lock().cache.remove(&host);
             }
         }
     }
 
     /// The certified names that are held, and the lookups of them that have been made.
     pub fn counts(&self) -> (u64, u64) {
-        let state = self.state();
+        let state = self.state.lock();
         (state.cache.certified_count() as u64, state.lookups)
     }
 
@@ -134,7 +130,7 @@ impl Resolver {
             Host::Keyed(HostAddress::Numeric(target)) => {
                 Cached::Fresh(Ok(Route::Bare(target.clone())))
             }
-            _ => self.state().cache.get(host, self.transport.now()),
+            _ => self.state.lock().cache.get(host, self.transport.now()),
         }
     }
 
@@ -147,7 +143,7 @@ impl Resolver {
         if matches!(self.get(host), Cached::Stale(_))
             && timeout(STALE_TIMEOUT, self.look_up(host)).await.is_err()
         {
-            self.state().cache.postpone(host, self.transport.now());
+            self.state.lock().cache.postpone(host, self.transport.now());
         }
         match self.get(host) {
             Cached::Fresh(outcome) => outcome,
@@ -158,7 +154,7 @@ impl Resolver {
 
     /// Starts lookups for the names in use whose records will soon be out of date.
     pub fn refresh(self: &Arc<Self>) {
-        let state = self.state();
+        let state = self.state.lock();
         let room = MAX_REFRESHES.saturating_sub(state.running.len());
         let due: Vec<_> = state.cache.due(self.transport.now()).take(room).cloned().collect();
         drop(state);
@@ -203,7 +199,7 @@ impl Resolver {
 
     /// Joins the lookup that is running, or starts one, which goes on whether or not it is awaited.
     fn look_up(self: &Arc<Self>, host: &Host) -> Shared<BoxFuture<'static, Outcome>> {
-        let State { running, lookups, .. } = &mut *self.state();
+        let State { running, lookups, .. } = &mut *self.state.lock();
         let start = || {
             *lookups += u64::from(matches!(host, Host::Certified(_)));
             let task = tokio::spawn(self.clone().run_lookup(host.clone()));
@@ -222,7 +218,7 @@ impl Resolver {
                 Host::Keyed(HostAddress::Named(host)) => ask_dns(host.clone()).await,
                 Host::Certified(name) => self.ask_directories(name).await.map(Route::Certified),
             };
-            let mut state = self.state();
+            let mut state = self.state.lock();
             state.running.remove(&host);
             state.cache.put(host, outcome.clone(), self.transport.now());
             outcome
@@ -231,7 +227,7 @@ impl Resolver {
 
     /// The first current record that verifies wins. If a directory fails or is slow, the next is asked.
     async fn ask_directories(self: &Arc<Self>, name: &Name) -> Result<Arc<Verified>, Miss> {
-        let (sources, first) = (self.sources.load_full(), self.state().preferred);
+        let (sources, first) = (self.sources.load_full(), self.state.lock().preferred);
         let mut order = (first..first + sources.len()).map(|index| index % sources.len());
         let (mut asked, mut missed, mut stale) =
             (FuturesUnordered::new(), None, None::<Arc<Verified>>);
@@ -254,7 +250,7 @@ impl Resolver {
                         .max_by_key(|record| record.ephemeral.not_after);
                 }
                 Some((index, Ok(record))) => {
-                    self.state().preferred = index;
+                    self.state.lock().preferred = index;
                     return Ok(record);
                 }
                 Some((_, Err(miss))) => missed = missed.into_iter().chain([miss]).reduce(merge),

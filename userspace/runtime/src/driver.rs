@@ -5,9 +5,10 @@ use crate::handles::{Handles, LINGER};
 use minimalt_io::now;
 use minimalt_proto::Time;
 use mio::Events;
+use parking_lot::Mutex;
 use std::convert::Infallible;
 use std::io;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 use tokio::sync::{Notify, SetOnce};
 
@@ -65,7 +66,7 @@ impl Driver {
 
     /// Acts on the worker from the calling task, and wakes the driver if that makes work for it.
     pub fn with<T>(&self, act: impl FnOnce(&mut Handles, &mut Core<Infallible>) -> T) -> T {
-        let State { worker, wake_at } = &mut *self.0.lock();
+        let State { worker, wake_at } = &mut *self.0.state.lock();
         worker.core.read_clock();
         let result = act(&mut worker.application, &mut worker.core);
         if worker.core.endpoint.deadline() < *wake_at {
@@ -91,15 +92,11 @@ impl Drop for Driver {
 }
 
 impl Shared {
-    fn lock(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     async fn until_closed(&self) {
         self.closing.notified().await;
-        self.lock().worker.on_command(WorkerCommand::Drain);
+        self.state.lock().worker.on_command(WorkerCommand::Drain);
         let is_flushed = || {
-            let Worker { application, core, .. } = &mut self.lock().worker;
+            let Worker { application, core, .. } = &mut self.state.lock().worker;
             application.is_flushed(&mut core.endpoint)
         };
         let give_up_at = now() + LINGER;
@@ -114,7 +111,7 @@ impl Task {
         let (Self(epoll, shared), mut events) = (self, Events::with_capacity(64));
         loop {
             let idle_for = {
-                let State { worker, wake_at } = &mut *shared.lock();
+                let State { worker, wake_at } = &mut *shared.state.lock();
                 worker.wait(&mut events, Duration::ZERO)?;
                 *wake_at = if worker.turn(&events).more { Time::ZERO } else { worker.wake_at() };
                 *wake_at - worker.core.now
@@ -135,7 +132,7 @@ impl Task {
 
 impl Drop for Task {
     fn drop(&mut self) {
-        let (worker, events) = (&mut self.1.lock().worker, Events::with_capacity(0));
+        let (worker, events) = (&mut self.1.state.lock().worker, Events::with_capacity(0));
         if !std::thread::panicking() {
             worker.on_command(WorkerCommand::Stop);
             while worker.turn(&events).more && worker.core.endpoint.tunnel_count() > 0 {}

@@ -7,9 +7,10 @@ use crate::supervisor::Supervisor;
 use crate::{Device, InterfaceReport, Link, Options, Preference, Program, Report};
 use arc_swap::ArcSwap;
 use minimalt_io::{BoundSockets, Datapath, MAX_WORKERS, SetupError};
+use parking_lot::Mutex;
 use std::io;
 use std::os::fd::AsFd;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
 /// Keeps the gate attached until it is closed or dropped.
 #[derive(Default)]
@@ -68,8 +69,8 @@ pub fn open(
     let datapath = Datapath::new(sockets, io, Some(gate.0.clone()))?;
     let (resolver, next_hops) = Resolver::new()?;
     let supervisor = Supervisor::start(options, &datapath, gate, next_hops, handle.report.clone())?;
-    *handle.supervisor.lock().unwrap_or_else(PoisonError::into_inner) = Some(supervisor);
-    *handle.resolver.lock().unwrap_or_else(PoisonError::into_inner) = Some(resolver);
+    *handle.supervisor.lock() = Some(supervisor);
+    *handle.resolver.lock() = Some(resolver);
     Ok((datapath, handle))
 }
 
@@ -77,7 +78,7 @@ impl XdpHandle {
     /// Starts the threads that look up next hops and follow changes of interfaces and addresses, so
     /// the caller has nothing to tell the gate when the network changes. They need no privilege.
     pub fn supervise(&self) -> io::Result<()> {
-        let resolver = self.resolver.lock().unwrap_or_else(PoisonError::into_inner).take();
+        let resolver = self.resolver.lock().take();
         if let Some(resolver) = resolver {
             let thread = |name: &str| std::thread::Builder::new().name(name.into());
             let (supervisor, watcher) = (self.supervisor.clone(), Supervisor::watcher()?);
@@ -93,7 +94,7 @@ impl XdpHandle {
 
     /// Detaches the gate, and ends the helper process.
     pub fn close(&self) {
-        drop(self.supervisor.lock().unwrap_or_else(PoisonError::into_inner).take());
+        drop(self.supervisor.lock().take());
     }
 }
 

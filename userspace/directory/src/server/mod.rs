@@ -10,8 +10,9 @@ use crate::{
 use arc_swap::{ArcSwap, ArcSwapOption};
 use futures_util::future::BoxFuture;
 use minimalt_proto::{Identity, RateLimiter, Time};
+use parking_lot::{Mutex, RwLock};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 use std::time::Duration;
 use store::Store;
 
@@ -72,10 +73,6 @@ pub struct Server {
     requests: AtomicU64,
 }
 
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
 impl LocalDirectory for Server {
     fn answer(
         self: Arc<Self>,
@@ -119,37 +116,29 @@ impl Server {
         }
         if !new.has_all_authorities_of(old) {
             // Every chain is checked again when it is next renewed.
-            self.write().registered.notes().for_each(|note| note.certificate = [0; 16]);
+            self.records.write().registered.notes().for_each(|note| note.certificate = [0; 16]);
         }
         self.sweep(true);
     }
 
-    fn read(&self) -> RwLockReadGuard<'_, Records> {
-        self.records.read().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    fn write(&self) -> RwLockWriteGuard<'_, Records> {
-        self.records.write().unwrap_or_else(PoisonError::into_inner)
-    }
-
     fn may_log(&self) -> bool {
-        LOG_RATE.take(&mut lock(&self.timers).log_repaid_at, (self.now)())
+        LOG_RATE.take(&mut self.timers.lock().log_repaid_at, (self.now)())
     }
 
     /// Call when a registration is turned away through no fault of its own.
     pub fn may_have_missed_hosts(&self) {
-        lock(&self.timers).open_since = (self.now)();
+        self.timers.lock().open_since = (self.now)();
     }
 
     /// The names registered, the lookups answered, and the names that the DNS has yet to be told of.
     pub fn counts(&self) -> [u64; 3] {
-        let registered = self.read().registered.count() as u64;
-        [registered, self.requests.load(Relaxed), lock(&self.unpublished).len() as u64]
+        let registered = self.records.read().registered.count() as u64;
+        [registered, self.requests.load(Relaxed), self.unpublished.lock().len() as u64]
     }
 
     /// Empty if the DNS has lately said that there is none.
     fn find(&self, name: &Name) -> Option<Arc<[u8]>> {
-        let (records, now) = (self.read(), (self.now)());
+        let (records, now) = (self.records.read(), (self.now)());
         let registered = records.registered.get(name, now).map(|(record, _)| record);
         registered.or_else(|| Some(records.resolved.get(name, now)?.0)).cloned()
     }
@@ -183,10 +172,15 @@ impl Server {
                 ));
             }
             let found = record.insert(found.into()).clone();
-            self.write().resolved.put(name, found, (self.now)() + life.min(MAX_DNS_LIFE), ());
+            self.records.write().resolved.put(
+                name,
+                found,
+                (self.now)() + life.min(MAX_DNS_LIFE),
+                (),
+            );
         }
         // Until every host has had time to register, a name's absence proves nothing.
-        let open_for = (self.now)() - lock(&self.timers).open_since;
+        let open_for = (self.now)() - self.timers.lock().open_since;
         let certain = open_for > 2 * self.settings.load().register_interval;
         record
             .filter(|record| !record.is_empty())
@@ -202,19 +196,20 @@ impl Server {
         }
         let (certificate, today, now) = (record.certificate.digest(), Date::now(), (self.now)());
         let held = self
+            .records
             .read()
             .registered
             .get(&name, now)
             .map(|(held, note)| (*held == bytes, note.certificate));
         if held.is_none_or(|(_, checked)| checked != certificate) || record.expires < today {
             // A stranger can make a chain costly to refuse, so refusals are rationed.
-            let mut repaid_at = lock(&self.timers).refusals_repaid_at;
+            let mut repaid_at = self.timers.lock().refusals_repaid_at;
             if !REFUSAL_RATE.take(&mut repaid_at, now) {
                 self.may_have_missed_hosts();
                 return Err("the directory is too busy".into());
             }
             if let Err(why) = self.settings.load().trust.check(&record.certificate, today) {
-                lock(&self.timers).refusals_repaid_at = repaid_at;
+                self.timers.lock().refusals_repaid_at = repaid_at;
                 return Err(why.to_string());
             }
         }
@@ -222,7 +217,7 @@ impl Server {
         let note = Registered { identity, certificate, ttl: record.lifetime() / 8 };
         // By then another name service that still hears from the host has published its next record.
         let until = now + REGISTRATION_LIFE.max(record.remaining(wall_clock()));
-        if !self.write().registered.put(name.clone(), bytes, until, note) {
+        if !self.records.write().registered.put(name.clone(), bytes, until, note) {
             self.may_have_missed_hosts();
             return Err("the directory is full".into());
         }
@@ -234,7 +229,7 @@ impl Server {
 
     /// Call it a few times a second.
     pub fn tick(self: &Arc<Self>) {
-        if (self.now)() >= lock(&self.timers).sweep_at {
+        if (self.now)() >= self.timers.lock().sweep_at {
             self.sweep(false);
         }
     }
@@ -242,9 +237,10 @@ impl Server {
     /// Drops the registrations that have expired or been revoked.
     fn sweep(self: &Arc<Self>, forget_dns: bool) {
         let (now, settings) = ((self.now)(), self.settings.load());
-        lock(&self.timers).sweep_at = now + SWEEP_EVERY;
-        self.write().resolved.sweep(now, |()| forget_dns);
+        self.timers.lock().sweep_at = now + SWEEP_EVERY;
+        self.records.write().resolved.sweep(now, |()| forget_dns);
         let gone = self
+            .records
             .write()
             .registered
             .sweep(now, |held| settings.trust.revoked.contains(&held.identity));

@@ -1,7 +1,7 @@
 //! Keeps each registered name's TXT record in the DNS up to date.
 
+use super::Server;
 use super::store::MAX_NAMES;
-use super::{Server, lock};
 use crate::Name;
 use foldhash::HashMap;
 use std::collections::VecDeque;
@@ -44,7 +44,7 @@ impl Queue {
 impl Server {
     pub(super) fn publish(self: &Arc<Self>, name: Name, withdrawn: Withdrawn) {
         if self.roles.load().as_ref().is_some_and(|roles| roles.publisher_of(&name).is_some()) {
-            let mut queue = lock(&self.unpublished);
+            let mut queue = self.unpublished.lock();
             queue.push(name, withdrawn);
             if queue.publishers < MAX_PUBLISHERS {
                 queue.publishers += 1;
@@ -54,12 +54,12 @@ impl Server {
     }
 
     async fn run_publisher(self: Arc<Self>) {
-        let next = || lock(&self.unpublished).pop();
+        let next = || self.unpublished.lock().pop();
         while let Some((name, withdrawn)) = next() {
             let roles = self.roles.load_full().unwrap_or_default();
             let Some(publisher) = roles.publisher_of(&name) else { continue };
             let current = || {
-                let records = self.read();
+                let records = self.records.read();
                 let (record, held) = records.registered.get(&name, (self.now)())?;
                 Some((record.clone(), held.ttl))
             };
@@ -83,7 +83,7 @@ impl Server {
                     tokio::time::sleep(RETRY_PAUSE).await;
                 }
             }
-            lock(&self.unpublished).push(name, withdrawn.or(sent.map(|(record, _)| record)));
+            self.unpublished.lock().push(name, withdrawn.or(sent.map(|(record, _)| record)));
         }
     }
 }

@@ -22,11 +22,12 @@ use minimalt_proto::wire::header::{
 use minimalt_proto::wire::puzzle::{Solution, address_bytes};
 use minimalt_proto::wire::token::{Token, WINDOW_WORDS};
 use minimalt_proto::{RateLimiter, Time};
+use parking_lot::Mutex;
 use solutions::Solutions;
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 const PUZZLE_HOLD: Duration = Duration::from_nanos(bindings::PUZZLE_HOLD_NS);
@@ -224,7 +225,7 @@ impl Gate {
         let (total, every) = (count(counter), u64::from(SAMPLE_EVERY));
         if total % every == 0
             && !matches!(decision, Decision::Steer { .. })
-            && let Ok(mut samples) = self.samples.try_lock()
+            && let Some(mut samples) = self.samples.try_lock()
         {
             let source = mlt_address { bytes: address_bytes(source.ip()) };
             let sample = mlt_sample { source, time_ns: now.as_nanos() };

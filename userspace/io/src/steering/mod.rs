@@ -10,12 +10,13 @@ use crate::gate::{Gate, GateStats, PuzzleMode, Rules, Secrets, Settings, millise
 use ipnet::IpNet;
 use minimalt_proto::Time;
 use minimalt_proto::wire::puzzle::address_bytes;
+use parking_lot::Mutex;
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::io;
 use std::net::{IpAddr, Ipv6Addr};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 pub const MAX_BLOCKED_PREFIXES: usize = 65_536;
@@ -58,7 +59,7 @@ impl Steering {
     }
 
     fn change(&self, edit: impl FnOnce(&mut Rules)) -> io::Result<()> {
-        let _guard = self.changing.lock().unwrap_or_else(PoisonError::into_inner);
+        let _guard = self.changing.lock();
         let mut rules = Rules::clone(&self.gate.rules.load());
         edit(&mut rules);
         if let Some(kernel) = &self.kernel {
@@ -135,7 +136,7 @@ impl Steering {
     /// The main sources of recently rejected packets, each with its share of the samples.
     pub fn top_sources(&self, now: Time, count: usize) -> Vec<(IpAddr, f64)> {
         let mut samples = self.kernel.as_ref().map(|kernel| kernel.samples()).unwrap_or_default();
-        samples.extend(*self.gate.samples.lock().unwrap_or_else(PoisonError::into_inner));
+        samples.extend(*self.gate.samples.lock());
         samples.retain(|s| s.time_ns > 0 && now - Time::from_nanos(s.time_ns) < SAMPLE_LIFETIME);
         let mut tally = BTreeMap::<IpAddr, u32>::new();
         for sample in &samples {

@@ -7,9 +7,9 @@ use crate::wire::header::TunnelId;
 use crate::wire::schedule::Handle;
 use crate::{Config, Time};
 use foldhash::{HashMap, HashSet};
+use parking_lot::{Mutex, MutexGuard};
 use std::collections::{BTreeMap, VecDeque};
 use std::hash::BuildHasher;
-use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 /// A shard is locked during a key agreement, so there are enough that workers seldom wait.
@@ -71,7 +71,7 @@ impl SharedState {
 }
 
 fn lock(shard: &Mutex<Shard>, now: Time) -> MutexGuard<'_, Shard> {
-    let mut shard = shard.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut shard = shard.lock();
     shard.now = shard.now.max(now);
     shard
 }

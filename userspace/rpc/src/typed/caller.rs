@@ -3,10 +3,11 @@
 use super::wire::{self, Outcome};
 use super::{CallError, Function, MAX_IN_FLIGHT};
 use crate::{Connection, Dial, Error, Message};
+use parking_lot::Mutex;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 use tokio::sync::{Semaphore, mpsc, oneshot};
 use tokio::time::{Instant, timeout, timeout_at};
@@ -128,10 +129,6 @@ struct Waiting {
 }
 
 impl Sent {
-    fn lock(&self) -> MutexGuard<'_, Waiting> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     /// The message to send, unless the call has been given up already.
     fn admit(&self, call: Call) -> Option<(u16, Vec<u8>)> {
         let allowed = call.deadline.saturating_duration_since(Instant::now());
@@ -139,7 +136,7 @@ impl Sent {
             let _ = call.reply.send(Err(CallError::Deadline));
             return None;
         }
-        let Waiting { last_id, replies } = &mut *self.lock();
+        let Waiting { last_id, replies } = &mut *self.0.lock();
         if replies.len() >= 2 * MAX_IN_FLIGHT {
             replies.retain(|_, reply| !reply.is_closed());
         }
@@ -153,7 +150,7 @@ impl Sent {
 
     fn fail(&self, error: Error) -> CallError {
         let error = CallError::Connection(error.into());
-        for (_, reply) in self.lock().replies.drain() {
+        for (_, reply) in self.0.lock().replies.drain() {
             let _ = reply.send(Err(error.clone()));
         }
         error
@@ -178,7 +175,7 @@ async fn exchange_calls(
         let mut message = Message::default();
         while receiver.receive_into(&mut message).await? {
             let (id, outcome) = wire::parse_reply(&message)?;
-            if let Some(reply) = sent.lock().replies.remove(&id) {
+            if let Some(reply) = sent.0.lock().replies.remove(&id) {
                 let _ = reply.send(outcome);
             }
         }

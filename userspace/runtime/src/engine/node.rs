@@ -11,11 +11,12 @@ use minimalt_proto::wire::boxing::Version;
 use minimalt_proto::{Config, Found, HostKeys, Identity, PuzzleJob, SharedState, Target, Time};
 use minimalt_rpc::Refusal;
 use minimalt_sodium::{Secret, SigningKey};
+use parking_lot::{Mutex, MutexGuard, RwLock};
 use std::io;
 use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::mpsc::{SyncSender, sync_channel};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, RwLock};
 use tokio::sync::oneshot;
 
 const MAX_HOMES: usize = 65_536;
@@ -110,13 +111,12 @@ impl<C: Send + 'static> Node<C> {
     }
 
     pub fn defence(&self) -> MutexGuard<'_, Defence> {
-        self.defence.lock().unwrap_or_else(PoisonError::into_inner)
+        self.defence.lock()
     }
 
     /// The worker for a new connection. Those that share a tunnel must go to the one that has it.
     pub fn choose_worker(&self, target: &Target, own_tunnel: bool) -> usize {
-        let home =
-            || self.homes.read().unwrap_or_else(PoisonError::into_inner).get(target).copied();
+        let home = || self.homes.read().get(target).copied();
         let choice = match own_tunnel {
             true => self.own_tunnels.fetch_add(1, Relaxed),
             false => home().unwrap_or(target.identity.0[0].into()),
@@ -125,7 +125,7 @@ impl<C: Send + 'static> Node<C> {
     }
 
     pub(super) fn set_home(&self, target: Arc<Target>, worker: usize) {
-        let mut homes = self.homes.write().unwrap_or_else(PoisonError::into_inner);
+        let mut homes = self.homes.write();
         // A server whose home is forgotten gets a second tunnel, and the first goes idle.
         if homes.len() >= MAX_HOMES {
             homes.clear();

@@ -20,9 +20,10 @@ use minimalt_io::{
 };
 use minimalt_proto::Time;
 use minimalt_proto::limits::MAX_PACKET;
+use parking_lot::Mutex;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 use table::Table;
 
@@ -125,10 +126,6 @@ impl Program {
         Ok(Self { object, maps: Mutex::new(maps) })
     }
 
-    fn maps(&self) -> MutexGuard<'_, Maps> {
-        self.maps.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     /// One of the maps that are not in [`Maps`].
     fn map(&self, name: &str) -> &MapData {
         match self.object.map(name) {
@@ -200,17 +197,18 @@ impl Program {
         for id in settings.vlans.iter().map(|id| usize::from(*id) % VLAN_IDS as usize) {
             device.vlans[id / 64] |= 1 << (id % 64);
         }
-        self.maps().devices.insert(index, Plain(device), 0).map_err(flatten)
+        self.maps.lock().devices.insert(index, Plain(device), 0).map_err(flatten)
     }
 
     pub(crate) fn forget_device(&self, index: u32) {
         // It fails only if there is no entry.
-        let _ = self.maps().devices.remove(&index);
+        let _ = self.maps.lock().devices.remove(&index);
     }
 
     /// Zeroes the row's delivery counts. The gate steers to each socket for as long as it is open.
     pub(crate) fn set_sockets(&self, row: u16, sockets: &[Arc<Socket>]) -> io::Result<()> {
-        let (mut maps, cpus) = (self.maps(), aya::util::nr_cpus().map_err(|(_, error)| error)?);
+        let (mut maps, cpus) =
+            (self.maps.lock(), aya::util::nr_cpus().map_err(|(_, error)| error)?);
         let zeroes = vec![Plain(Zeroable::zeroed()); cpus].try_into()?;
         maps.delivery.set(row.into(), zeroes, 0).map_err(flatten)?;
         sockets.iter().try_for_each(|socket| {
@@ -222,7 +220,7 @@ impl Program {
     /// Over all CPUs, since [`Self::set_sockets`].
     pub(crate) fn delivery(&self, row: u16) -> mlt_delivery {
         let (by_cpu, mut total) =
-            (self.maps().delivery.get(&row.into(), 0), mlt_delivery::zeroed());
+            (self.maps.lock().delivery.get(&row.into(), 0), mlt_delivery::zeroed());
         for Plain(cpu) in by_cpu.iter().flat_map(|cpus| cpus.iter()) {
             total.redirected += cpu.redirected;
             total.queues_wanted = total.queues_wanted.max(cpu.queues_wanted);
@@ -262,27 +260,27 @@ impl Program {
 
 impl KernelGate for Program {
     fn configure(&self, config: &mlt_config, secrets: &mlt_secrets) -> io::Result<()> {
-        let mut maps = self.maps();
+        let mut maps = self.maps.lock();
         maps.secrets.set(0, Plain(*secrets), 0).map_err(flatten)?;
         maps.config.set(0, Plain(*config), 0).map_err(flatten)
     }
 
     fn set_blocked(&self, address: [u8; 16], prefix_len: u8, blocked: bool) -> io::Result<()> {
-        let (key, trie) = (Key::new(prefix_len.into(), address), &mut self.maps().blocked);
+        let (key, trie) = (Key::new(prefix_len.into(), address), &mut self.maps.lock().blocked);
         if blocked { trie.insert(&key, 1, 0) } else { trie.remove(&key) }.map_err(flatten)
     }
 
     fn stats(&self) -> GateStats {
-        let by_cpu = self.maps().stats.get(&0, 0);
+        let by_cpu = self.maps.lock().stats.get(&0, 0);
         by_cpu.iter().flat_map(|cpus| cpus.iter()).map(|cpu| GateStats(bytemuck::cast(cpu.0))).sum()
     }
 
     fn puzzles_until(&self) -> Time {
-        Time::from_nanos(self.maps().load.get(&0, 0).map_or(0, |load| load.0.puzzles_until_ns))
+        Time::from_nanos(self.maps.lock().load.get(&0, 0).map_or(0, |load| load.0.puzzles_until_ns))
     }
 
     fn samples(&self) -> Vec<mlt_sample> {
-        self.maps().samples.iter().flatten().map(|sample| sample.0).collect()
+        self.maps.lock().samples.iter().flatten().map(|sample| sample.0).collect()
     }
 
     fn solutions(&self) -> io::Result<SolutionMemory> {

@@ -19,11 +19,12 @@ use minimalt_io::bindings::MAX_DEVICES;
 use minimalt_io::{Datapath, NetworkWatcher, PortHandle, SetupError, Steering};
 use minimalt_proto::limits::MAX_JUMBO_PACKET;
 use nix::poll::{PollFd, PollFlags, poll};
+use parking_lot::Mutex;
 use std::collections::BTreeMap;
 use std::io;
 use std::net::IpAddr;
 use std::os::fd::AsFd;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 /// Changes of queues and offloads cause no notification.
@@ -141,7 +142,7 @@ impl Supervisor {
     pub fn run(shared: &Mutex<Option<Self>>, watcher: &NetworkWatcher) {
         let (mut has_changed, mut has_failed) = (true, false);
         loop {
-            let mut guard = shared.lock().unwrap_or_else(PoisonError::into_inner);
+            let mut guard = shared.lock();
             let Some(supervisor) = &mut *guard else { return };
             supervisor.cx.workers_are_running = true;
             let before = supervisor.report.load_full();

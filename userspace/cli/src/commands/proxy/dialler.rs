@@ -1,13 +1,13 @@
 //! Makes plain TCP connections, and recognises one that nftables turns back to us.
 
-use super::lock;
 use crate::commands::local::{Local, tcp_socket};
 use foldhash::HashSet;
+use parking_lot::Mutex;
 use socket2::SockRef;
 use std::io;
 use std::net::SocketAddr;
 use std::os::fd::AsFd;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 use tokio::net::TcpStream;
 use tokio::time::timeout;
@@ -29,7 +29,7 @@ struct Entry(Dialler, [SocketAddr; 2]);
 
 impl Drop for Entry {
     fn drop(&mut self) {
-        lock(&self.0.0).remove(&self.1);
+        self.0.0.lock().remove(&self.1);
     }
 }
 
@@ -40,7 +40,7 @@ fn bare(ends: [SocketAddr; 2]) -> [SocketAddr; 2] {
 
 impl Dialler {
     pub fn made(&self, source: SocketAddr, destination: SocketAddr) -> bool {
-        lock(&self.0).contains(&bare([source, destination]))
+        self.0.lock().contains(&bare([source, destination]))
     }
 
     pub async fn dial(&self, address: SocketAddr) -> io::Result<Dialled> {
@@ -51,7 +51,7 @@ impl Dialler {
             _ => {}
         }
         let entry = Entry(self.clone(), bare([socket.local_addr()?, address]));
-        lock(&self.0).insert(entry.1);
+        self.0.lock().insert(entry.1);
         let stream = TcpStream::from_std(socket.as_fd().try_clone_to_owned()?.into())?;
         timeout(TIMEOUT, stream.writable()).await??;
         match stream.take_error()? {

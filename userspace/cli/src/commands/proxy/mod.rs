@@ -10,17 +10,14 @@ use super::local::Local;
 use anyhow::{Context, Result, bail};
 use minimalt_client::{Client, Dial};
 use minimalt_proto::{RateLimiter, Time};
+use parking_lot::Mutex;
 use seen::Seen;
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
 const PLAIN_LOG_BUDGET: RateLimiter = RateLimiter::per_second(100, 1000);
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 /// One spelling for each host, so that no other escapes the memory of its record.
 fn canonical(host: &str) -> String {
@@ -107,13 +104,13 @@ impl Proxy {
         };
         let (seen, host) = (fallback.seen.clone(), to.host.clone());
         if is_known {
-            tokio::task::spawn_blocking(move || lock(&seen).remember(&host)).await?;
+            tokio::task::spawn_blocking(move || seen.lock().remember(&host)).await?;
             return Ok(tunnel());
         }
-        tokio::task::spawn_blocking(move || lock(&seen).ensure_never_seen(&host)).await??;
+        tokio::task::spawn_blocking(move || seen.lock().ensure_never_seen(&host)).await??;
         let dialled =
             self.dialler.dial_name(&to.host, to.port).await.context("plain TCP failed")?;
-        let (total, repaid_at) = &mut *lock(&fallback.tally);
+        let (total, repaid_at) = &mut *fallback.tally.lock();
         *total += 1;
         if PLAIN_LOG_BUDGET.take(repaid_at, minimalt_io::now()) {
             tracing::warn!(plain_total = *total, "{to} has no record, and goes unencrypted");
@@ -135,7 +132,7 @@ impl Proxy {
     /// For the end of the run, since the lines of single connections are rationed.
     pub(super) fn log_total(&self) {
         if let Some(fallback) = &self.fallback {
-            tracing::info!(plain_total = lock(&fallback.tally).0, "stopping");
+            tracing::info!(plain_total = fallback.tally.lock().0, "stopping");
         }
     }
 }
