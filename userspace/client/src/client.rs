@@ -4,11 +4,13 @@ use minimalt_api::{
 };
 use minimalt_rpc::frame::Header;
 use minimalt_rpc::typed::{Acceptor, Connector};
-use minimalt_rpc::{Code, Connection, Dial, Error, Fields, FrameSink, Receiver, Refusal, Sender};
+use minimalt_rpc::{
+    Code, Connection, Dial, Error, Fields, FrameSink, MAX_LINE, Receiver, Refusal, Sender,
+};
 use std::io::{self, IoSlice};
 use std::path::{Path, PathBuf};
 use std::pin::Pin;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
@@ -26,6 +28,11 @@ impl FrameSink for SocketSink {
 
     fn poll_write(&mut self, cx: &mut Context, bytes: &[IoSlice]) -> Poll<io::Result<usize>> {
         Pin::new(&mut self.0).poll_write_vectored(cx, bytes)
+    }
+
+    fn abort(&mut self) {
+        // A Unix socket shuts down at once, so nothing is left to wake for.
+        let _ = Pin::new(&mut self.0).poll_shutdown(&mut Context::from_waker(Waker::noop()));
     }
 }
 
@@ -125,7 +132,7 @@ impl Client {
         let (mut stream, mut reply) = (BufReader::new(self.reach().await?), String::new());
         // The reply, or its absence, says why a write failed.
         let _ = stream.write_all(line.as_bytes()).await;
-        match stream.read_line(&mut reply).await {
+        match (&mut stream).take(MAX_LINE as u64).read_line(&mut reply).await {
             Ok(_) if reply.ends_with('\n') => Ok((Fields::parse(&reply)?, stream)),
             _ => Err(Refusal::unanswered().into()),
         }

@@ -35,11 +35,14 @@ pub async fn run(config: Option<PathBuf>, socket: Option<PathBuf>) -> Result<()>
     let (reloader, drain) = (daemon.reloader(), daemon.drain());
     let mut stop =
         async || tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} };
-    let follow_signals = async {
-        while tokio::select! { _ = hangup.recv() => true, () = stop() => false } {
-            let reloader = reloader.clone();
-            tokio::task::spawn_local(async move { reloader.reload().await });
+    tokio::task::spawn_local(async move {
+        while hangup.recv().await.is_some() {
+            // It logs its own failure.
+            let _ = reloader.reload().await;
         }
+    });
+    let follow_signals = async {
+        stop().await;
         drop(socket_file);
         tracing::info!("draining");
         notify(&[NotifyState::Stopping]);

@@ -56,13 +56,17 @@ impl Entry {
 pub(crate) struct Cache(LinkedHashMap<Host, Entry>);
 
 impl Cache {
-    pub fn certified_count(&self) -> usize {
-        self.0.iter().filter_map(|(_, entry)| entry.record()).count()
+    pub fn certified_count(&self, now: Time) -> usize {
+        let (records, today) = (self.0.values().filter_map(Entry::record), Date::now());
+        records.filter(|record| record.is_valid(now, today)).count()
     }
 
     /// It counts as a use.
     pub fn get(&mut self, host: &Host, now: Time) -> Cached {
-        let Some(entry) = self.0.to_back(host) else { return Cached::Absent };
+        if self.0.get(host).is_some_and(|entry| entry.outcome.is_ok()) {
+            self.0.to_back(host);
+        }
+        let Some(entry) = self.0.get_mut(host) else { return Cached::Absent };
         entry.used_at = now;
         let fresh_until = match entry.record() {
             Some(record) if !record.is_valid(now, Date::now()) => return Cached::Absent,
@@ -80,7 +84,7 @@ impl Cache {
         let old = self.0.get(&host);
         let used_at = old.map_or(now, |old| old.used_at);
         let lifetime = match (&mut outcome, old.map(|old| &old.outcome)) {
-            // The next record is out for the last three sevenths of this one's life.
+            // With a quarter of this record's life left, the host has published the next.
             (Ok(Route::Certified(record)), _) => {
                 let due = (record.usable_until - now).saturating_sub(record.lifetime / 4);
                 due.max(record.lifetime / 32).min(REFRESH_AT_LEAST_EVERY)
@@ -143,6 +147,23 @@ impl Cache {
 mod tests {
     use super::*;
     use minimalt_proto::{Identity, Target};
+
+    #[test]
+    fn unknown_names_do_not_push_out_a_known_one() {
+        let (mut cache, identity, now) = (Cache::default(), Identity([1; 32]), Time::ZERO);
+        let known: Host = format!("{identity}@vm.example").parse().unwrap();
+        let target = Target { identity, addresses: Vec::new() };
+        cache.put(known.clone(), Ok(Route::Bare(target.into())), now);
+        for unknown in
+            (0..2 * MAX_HOSTS).map(|index| format!("host{index}").parse::<Host>().unwrap())
+        {
+            cache.put(unknown.clone(), Err(Refusal::overloaded().into()), now);
+            assert!(matches!(cache.get(&unknown, now), Cached::Fresh(Err(_))));
+        }
+        assert!(
+            cache.0.len() == MAX_HOSTS && matches!(cache.get(&known, now), Cached::Fresh(Ok(_)))
+        );
+    }
 
     #[test]
     fn dns_failure_neither_sticks_nor_erases_a_good_answer() {

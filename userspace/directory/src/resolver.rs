@@ -75,18 +75,17 @@ fn merge(one: Miss, other: Miss) -> Miss {
     Miss { certain, ..if weight(&other) > weight(&one) { other } else { one } }
 }
 
-async fn ask_dns(NamedHost { identity, name, port }: NamedHost) -> Outcome {
-    let unresolved =
-        |why: &dyn fmt::Display| Code::NotFound.because(format!("cannot resolve {name}: {why}"));
-    let permit =
-        DNS_THREADS.try_acquire().map_err(|_| unresolved(&"too many lookups wait for the DNS"))?;
-    let place = (name.clone(), port);
-    let lookup = tokio::spawn(async move { (tokio::net::lookup_host(place).await, permit).0 });
-    let Ok(Ok(found)) = timeout(DNS_TIMEOUT, lookup).await else {
-        return Err(unresolved(&"timed out").into());
-    };
-    let addresses = found.map_err(|error| unresolved(&error))?.take(MAX_ADDRESSES).collect();
-    Ok(Route::Bare(Arc::new(Target { identity, addresses })))
+fn unresolved(host: &HostAddress, why: impl fmt::Display) -> Miss {
+    Code::NotFound.because(format!("cannot resolve {host}: {why}")).into()
+}
+
+/// It takes as long as the system's resolver does, so that a late answer serves the next request.
+async fn ask_dns(host: &HostAddress, NamedHost { identity, name, port }: &NamedHost) -> Outcome {
+    let busy = |_| unresolved(host, "too many lookups wait for the DNS");
+    let _thread = DNS_THREADS.try_acquire().map_err(busy)?;
+    let found = tokio::net::lookup_host((&name[..], *port)).await;
+    let addresses = found.map_err(|error| unresolved(host, error))?.take(MAX_ADDRESSES).collect();
+    Ok(Route::Bare(Arc::new(Target { identity: *identity, addresses })))
 }
 
 impl Resolver {
@@ -122,7 +121,7 @@ impl Resolver {
     /// The certified names that are held, and the lookups of them that have been made.
     pub fn counts(&self) -> (u64, u64) {
         let state = self.state.lock();
-        (state.cache.certified_count() as u64, state.lookups)
+        (state.cache.certified_count(self.transport.now()) as u64, state.lookups)
     }
 
     fn get(&self, host: &Host) -> Cached {
@@ -148,7 +147,12 @@ impl Resolver {
         match self.get(host) {
             Cached::Fresh(outcome) => outcome,
             Cached::Stale(route) => Ok(route),
-            Cached::Absent => self.look_up(host).await,
+            Cached::Absent => match (host, self.look_up(host)) {
+                (Host::Keyed(host), lookup) => {
+                    timeout(DNS_TIMEOUT, lookup).await.map_err(|_| unresolved(host, "timed out"))?
+                }
+                (Host::Certified(_), lookup) => lookup.await,
+            },
         }
     }
 
@@ -215,7 +219,7 @@ impl Resolver {
         Box::pin(async move {
             let outcome = match &host {
                 Host::Keyed(HostAddress::Numeric(target)) => Ok(Route::Bare(target.clone())),
-                Host::Keyed(HostAddress::Named(host)) => ask_dns(host.clone()).await,
+                Host::Keyed(host @ HostAddress::Named(named)) => ask_dns(host, named).await,
                 Host::Certified(name) => self.ask_directories(name).await.map(Route::Certified),
             };
             let mut state = self.state.lock();

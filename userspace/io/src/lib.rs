@@ -9,6 +9,7 @@
 pub mod bindings;
 mod carrier;
 mod datapath;
+pub mod descriptors;
 mod error;
 mod gate;
 pub mod netlink;

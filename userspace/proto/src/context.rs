@@ -27,6 +27,8 @@ pub(crate) struct Context {
     /// Acknowledged and lost frames, on their way from loss recovery to whatever sent them.
     pub outcomes: Vec<Outcome>,
     pub draining: bool,
+    /// No connection may open a tunnel, not even one that was made before draining began.
+    pub closing: bool,
 }
 
 impl Context {
@@ -44,6 +46,7 @@ impl Context {
             counters: Counters::default(),
             outcomes: Vec::new(),
             draining: false,
+            closing: false,
         }
     }
 

@@ -29,7 +29,7 @@ pub enum Failure {
     NeedsOneTimeIds,
     #[error("the server's key is revoked")]
     ServerRevoked,
-    #[error("this daemon is at its limit of {0}")]
+    #[error("this end is at its limit of {0}")]
     LocalLimit(&'static str),
     #[error("the server takes no new tunnels at present")]
     ServerFull,

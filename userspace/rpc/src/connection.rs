@@ -18,8 +18,6 @@ impl AsyncRead for Connection {
         cx: &mut Context,
         out: &mut ReadBuf,
     ) -> Poll<io::Result<()>> {
-        // As on TCP, a request that was written without a flush must still get its answer.
-        let _ = self.as_mut().poll_flush(cx);
         Pin::new(&mut self.receiver).poll_read(cx, out)
     }
 }
@@ -57,6 +55,10 @@ pub(crate) mod tests {
 
         fn poll_write(&mut self, cx: &mut Context, bytes: &[IoSlice]) -> Poll<io::Result<usize>> {
             Pin::new(self).poll_write_vectored(cx, bytes)
+        }
+
+        fn abort(&mut self) {
+            let _ = self.shutdown().now_or_never();
         }
     }
 

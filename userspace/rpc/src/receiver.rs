@@ -23,7 +23,7 @@ pub struct Message {
 /// drops datagrams. A call that is cancelled loses nothing.
 pub struct Receiver {
     source: Source,
-    verdict: Option<Result<Fields, Refusal>>,
+    reply: Option<Result<Fields, Refusal>>,
     /// The frame being read. Its `len` counts only what the caller has not been given.
     frame: Option<Header>,
     /// What has been read of the first line, a header or a payload.
@@ -36,13 +36,13 @@ impl Receiver {
     /// `source` gives an `OK` or `ERR` line, and then frames.
     pub fn new(source: impl AsyncRead + Send + Sync + Unpin + 'static) -> Self {
         let source = Source::with_capacity(READ_BUFFER, Box::new(source));
-        Self { source, verdict: None, frame: None, partial: Vec::new(), ends: 0 }
+        Self { source, reply: None, frame: None, partial: Vec::new(), ends: 0 }
     }
 
     /// Waits until the service has accepted. The fields are `server` and `session`.
     pub async fn accepted(&mut self) -> Result<&Fields, Error> {
-        let verdict = match &mut self.verdict {
-            Some(verdict) => verdict,
+        let reply = match &mut self.reply {
+            Some(reply) => reply,
             unread => {
                 let mut source = (&mut self.source).take((MAX_LINE - self.partial.len()) as u64);
                 // A line that is cut short has no newline, whatever cut it.
@@ -54,7 +54,7 @@ impl Receiver {
                 })
             }
         };
-        verdict.as_ref().map_err(|refusal| refusal.clone().into())
+        reply.as_ref().map_err(|refusal| refusal.clone().into())
     }
 
     /// The next whole message or datagram, or `None` after a clean end.

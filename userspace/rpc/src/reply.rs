@@ -57,7 +57,7 @@ pub struct Refusal {
 
 impl Refusal {
     pub fn overloaded() -> Self {
-        Code::Busy.because("the daemon has too many requests waiting")
+        Code::Busy.because("too many requests are waiting at this end")
     }
 
     pub fn unanswered() -> Self {

@@ -12,6 +12,9 @@ pub trait FrameSink: Send + Sync {
     fn poll_room(&mut self, cx: &mut Context) -> Poll<io::Result<usize>>;
 
     fn poll_write(&mut self, cx: &mut Context, bytes: &[IoSlice]) -> Poll<io::Result<usize>>;
+
+    /// Resets the connection in the middle of a frame.
+    fn abort(&mut self);
 }
 
 /// The sending half of a connection. As an [`AsyncWrite`] it sends messages of function 0, and
@@ -59,7 +62,12 @@ impl Sender {
 
     /// Aborts both directions.
     pub async fn reset(&mut self) -> Result<(), Error> {
-        self.send_frame(Header::RESET, &[]).await
+        if self.unsent.is_empty() {
+            return self.send_frame(Header::RESET, &[]).await;
+        }
+        self.unsent.clear();
+        self.sink.abort();
+        Ok(())
     }
 
     async fn flush_unsent(&mut self) -> Result<(), Error> {

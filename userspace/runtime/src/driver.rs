@@ -3,19 +3,21 @@
 use crate::engine::{Core, Maintenance, Readiness, Worker, WorkerCommand};
 use crate::handles::{Handles, LINGER};
 use minimalt_io::now;
-use minimalt_proto::Time;
+use minimalt_proto::{Counters, Time};
 use mio::Events;
 use parking_lot::Mutex;
 use std::convert::Infallible;
 use std::io;
 use std::sync::Arc;
 use std::time::Duration;
+use tokio::runtime::{Handle, RuntimeFlavor};
 use tokio::sync::{Notify, SetOnce};
 
 const FLUSH_CHECK: Duration = Duration::from_millis(5);
 
 struct State {
-    worker: Worker<Handles>,
+    core: Core<Infallible>,
+    handles: Handles,
     /// When the driver will take its next turn unless it is woken.
     wake_at: Time,
 }
@@ -30,22 +32,32 @@ pub(crate) struct Shared {
 /// The endpoint closes when the last of these is dropped.
 pub(crate) struct Driver(pub Arc<Shared>);
 
-/// Tells peers and tasks that the endpoint has stopped, even if its tokio runtime is shut down.
-struct Task(Readiness, Arc<Shared>);
+/// When it is dropped, as when its tokio runtime shuts down, it tells the peers and erases the keys.
+struct Task {
+    worker: Worker<Handles>,
+    epoll: Readiness,
+    /// Last, so that the port is free before anyone hears that the endpoint has stopped.
+    shared: StopNotice,
+}
+
+struct StopNotice(Arc<Shared>);
 
 impl Driver {
     pub fn spawn(
         worker: Worker<Handles>,
+        core: Core<Infallible>,
+        handles: Handles,
         mut maintenance: Maintenance<Infallible>,
     ) -> io::Result<Self> {
-        let epoll = Readiness::new(&worker.core.registry)?;
+        let epoll = Readiness::new(&core.registry)?;
         let shared = Arc::new(Shared {
-            state: State { worker, wake_at: Time::ZERO }.into(),
+            state: State { core, handles, wake_at: Time::ZERO }.into(),
             wake: Notify::new(),
             closing: Notify::new(),
             stopped: SetOnce::new(),
         });
-        let task = Task(epoll, shared.clone());
+        let (mut task, for_closing) =
+            (Task { worker, epoll, shared: StopNotice(shared.clone()) }, shared.clone());
         let maintain = async move {
             loop {
                 maintenance.tick().await?;
@@ -53,12 +65,11 @@ impl Driver {
             }
         };
         tokio::spawn(async move {
-            let failed: io::Result<Infallible> = tokio::select! {
+            let Err(error): io::Result<Infallible> = tokio::select! {
                 failed = task.run() => failed,
                 failed = maintain => failed,
-                () = task.1.until_closed() => return,
+                () = for_closing.until_closed() => return,
             };
-            let Err(error) = failed;
             tracing::error!("the endpoint has stopped: {error}");
         });
         Ok(Self(shared))
@@ -66,10 +77,10 @@ impl Driver {
 
     /// Acts on the worker from the calling task, and wakes the driver if that makes work for it.
     pub fn with<T>(&self, act: impl FnOnce(&mut Handles, &mut Core<Infallible>) -> T) -> T {
-        let State { worker, wake_at } = &mut *self.0.state.lock();
-        worker.core.read_clock();
-        let result = act(&mut worker.application, &mut worker.core);
-        if worker.core.endpoint.deadline() < *wake_at {
+        let State { core, handles, wake_at } = &mut *self.0.state.lock();
+        core.read_clock();
+        let result = act(handles, core);
+        if core.endpoint.deadline() < *wake_at {
             *wake_at = Time::ZERO;
             self.0.wake.notify_one();
         }
@@ -94,37 +105,49 @@ impl Drop for Driver {
 impl Shared {
     async fn until_closed(&self) {
         self.closing.notified().await;
-        self.state.lock().worker.on_command(WorkerCommand::Drain);
-        let is_flushed = || {
-            let Worker { application, core, .. } = &mut self.state.lock().worker;
-            application.is_flushed(&mut core.endpoint)
+        self.state.lock().core.endpoint.drain();
+        let is_delivered = || {
+            let State { core, handles, .. } = &mut *self.state.lock();
+            handles.is_all_delivered(&mut core.endpoint)
         };
         let give_up_at = now() + LINGER;
-        while !is_flushed() && now() < give_up_at {
+        while !is_delivered() && now() < give_up_at {
             tokio::time::sleep(FLUSH_CHECK).await;
         }
     }
 }
 
+fn keys_derived(counters: Counters) -> u64 {
+    counters.handshakes + counters.user_handshakes + counters.tunnels_opened + counters.rekeys
+}
+
 impl Task {
-    async fn run(&self) -> io::Result<Infallible> {
-        let (Self(epoll, shared), mut events) = (self, Events::with_capacity(64));
+    /// Returns how long it may sleep.
+    fn turn(&mut self, events: &mut Events, changes_threads: bool) -> io::Result<Duration> {
+        let State { core, handles, wake_at } = &mut *self.shared.0.state.lock();
+        let derived = keys_derived(core.endpoint.counters());
+        self.worker.wait(core, events, Duration::ZERO)?;
+        let more = self.worker.turn(core, handles, events).more;
+        // The worker wipes its stack only once a second, and by then may be on another thread.
+        if changes_threads && keys_derived(core.endpoint.counters()) != derived {
+            minimalt_sodium::wipe_stack();
+        }
+        *wake_at = if more { Time::ZERO } else { self.worker.wake_at(core) };
+        Ok(*wake_at - core.now)
+    }
+
+    async fn run(&mut self) -> io::Result<Infallible> {
+        let changes_threads = Handle::current().runtime_flavor() != RuntimeFlavor::CurrentThread;
+        let mut events = Events::with_capacity(64);
         loop {
-            let idle_for = {
-                let State { worker, wake_at } = &mut *shared.state.lock();
-                worker.wait(&mut events, Duration::ZERO)?;
-                *wake_at = if worker.turn(&events).more { Time::ZERO } else { worker.wake_at() };
-                *wake_at - worker.core.now
-            };
-            if idle_for.is_zero() {
-                tokio::task::yield_now().await;
-                continue;
-            }
-            tokio::select! {
-                biased;
-                ready = epoll.changed() => ready?,
-                () = shared.wake.notified() => {}
-                () = tokio::time::sleep(idle_for) => {}
+            match self.turn(&mut events, changes_threads)? {
+                Duration::ZERO => tokio::task::yield_now().await,
+                idle_for => tokio::select! {
+                    biased;
+                    ready = self.epoll.changed() => ready?,
+                    () = self.shared.0.wake.notified() => {}
+                    () = tokio::time::sleep(idle_for) => {}
+                },
             }
         }
     }
@@ -132,12 +155,23 @@ impl Task {
 
 impl Drop for Task {
     fn drop(&mut self) {
-        let (worker, events) = (&mut self.1.state.lock().worker, Events::with_capacity(0));
+        let (State { core, handles, .. }, events) =
+            (&mut *self.shared.0.state.lock(), Events::with_capacity(0));
+        // After a panic the state cannot be trusted, and a second one would abort the program.
         if !std::thread::panicking() {
-            worker.on_command(WorkerCommand::Stop);
-            while worker.turn(&events).more && worker.core.endpoint.tunnel_count() > 0 {}
+            self.worker.on_command(core, handles, WorkerCommand::Stop);
+            while self.worker.turn(core, handles, &events).more && core.endpoint.tunnel_count() > 0
+            {
+            }
         }
-        let _ = self.1.stopped.set(());
-        worker.application.connections.values_mut().for_each(|handle| handle.wake());
+        core.node.erase_keys();
+        minimalt_sodium::wipe_stack();
+    }
+}
+
+impl Drop for StopNotice {
+    fn drop(&mut self) {
+        let _ = self.0.stopped.set(());
+        self.0.state.lock().handles.connections.values_mut().for_each(|handle| handle.wake());
     }
 }

@@ -57,9 +57,9 @@ pub(crate) struct Handles {
     pub revoked: foldhash::HashSet<Identity>,
 }
 
-pub(crate) fn refuse(endpoint: &mut Endpoint, key: ConnectionKey, code: ResetCode) {
-    endpoint.reset(key, code);
-    endpoint.release(key);
+/// Until the service has accepted, a reset would take the acknowledged bytes with it.
+fn is_delivered(endpoint: &mut Endpoint, key: ConnectionKey) -> bool {
+    endpoint.poll_flush(key) == SendState::Flushed && endpoint.status(key).session.is_some()
 }
 
 impl Handles {
@@ -67,15 +67,15 @@ impl Handles {
         self.connections.get_mut(&key).expect("a handle outlives its halves")
     }
 
-    /// Ends what dropped halves have left, once what was written has been delivered.
-    pub fn settle(&mut self, core: &mut Core<Infallible>, key: ConnectionKey) {
+    /// Resets or releases a connection whose sender was dropped, once its bytes are delivered.
+    pub fn close_if_done(&mut self, core: &mut Core<Infallible>, key: ConnectionKey) {
         let (handle, endpoint) = (self.get(key), &mut core.endpoint);
         if !handle.sender_dropped || (handle.finished && !handle.receiver_dropped) {
             return;
         }
         let is_done = core.now >= *handle.linger_until.get_or_insert(core.now + LINGER)
             || endpoint.status(key).failure.is_some()
-            || (endpoint.poll_flush(key) == SendState::Flushed
+            || (is_delivered(endpoint, key)
                 && (!handle.finished
                     || endpoint.deliver(key, Framing::Raw, |_| 0) != Delivery::Waiting));
         if is_done && handle.receiver_dropped {
@@ -87,11 +87,10 @@ impl Handles {
     }
 
     /// Whether closing the tunnels would lose nothing that was written.
-    pub fn is_flushed(&self, endpoint: &mut Endpoint) -> bool {
+    pub fn is_all_delivered(&self, endpoint: &mut Endpoint) -> bool {
         self.connections.iter().all(|(key, handle)| {
             endpoint.status(*key).failure.is_some()
-                || (handle.linger_until.is_none()
-                    && endpoint.poll_flush(*key) == SendState::Flushed)
+                || (handle.linger_until.is_none() && is_delivered(endpoint, *key))
         })
     }
 
@@ -121,7 +120,7 @@ impl Application for Handles {
 
     fn on_incoming(&mut self, core: &mut Core<Infallible>, incoming: Incoming) {
         if let Err(code) = self.enqueue(incoming) {
-            refuse(&mut core.endpoint, incoming.connection, code);
+            core.endpoint.refuse(incoming.connection, code);
         }
     }
 
@@ -131,17 +130,20 @@ impl Application for Handles {
             core.endpoint.take_datagrams(key, |_, _| true);
         }
         handle.wake();
-        self.settle(core, key);
+        self.close_if_done(core, key);
     }
 
     fn maintain(&mut self, core: &mut Core<Infallible>) {
         let is_due = |handle: &Handle| handle.linger_until.is_some_and(|until| core.now >= until);
         let due = self.connections.iter().filter(|(_, handle)| is_due(handle)).map(|(key, _)| *key);
-        due.collect::<Vec<_>>().into_iter().for_each(|key| self.settle(core, key));
+        due.collect::<Vec<_>>().into_iter().for_each(|key| self.close_if_done(core, key));
         for service in self.services.values_mut() {
             service.backlog.retain(|Incoming { connection, .. }| {
                 let has_failed = core.endpoint.status(*connection).failure.is_some();
-                has_failed.then(|| core.endpoint.release(*connection)).is_none()
+                if has_failed {
+                    core.endpoint.release(*connection);
+                }
+                !has_failed
             });
         }
     }

@@ -1,5 +1,5 @@
 use crate::driver::Driver;
-use crate::handles::{Allow, Service, refuse};
+use crate::handles::{Allow, Service};
 use crate::pipe::{self, Opening};
 use minimalt_proto::{Incoming, ResetCode, ServiceName};
 use minimalt_rpc::typed::Acceptor;
@@ -100,7 +100,7 @@ impl Drop for Listener {
             for waiting in
                 handles.services.remove(&self.service).into_iter().flat_map(|offer| offer.backlog)
             {
-                refuse(&mut core.endpoint, waiting.connection, ResetCode::NoSuchService);
+                core.endpoint.refuse(waiting.connection, ResetCode::NoSuchService);
             }
         });
     }

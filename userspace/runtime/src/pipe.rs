@@ -132,10 +132,10 @@ impl FrameSink for Sink {
             };
             for slice in slices {
                 let len = slice.len().min(room - written);
-                if let Err(mistake) = frames.write(endpoint, *key, &slice[..len]) {
+                if let Err(reason) = frames.write(endpoint, *key, &slice[..len]) {
                     endpoint.reset(*key, ResetCode::Aborted);
                     if kind != Some(Kind::Reset as u8) {
-                        return Poll::Ready(Err(Error::Invalid(mistake).into()));
+                        return Poll::Ready(Err(Error::Invalid(reason).into()));
                     }
                 }
                 written += len;
@@ -147,13 +147,17 @@ impl FrameSink for Sink {
             Poll::Ready(Ok(written))
         })
     }
+
+    fn abort(&mut self) {
+        self.driver.with(|_, core| core.endpoint.reset(self.key, ResetCode::Aborted));
+    }
 }
 
 impl Drop for Sink {
     fn drop(&mut self) {
         self.driver.with(|handles, core| {
             handles.get(self.key).sender_dropped = true;
-            handles.settle(core, self.key);
+            handles.close_if_done(core, self.key);
         });
     }
 }
@@ -211,7 +215,11 @@ impl Output {
             endpoint.take_datagrams(key, |function, payload| {
                 let header = Header { kind: Kind::Datagram, function, len: payload.len() };
                 let fits = batch.len() < DATAGRAM_BATCH;
-                fits.then(|| batch.extend(header.encode().iter().chain(payload))).is_some()
+                if fits {
+                    batch.extend(header.encode());
+                    batch.extend(payload);
+                }
+                fits
             });
         }
         self.pending = batch.into();
@@ -249,7 +257,7 @@ impl Drop for Source {
     fn drop(&mut self) {
         self.driver.with(|handles, core| {
             handles.get(self.key).receiver_dropped = true;
-            handles.settle(core, self.key);
+            handles.close_if_done(core, self.key);
         });
     }
 }

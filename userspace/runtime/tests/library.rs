@@ -198,3 +198,57 @@ async fn typed_calls_need_no_daemon() {
             .await;
     assert!(replies.into_iter().map(Result::unwrap).eq(numbers.iter().map(|number| 2 * number)));
 }
+
+#[tokio::test]
+async fn close_waits_for_a_first_request_to_find_its_server_and_be_accepted() {
+    for (finishes, is_held) in [(true, false), (false, false), (false, true)] {
+        let ((_, listener, dial), client) = (server(Allow::Anyone), client());
+        let send = async {
+            let mut ours = client.connect_with(&dial, 0, b"last words").await.unwrap();
+            if finishes {
+                ours.shutdown().await.unwrap();
+            }
+            let _held = is_held.then_some(ours);
+            client.close().await;
+        };
+        let receive = async {
+            tokio::time::sleep(Duration::from_millis(100)).await;
+            listener.accept().await.unwrap().0.receiver.receive().await.unwrap().unwrap().payload
+        };
+        let both =
+            tokio::time::timeout(Duration::from_secs(20), async { tokio::join!(send, receive) });
+        assert_eq!(both.await.unwrap().1, b"last words");
+    }
+}
+
+#[tokio::test]
+async fn closed_endpoint_gives_up_its_port_and_keys_while_it_is_still_held() {
+    let (server, _listener, _) = server(Allow::Anyone);
+    server.close().await;
+    std::net::UdpSocket::bind(server.local_address()).unwrap();
+    assert_eq!(server.identity(), None);
+    assert_eq!(refusal(&server, &Dial::new("web.example.org", "test")).await, Code::Busy);
+}
+
+#[tokio::test]
+async fn reset_does_not_wait_for_the_rest_of_a_cancelled_message() {
+    let (mut ours, mut theirs) = pair().await;
+    let large = vec![0; 1 << 20];
+    assert!(
+        tokio::time::timeout(Duration::from_millis(50), ours.sender.send(0, &large)).await.is_err()
+    );
+    tokio::time::timeout(Duration::from_secs(20), ours.sender.reset()).await.unwrap().unwrap();
+    assert!(theirs.receiver.receive().await.is_err());
+}
+
+#[tokio::test]
+async fn setting_out_of_range_is_an_error() {
+    for ephemeral_interval in [Duration::ZERO, Duration::MAX] {
+        let config = minimalt_runtime::Config { ephemeral_interval, ..Default::default() };
+        let built = Endpoint::builder()
+            .key(keyfile::generate())
+            .config(config)
+            .bind("127.0.0.1:0".parse().unwrap());
+        assert!(built.is_err_and(|error| error.problem.contains("ephemeral_interval")));
+    }
+}

@@ -9,10 +9,7 @@ use minimalt_client::{Client, Dial};
 use minimalt_daemon::config::StreamAddress;
 use minimalt_directory::HostAddress;
 use minimalt_proto::ServiceName;
-use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
-use std::io::IoSlice;
-use std::mem::MaybeUninit;
-use std::os::fd::BorrowedFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 use tokio::io::AsyncBufReadExt;
@@ -35,11 +32,7 @@ pub(super) fn check_destination(host: &str, service: Option<&str>) -> Result<()>
 /// Has the daemon serve the listener, and logs its reports until it goes.
 async fn hand_over(client: &Client, dial: &Dial, listener: BorrowedFd<'_>) -> Result<()> {
     let (_, stream) = client.begin(&ApiCommand::Forward(Connect::new(dial, false))).await?;
-    let (mut space, listeners) =
-        ([MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))], [listener]);
-    let mut rights = SendAncillaryBuffer::new(&mut space);
-    rights.push(SendAncillaryMessage::ScmRights(&listeners));
-    sendmsg(stream.get_ref(), &[IoSlice::new(b"\n")], &mut rights, SendFlags::NOSIGNAL)?;
+    minimalt_io::descriptors::send(stream.get_ref().as_fd(), b"\n", &[listener])?;
     let mut lines = stream.lines();
     while let Some(report) = lines.next_line().await? {
         warn(&anyhow::Error::msg(report));

@@ -24,6 +24,7 @@ use minimalt_io::{MAX_WORKERS, Options};
 use minimalt_proto::Identity;
 use minimalt_proto::wire::boxing::Version;
 use minimalt_proto::wire::puzzle::MAX_BITS;
+use minimalt_runtime::engine::ranges::{DAY, SECOND, check_number, check_time};
 use minimalt_runtime::engine::wildcard;
 use minimalt_runtime::{keyfile, text};
 use minimalt_sodium::SigningKey;
@@ -34,7 +35,6 @@ use std::time::Duration;
 
 const SYSTEM_CONFIG: &str = "/etc/minimalt/minimalt.toml";
 const MAX_FILE: u64 = 4 << 20;
-const MAX_TUNNELS: usize = 1 << 24;
 
 const RELOADABLE: &[&str] = &[
     "admin_uids",
@@ -218,35 +218,11 @@ impl Config {
 
 fn check_ranges(file: &File) -> Result<()> {
     ensure!(file.format == 0, "this minimalt reads format 0, not {}\n  fix: upgrade", file.format);
-    let (second, day) = (Duration::from_secs(1), Duration::from_secs(86_400));
-    for (name, value, least, most) in [
-        ("rekey_interval", file.rekey_interval, second, day),
-        ("ephemeral_interval", file.ephemeral_interval, second, day),
-        ("connect_timeout", file.connect_timeout, second, day),
-        ("idle_timeout", file.idle_timeout, second, day),
-        ("peer_timeout", file.peer_timeout, second, 30 * day),
-        ("keepalive_interval", file.keepalive_interval, second, day),
-        ("register_interval", file.register_interval, second, 60 * second),
-        ("spin", file.spin, Duration::ZERO, second / 100),
-        ("drain_timeout", file.drain_timeout, Duration::ZERO, day),
-    ] {
-        let (from, to) = (humantime::format_duration(least), humantime::format_duration(most));
-        ensure!((least..=most).contains(&value), "`{name}` must be from {from} to {to}");
-    }
-    for (name, value, least, most) in [
-        ("workers", file.workers.unwrap_or(1).into(), 1, MAX_WORKERS.into()),
-        ("max_tunnels", file.max_tunnels, 1, MAX_TUNNELS),
-        ("max_memory_mib", file.max_memory_mib as usize, 1, 1 << 20),
-        ("puzzle.bits", file.puzzle.bits.into(), 0, MAX_BITS.into()),
-        ("puzzle.max_bits", file.puzzle.max_bits.into(), 0, MAX_BITS.into()),
-        (
-            "puzzle.first_packets_per_second",
-            file.puzzle.first_packets_per_second.unwrap_or(1) as usize,
-            1,
-            10_000_000,
-        ),
-    ] {
-        ensure!((least..=most).contains(&value), "`{name}` must be from {least} to {most}");
-    }
-    Ok(())
+    let first_packets = file.puzzle.first_packets_per_second.unwrap_or(1);
+    check_time("register_interval", file.register_interval, SECOND, 60 * SECOND)?;
+    check_time("spin", file.spin, Duration::ZERO, SECOND / 100)?;
+    check_time("drain_timeout", file.drain_timeout, Duration::ZERO, DAY)?;
+    check_number("workers", file.workers.unwrap_or(1), 1, MAX_WORKERS)?;
+    check_number("puzzle.bits", file.puzzle.bits, 0, MAX_BITS)?;
+    check_number("puzzle.first_packets_per_second", first_packets, 1, 10_000_000)
 }

@@ -31,6 +31,7 @@ pub(super) fn settings(
         max_puzzle_bits: file.puzzle.max_bits,
         ..Default::default()
     };
+    minimalt_runtime::engine::ranges::check_protocol(&protocol)?;
     if !versions.contains(&protocol.preferred_version) {
         protocol.preferred_version = versions[0];
     }

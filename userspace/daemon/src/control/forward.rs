@@ -4,11 +4,11 @@
 use crate::caller::{Forward, until_closed};
 use crate::server::{Command, LISTENING_WORKER, Node};
 use minimalt_api::Connect;
+use minimalt_io::descriptors;
 use minimalt_runtime::engine::WorkerCommand;
-use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, recvmsg};
 use socket2::{Socket, Type};
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::Duration;
 use tokio::io::{AsyncWriteExt, Interest};
@@ -18,22 +18,12 @@ use tokio::sync::mpsc;
 const TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_WAITING_REPORTS: usize = 64;
 
-/// Reads one byte, and returns the first descriptor that came with it.
-fn receive_descriptor(socket: BorrowedFd) -> io::Result<OwnedFd> {
-    let mut space = [std::mem::MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-    let mut control = RecvAncillaryBuffer::new(&mut space);
-    recvmsg(socket, &mut [io::IoSliceMut::new(&mut [0])], &mut control, RecvFlags::CMSG_CLOEXEC)?;
-    let received = control.drain().find_map(|message| match message {
-        RecvAncillaryMessage::ScmRights(mut descriptors) => descriptors.next(),
-        _ => None,
-    });
-    received.ok_or_else(|| io::Error::other("no descriptor came"))
-}
-
 async fn receive_listener(stream: &mut UnixStream) -> io::Result<Socket> {
     stream.write_all(b"OK\n").await?;
-    let receive = stream.async_io(Interest::READABLE, || receive_descriptor(stream.as_fd()));
-    let listener = Socket::from(tokio::time::timeout(TIMEOUT, receive).await??);
+    let receive =
+        stream.async_io(Interest::READABLE, || descriptors::receive(stream.as_fd(), &mut [0]));
+    let (_, mut received) = tokio::time::timeout(TIMEOUT, receive).await??;
+    let listener = Socket::from(received.pop().ok_or(io::Error::other("no descriptor came"))?);
     if !listener.is_listener()? || listener.r#type()? != Type::STREAM {
         return Err(io::Error::other("it is no listening stream socket"));
     }

@@ -90,13 +90,14 @@ impl Daemon {
         shared.set_policy(policy);
         let (mut listener, mut workers) = (Some(listener), Vec::new());
         for (index, parts) in parts.into_iter().enumerate() {
-            let mut worker = Worker::new(node.clone(), parts, ApiServer::new(shared.clone()))?;
-            if let Some(socket) = listener.take_if(|_| index == LISTENING_WORKER) {
-                worker.application.listener =
-                    Some(ApiListener::new(socket, is_private, &worker.core.registry)?);
-            }
+            let (worker, mut core) = Worker::new(node.clone(), parts)?;
+            let socket = listener.take_if(|_| index == LISTENING_WORKER);
+            let api = socket.map(|socket| ApiListener::new(socket, is_private, &core.registry));
+            let mut server = ApiServer::new(shared.clone(), api.transpose()?);
             let run = move || {
-                worker.run(spin).unwrap_or_else(|error| panic!("worker {index} failed: {error}"))
+                worker
+                    .run(&mut core, &mut server, spin)
+                    .unwrap_or_else(|error| panic!("worker {index} failed: {error}"))
             };
             workers.push(std::thread::Builder::new().name(format!("worker-{index}")).spawn(run)?);
         }
@@ -146,7 +147,7 @@ impl Daemon {
         async move {
             let (node, stop_at) = (&requests.node, now() + requests.reloader.drain_timeout.get());
             is_draining.set(true);
-            node.send(LISTENING_WORKER, Command::CloseListener);
+            node.broadcast(|| WorkerCommand::Application(Command::Drain));
             // Once all have answered, no tunnel is between workers, where a count would miss it.
             node.broadcast(|| WorkerCommand::Drain);
             node.reports(0).await;

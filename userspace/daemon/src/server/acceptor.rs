@@ -6,7 +6,7 @@ use std::io::{self, ErrorKind};
 /// Few, so that the server can start on these while the next are taken.
 const ACCEPTS_PER_TURN: usize = 8;
 
-pub(super) struct Acceptor {
+pub(super) struct BatchedListener {
     pub listener: Socket,
     pub readable: bool,
     left_in_turn: usize,
@@ -15,7 +15,7 @@ pub(super) struct Acceptor {
     last_run: usize,
 }
 
-impl Acceptor {
+impl BatchedListener {
     pub fn new(listener: Socket) -> Self {
         Self { listener, readable: true, left_in_turn: 0, run: 0, last_run: 0 }
     }

@@ -25,7 +25,8 @@ pub enum Command {
     /// A newcomer on another worker needs its descriptor.
     Evict(Victim),
     Migration(Box<Migration>),
-    CloseListener,
+    /// Take no more requests.
+    Drain,
 }
 
 /// A tunnel on its way to the worker that reads its packets, with its applications' sockets.

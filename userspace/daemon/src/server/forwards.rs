@@ -1,7 +1,7 @@
 //! Listeners that `minimalt forward` has handed over, whose callers' bytes then pass through no
 //! process but this one.
 
-use super::acceptor::Acceptor;
+use super::acceptor::BatchedListener;
 use super::tokens;
 use crate::caller::{Caller, Forward};
 use minimalt_runtime::engine::Plaintext;
@@ -11,12 +11,12 @@ use std::os::fd::{AsRawFd, RawFd};
 use std::sync::Arc;
 
 #[derive(Default)]
-pub(super) struct Forwards(Vec<(Acceptor, Arc<Forward>)>);
+pub(super) struct Forwards(Vec<(BatchedListener, Arc<Forward>)>);
 
 impl Forwards {
     pub fn add(&mut self, registry: &Registry, listener: Socket, forward: Arc<Forward>) {
         match tokens::watch(registry, &listener) {
-            Ok(()) => self.0.push((Acceptor::new(listener), forward)),
+            Ok(()) => self.0.push((BatchedListener::new(listener), forward)),
             Err(error) => forward.report(format!("the daemon cannot watch the listener: {error}")),
         }
     }

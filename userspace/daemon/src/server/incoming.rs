@@ -39,16 +39,11 @@ fn dial(target: &StreamAddress, admit: impl FnOnce(&mut Socket) -> bool) -> io::
     }
 }
 
-fn refuse(core: &mut Core, connection: ConnectionKey, code: ResetCode) {
-    core.endpoint.reset(connection, code);
-    core.endpoint.release(connection);
-}
-
 impl ApiServer {
     pub(super) fn admit_incoming(&mut self, core: &mut Core, incoming: Incoming) {
         let Incoming { connection, service, peer, user, .. } = incoming;
         let verdict =
-            self.route(core, incoming).inspect_err(|code| refuse(core, connection, *code));
+            self.route(core, incoming).inspect_err(|code| core.endpoint.refuse(connection, *code));
         // The daemons' own calls come every few seconds, and would fill the log.
         let is_routine = service.as_str() == if verdict.is_ok() { SERVICE } else { WARM };
         if !is_routine && core.may_log() {
@@ -70,7 +65,7 @@ impl ApiServer {
         }
         policy.admits(&name, user.as_ref())?;
         if name.as_str() == SERVICE && policy.directory.is_some() {
-            self.questions.accept(core, &self.shared, &incoming);
+            self.accept_question(core, &incoming);
             return Ok(());
         }
         if let Some(service) = policy.services.get(&name)
@@ -151,7 +146,7 @@ impl ApiServer {
         if !self.hand_over(core, caller, &incoming, uid)
             && let Err(code) = self.route(core, incoming)
         {
-            refuse(core, key, code);
+            core.endpoint.refuse(key, code);
         }
     }
 
@@ -167,7 +162,7 @@ impl ApiServer {
 
     pub(super) fn on_withdrawn(&mut self, core: &mut Core, connection: ConnectionKey) {
         if self.backlog.remove(&connection).is_some() {
-            refuse(core, connection, ResetCode::NoSuchService);
+            core.endpoint.refuse(connection, ResetCode::NoSuchService);
         }
     }
 }

@@ -1,6 +1,6 @@
 //! The API's listening socket, and the callers whose line is not yet whole.
 
-use super::acceptor::Acceptor;
+use super::acceptor::BatchedListener;
 use super::{Core, tokens};
 use crate::caller::{Caller, send_line};
 use crate::descriptors::{DescriptorLimit, out_of_descriptors, renumber};
@@ -30,7 +30,7 @@ struct PendingRequest {
 }
 
 pub struct ApiListener {
-    acceptor: Acceptor,
+    acceptor: BatchedListener,
     /// Closed for a moment when descriptors run out, so that a caller can be told why.
     spare: Option<Socket>,
     /// Only this process may call.
@@ -46,7 +46,7 @@ impl ApiListener {
         tokens::watch(registry, &listener)?;
         Ok(Self {
             spare: listener.try_clone().ok(),
-            acceptor: Acceptor::new(listener),
+            acceptor: BatchedListener::new(listener),
             is_private,
             pending: HashMap::default(),
             by_uid: HashMap::default(),
@@ -165,6 +165,11 @@ impl ApiListener {
         let Some(&(_, oldest)) = most.and_then(BTreeSet::first) else { return false };
         self.refuse(registry, oldest, &Refusal::overloaded());
         true
+    }
+
+    pub(super) fn close(self) {
+        let line = Code::Busy.because("the daemon is stopping").to_line();
+        self.pending.values().for_each(|request| _ = send_line(&request.socket, &line));
     }
 
     pub(super) fn maintain(&mut self, core: &Core) {

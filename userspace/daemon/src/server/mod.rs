@@ -23,11 +23,10 @@ use crate::shared::Shared;
 use command::Migration;
 use foldhash::HashMap;
 use forwards::Forwards;
-use minimalt_proto::{ConnectionKey, Incoming, MoveHint, ResetCode};
+use minimalt_proto::{ConnectionKey, Incoming, MoveHint, ResetCode, Time};
 use minimalt_rpc::Refusal;
 use minimalt_runtime::engine::{self, Application};
 use pressure::Pressure;
-use questions::Questions;
 use sessions::Sessions;
 use std::sync::Arc;
 use tokens::Source;
@@ -42,12 +41,12 @@ pub struct ApiServer {
     shared: Arc<Shared>,
     /// What this worker's connections have been checked against.
     policy: Arc<Policy>,
-    pub listener: Option<ApiListener>,
+    listener: Option<ApiListener>,
     forwards: Forwards,
     sessions: Sessions,
     /// Connections that wait for an ACCEPT, each with the uid that offers its service.
     backlog: HashMap<ConnectionKey, (Incoming, u32)>,
-    questions: Questions,
+    questions: questions::Arriving,
     pressure: Pressure,
 }
 
@@ -56,14 +55,14 @@ fn has_lost_its_forward(session: &Session) -> bool {
 }
 
 impl ApiServer {
-    pub fn new(shared: Arc<Shared>) -> Self {
+    pub fn new(shared: Arc<Shared>, listener: Option<ApiListener>) -> Self {
         Self {
             policy: shared.policy.load_full(),
-            listener: None,
+            listener,
             forwards: Forwards::default(),
             sessions: Sessions::new(shared.clone()),
             backlog: HashMap::default(),
-            questions: Questions::default(),
+            questions: Default::default(),
             pressure: Pressure::new(),
             shared,
         }
@@ -162,7 +161,10 @@ impl Application for ApiServer {
             }
             Command::Evict(victim) => self.evict_for_another_worker(core, victim),
             Command::Migration(migration) => self.import_tunnel(core, *migration),
-            Command::CloseListener => self.listener = None,
+            Command::Drain => {
+                self.listener.take().into_iter().for_each(ApiListener::close);
+                self.questions.expire(&mut core.endpoint, Time::NEVER);
+            }
         }
     }
 
@@ -187,7 +189,7 @@ impl Application for ApiServer {
     fn on_changed(&mut self, core: &mut Core, key: ConnectionKey) {
         self.sessions.schedule(key);
         self.on_backlog_changed(core, key);
-        self.questions.on_changed(core, &self.shared, key);
+        self.on_question_changed(core, key);
     }
 
     fn before_send(&mut self, core: &mut Core) {
@@ -220,7 +222,7 @@ impl Application for ApiServer {
         self.listener.iter_mut().for_each(|listener| listener.maintain(core));
         // In case an accept failed for want of descriptors, and its readiness was lost.
         self.forwards.on_ready(None);
-        self.questions.maintain(core);
+        self.questions.expire(&mut core.endpoint, core.now);
         self.sessions.maintain(core);
         self.pressure.maintain(core, &self.shared.descriptors);
     }

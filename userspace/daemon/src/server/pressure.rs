@@ -99,7 +99,7 @@ impl ApiServer {
         }
         match self.pressure.descriptor_victim(core, &self.shared.descriptors, holder)? {
             Some((worker, victim)) if worker == core.index => self.evict(core, victim),
-            // Its number comes too late for this newcomer, which takes an earlier victim's.
+            // That worker frees the descriptor too late for this socket, which takes one freed earlier.
             Some((worker, victim)) if !core.node.mailboxes[worker].is_full() => {
                 core.node.send(worker, Command::Evict(victim));
                 self.shared.descriptors.placeholders().pop();

@@ -1,29 +1,29 @@
 //! Peers' calls to this host's directory.
 
-use super::Core;
-use crate::shared::{ControlRequest, Shared};
+use super::{ApiServer, Core};
+use crate::shared::ControlRequest;
 use minimalt_directory::{Answer, Question};
 use minimalt_proto::{ConnectionKey, Identity, Incoming};
 use minimalt_runtime::engine::{Exchanges, send_last};
 
 /// Those that are still arriving, each with its asker's key.
-#[derive(Default)]
-pub(super) struct Questions(Exchanges<Option<Identity>>);
+pub(super) type Arriving = Exchanges<Option<Identity>>;
 
 pub(super) fn answer(core: &mut Core, connection: ConnectionKey, answer: &Answer) {
     send_last(&mut core.endpoint, connection, answer.encode());
     core.endpoint.release(connection);
 }
 
-impl Questions {
-    pub fn accept(&mut self, core: &mut Core, shared: &Shared, incoming: &Incoming) {
+impl ApiServer {
+    pub(super) fn accept_question(&mut self, core: &mut Core, incoming: &Incoming) {
         core.endpoint.accept(incoming.connection);
-        self.0.insert(incoming.connection, incoming.user, core.now);
-        self.on_changed(core, shared, incoming.connection);
+        self.questions.insert(incoming.connection, incoming.user, core.now);
+        self.on_question_changed(core, incoming.connection);
     }
 
-    pub fn on_changed(&mut self, core: &mut Core, shared: &Shared, connection: ConnectionKey) {
-        let Some((asker, outcome)) = self.0.poll(&mut core.endpoint, connection) else { return };
+    pub(super) fn on_question_changed(&mut self, core: &mut Core, connection: ConnectionKey) {
+        let (shared, arrived) = (&self.shared, self.questions.poll(&mut core.endpoint, connection));
+        let Some((asker, outcome)) = arrived else { return };
         let Ok((function, payload)) = outcome else { return core.endpoint.release(connection) };
         let Ok(question) = Question::parse(function, &payload) else {
             return answer(core, connection, &Answer::Failed("that is no directory's RPC".into()));
@@ -51,9 +51,5 @@ impl Questions {
             }
             answer(core, connection, &Answer::Failed("the directory is too busy".into()));
         }
-    }
-
-    pub fn maintain(&mut self, core: &mut Core) {
-        self.0.expire(&mut core.endpoint, core.now);
     }
 }

@@ -69,10 +69,12 @@ impl Sessions {
         core: &mut Core,
         mut unwanted: impl FnMut(&Session) -> bool,
     ) -> usize {
-        let chosen = self.entries.iter().filter(|(_, entry)| unwanted(&entry.session));
-        chosen
-            .map(|(key, _)| core.endpoint.reset(key, ResetCode::Aborted))
-            .fold(0, |count, ()| count + 1)
+        let mut count = 0;
+        for (key, _) in self.entries.iter().filter(|(_, entry)| unwanted(&entry.session)) {
+            core.endpoint.reset(key, ResetCode::Aborted);
+            count += 1;
+        }
+        count
     }
 
     pub fn on_ready(&mut self, key: ConnectionKey, event: &mio::event::Event) {

@@ -66,7 +66,7 @@ impl Stream {
         if self.phase != Phase::Dialling {
             match self.input.read(socket, matches!(self.peer, Peer::Api), endpoint, key, scratch) {
                 Ok(again) => more = again,
-                Err(mistake) => return self.fail(socket, endpoint, key, Some(mistake)),
+                Err(input_error) => return self.fail(socket, endpoint, key, Some(input_error)),
             }
         }
         if self.phase == Phase::Open {
@@ -152,7 +152,7 @@ impl Stream {
         socket: &mut AppSocket,
         endpoint: &mut Endpoint,
         key: ConnectionKey,
-        mistake: Option<String>,
+        input_error: Option<String>,
     ) -> Step {
         endpoint.reset(key, ResetCode::Aborted);
         let failure = endpoint.status(key).failure.unwrap_or(Failure::Timeout);
@@ -165,11 +165,12 @@ impl Stream {
                 } else {
                     Code::BadRequest
                 };
-                let refusal = mistake.map_or_else(|| refusal_for(failure), |why| code.because(why));
+                let refusal =
+                    input_error.map_or_else(|| refusal_for(failure), |why| code.because(why));
                 socket.pending = refusal.to_line().into_bytes().into();
             }
             (_, Phase::Open) if self.output.mode.framed && endpoint.is_between_messages(key) => {
-                let reason = mistake.unwrap_or_else(|| failure.to_string());
+                let reason = input_error.unwrap_or_else(|| failure.to_string());
                 socket.pending.push(&Header { len: reason.len(), ..Header::RESET }.encode());
                 socket.pending.push(reason.as_bytes());
             }

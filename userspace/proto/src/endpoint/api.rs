@@ -29,6 +29,9 @@ pub enum Delivery {
 impl Endpoint {
     /// What is written before the next poll travels in the first packet.
     pub fn connect(&mut self, request: Request) -> Result<ConnectionKey, Failure> {
+        if self.cx.draining {
+            return Err(super::connect::STOPPING);
+        }
         if !self.cx.memory.admit_connection() {
             return Err(Failure::LocalLimit("memory for connections"));
         }
@@ -201,11 +204,6 @@ impl Endpoint {
         }
     }
 
-    /// Whether the peer has ended its stream, and no bytes are left to deliver.
-    pub fn is_drained(&self, key: ConnectionKey) -> bool {
-        self.cx.connections[key].recv.is_drained()
-    }
-
     /// Whether a framed reader has been given only whole messages so far.
     pub fn is_between_messages(&self, key: ConnectionKey) -> bool {
         self.cx.connections[key].reader.is_between_calls()
@@ -216,6 +214,12 @@ impl Endpoint {
         let failure = self.cx.connections[key].failure_for("this end aborted it");
         self.with_core(key, |core, cx| core.connections.reset(cx, key, code, failure));
         self.cx.fail(key, failure);
+    }
+
+    /// Turns an incoming connection away, and gives its key up.
+    pub fn refuse(&mut self, key: ConnectionKey, code: ResetCode) {
+        self.reset(key, code);
+        self.release(key);
     }
 
     /// Gives the key up. A connection that has ended in both directions still delivers its last

@@ -7,6 +7,8 @@ use crate::records::CachedRecord;
 use crate::tunnel::{Client, CloseReason, Side};
 use crate::{ConnectionKey, Failure, Identity, Request};
 
+pub(super) const STOPPING: Failure = Failure::LocalLimit("connections, as it is stopping");
+
 impl Endpoint {
     /// Ends all tunnels and lookups to these servers. Their connections fail, and are not retried.
     pub fn close_tunnels_to(&mut self, revoked: impl Fn(&Identity) -> bool) {
@@ -35,8 +37,8 @@ impl Endpoint {
         let cx = &mut self.cx;
         let connection = cx.connections.get(key).filter(|connection| connection.failure.is_none());
         let Some(request) = connection.and_then(|it| it.request()).cloned() else { return Ok(()) };
-        if cx.draining {
-            return Err(Failure::LocalLimit("connections, as it is stopping"));
+        if cx.closing {
+            return Err(STOPPING);
         }
         let tunnel = match self.shared_tunnels.get(&request.target) {
             Some(&tunnel) if !request.own_tunnel => tunnel,
@@ -105,7 +107,7 @@ impl Endpoint {
             _ if !(untouched && undelivered) => connection.failure_for(match reason {
                 CloseReason::Local(text) => text,
                 CloseReason::Revoked => "the server's key is revoked",
-                CloseReason::Goodbye { .. } => "the other daemon closed the tunnel",
+                CloseReason::Goodbye { .. } => "the other end closed the tunnel",
                 CloseReason::Gone { .. } => "the server restarted or forgot the tunnel",
             }),
             CloseReason::Gone { full: true, .. } => Failure::ServerFull,

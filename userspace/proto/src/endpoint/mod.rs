@@ -220,10 +220,6 @@ impl Endpoint {
         if has_work || !self.cx.events.is_empty() { Time::ZERO } else { self.timers.earliest() }
     }
 
-    pub fn events_waiting(&self) -> usize {
-        self.cx.events.len()
-    }
-
     pub fn next_event(&mut self) -> Option<Event> {
         loop {
             let event = self.cx.events.pop_front()?;
@@ -305,8 +301,8 @@ impl Endpoint {
 
     /// Ends every tunnel in the polls that follow, telling the peers.
     pub fn close_all(&mut self) {
-        self.drain();
-        self.with_tunnels_where(|_| true, |tunnel, _| tunnel.core.close("this daemon is stopping"));
+        (self.cx.draining, self.cx.closing) = (true, true);
+        self.with_tunnels_where(|_| true, |tunnel, _| tunnel.core.close("this end is stopping"));
     }
 
     pub fn counters(&self) -> Counters {

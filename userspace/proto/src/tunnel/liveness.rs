@@ -39,7 +39,7 @@ impl Core {
     pub(super) fn check_liveness(&mut self, now: Time) {
         match self.liveness {
             _ if now < self.liveness_deadline() => {}
-            Liveness::PortClosed => self.close("the other daemon has stopped"),
+            Liveness::PortClosed => self.close("the other end has stopped"),
             _ => (self.liveness, self.ping_due) = (Liveness::Pinged, true),
         }
     }

@@ -1,6 +1,6 @@
 use super::Endpoint;
 use crate::driver::Driver;
-use crate::engine::{Maintenance, Node, NodeConfig, Worker, wildcard};
+use crate::engine::{Maintenance, Node, NodeConfig, Worker, ranges, wildcard};
 use crate::handles::Handles;
 use minimalt_directory::{Certificate, Settings, Trust};
 use minimalt_io::{Datapath, Options, SetupError};
@@ -93,7 +93,9 @@ impl Builder {
         let resolver = maintenance.resolver.clone();
         resolver.configure(names.clone(), None);
         let handles = Handles { revoked: names.trust.revoked.clone(), ..Handles::default() };
-        let driver = Driver::spawn(Worker::new(node.clone(), parts, handles)?, maintenance)?;
+        let (worker, core) = Worker::new(node.clone(), parts)?;
+        let driver = Driver::spawn(worker, core, handles, maintenance)?;
+        minimalt_sodium::wipe_stack();
         Ok((
             Endpoint {
                 driver: Arc::new(driver),
@@ -107,6 +109,9 @@ impl Builder {
     }
 
     fn check(&mut self, identity: Option<Identity>) -> Result<(), SetupError> {
+        let out_of_range =
+            |error: anyhow::Error| SetupError::new(error.to_string(), "change the `Config`");
+        ranges::check_protocol(&self.config).map_err(out_of_range)?;
         for text in &self.directories {
             let bad = |why| {
                 SetupError::new(

@@ -42,7 +42,7 @@ impl Endpoint {
         Self::builder().bind_client()
     }
 
-    /// `None` without a key.
+    /// `None` without a key, or once it is closed.
     pub fn identity(&self) -> Option<Identity> {
         self.node.identity()
     }
@@ -58,6 +58,7 @@ impl Endpoint {
     }
 
     pub fn listen(&self, service: &str, allow: Allow) -> Result<Listener, Error> {
+        self.check_running()?;
         if self.identity().is_none() {
             let why = "this endpoint has no key, so nobody can call it; give its builder one";
             return Err(Code::Denied.because(why).into());
@@ -71,7 +72,8 @@ impl Endpoint {
         Ok(self.open(dial, None).await?.0)
     }
 
-    /// As [`Self::connect`], with a message that is sure to start in the very first packet.
+    /// As [`Self::connect`], with a first message. One of up to 30 KiB is sure to start in the very
+    /// first packet.
     pub async fn connect_with(
         &self,
         dial: &Dial,
@@ -86,6 +88,10 @@ impl Endpoint {
         Ok(connection)
     }
 
+    fn check_running(&self) -> Result<(), Error> {
+        if self.driver.has_stopped() { Err(pipe::stopped()) } else { Ok(()) }
+    }
+
     /// Also returns whether `first` had room.
     async fn open(
         &self,
@@ -98,13 +104,13 @@ impl Endpoint {
         let no_user = |name| Code::NotFound.because(format!("the endpoint has no user {name:?}"));
         let user = dial.user.as_ref().map(|name| self.users.get(name).ok_or_else(|| no_user(name)));
         let user = user.transpose()?.cloned();
+        self.check_running()?;
         let route = self.resolver.find(&host).await.map_err(|miss| miss.refusal)?;
         let server = route.target().identity;
         self.names.trust.check_host(server)?;
         let (key, sent) = self.driver.with(|handles, core| {
-            if self.driver.has_stopped() {
-                return Err(pipe::stopped());
-            }
+            self.check_running()?;
+            let tunnels = core.endpoint.tunnel_count();
             let key = core.connect(&route, service, user, dial.own_tunnel)?;
             handles.insert(core, key, dial.datagrams, dial.max_delay.min(MAX_DELAY));
             let endpoint = &mut core.endpoint;
@@ -114,7 +120,11 @@ impl Endpoint {
                 endpoint.begin_message(key, function, payload.len());
                 endpoint.write(key, payload);
             }
-            Ok((key, first.is_some()))
+            if endpoint.tunnel_count() > tunnels {
+                // The key agreement ran on the caller's stack.
+                minimalt_sodium::wipe_stack();
+            }
+            Ok::<_, Error>((key, first.is_some()))
         })?;
         Ok((pipe::connection(&self.driver, key, Opening::Calling(server), dial.datagrams), sent))
     }

@@ -18,7 +18,7 @@ pub struct Maintenance<C> {
     pub registration: Arc<Registration>,
     node: Arc<Node<C>>,
     network: NetworkWatcher,
-    network_news: Readiness,
+    network_readiness: Readiness,
     tick_at: Time,
     /// Sends that the firewall refused and the log has told of, and when it may next do so.
     refusals_logged: (u64, Time),
@@ -31,7 +31,7 @@ impl<C: Send + 'static> Maintenance<C> {
             registration: Registration::new(resolver.clone(), &node.protocol),
             resolver,
             node,
-            network_news: Readiness::new(&network)?,
+            network_readiness: Readiness::new(&network)?,
             network,
             tick_at: Time::ZERO,
             refusals_logged: (0, Time::ZERO),
@@ -43,7 +43,7 @@ impl<C: Send + 'static> Maintenance<C> {
         let rotate_at =
             self.node.host_keys.load().as_ref().map_or(Time::NEVER, |keys| keys.rotate_at());
         while let wait = self.tick_at.min(rotate_at) - now()
-            && let Ok(ready) = tokio::time::timeout(wait, self.network_news.changed()).await
+            && let Ok(ready) = tokio::time::timeout(wait, self.network_readiness.changed()).await
         {
             ready?;
             if self.network.take_changed() {

@@ -10,6 +10,7 @@ mod mailbox;
 mod maintenance;
 mod node;
 mod plaintext;
+pub mod ranges;
 mod readiness;
 mod refusal;
 mod solver;

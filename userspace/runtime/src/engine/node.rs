@@ -67,11 +67,12 @@ impl<C: Send + 'static> Node<C> {
         protocol.max_tunnels = protocol.max_tunnels.div_ceil(count);
         protocol.max_memory /= count as u64;
         let shared_state = Arc::new(SharedState::new(&protocol, count, bound_at));
-        let equip = |(index, io): (usize, WorkerIo)| {
+        let make_parts = |(index, io): (usize, WorkerIo)| {
             let (mailbox, inbox) = Mailbox::new(io.waker.clone());
             (mailbox, WorkerParts { index, io, inbox, shared_state: shared_state.clone() })
         };
-        let (mailboxes, parts): (Vec<_>, _) = workers.into_iter().enumerate().map(equip).unzip();
+        let (mailboxes, parts): (Vec<_>, _) =
+            workers.into_iter().enumerate().map(make_parts).unzip();
         let mailboxes = Arc::<[_]>::from(mailboxes);
         let host_keys = host_key.map(|key| {
             let interval = protocol.ephemeral_interval;
@@ -104,6 +105,11 @@ impl<C: Send + 'static> Node<C> {
 
     pub fn identity(&self) -> Option<Identity> {
         self.host_keys.load().as_ref().map(|keys| keys.identity())
+    }
+
+    /// For a host that has stopped, and so no longer rotates them.
+    pub(crate) fn erase_keys(&self) {
+        self.host_keys.store(None);
     }
 
     pub fn address(&self) -> SocketAddr {

@@ -2,7 +2,7 @@ use std::io;
 use std::os::fd::AsFd;
 use tokio::net::unix::pipe::Receiver;
 
-/// Lets a task wait for any descriptor. A pipe's type takes one without `unsafe`, and is never read.
+/// Lets a task wait for any descriptor. tokio's pipe type is used only because `AsyncFd` needs `unsafe`.
 pub(crate) struct Readiness(Receiver);
 
 impl Readiness {

@@ -3,13 +3,13 @@
 //! The helper holds no key and reads no packet. It attaches only the programs that it is given at its
 //! start, and only to the devices of the interfaces named in its arguments.
 
-use super::descriptors;
 use super::dispatcher::SharedGate;
 use crate::nic::{Device, Link};
 use crate::xsk::Socket;
 use crate::{AttachMode, Sharing, syscalls};
 use aya::programs::ProgramFd;
 use minimalt_io::SetupError;
+use minimalt_io::descriptors;
 use nix::sys::prctl;
 use nix::sys::signal::{SigSet, Signal};
 use std::collections::BTreeSet;

@@ -1,7 +1,6 @@
 //! Attaches the gate: alone by a BPF link, or beside other programs in a dispatcher. The daemon gives
 //! up its privileges, so a small helper process does this for it.
 
-mod descriptors;
 pub(crate) mod dispatcher;
 mod helper;
 

@@ -33,9 +33,9 @@ const MAINTAIN_EVERY: Duration = Duration::from_secs(1);
 const SEND_RETRY: Duration = Duration::from_micros(100);
 const COMMANDS_PER_TURN: usize = 256;
 
+/// The sockets and the loop. Its [`Core`] and [`Application`] are apart, so that other tasks can
+/// use those between turns.
 pub struct Worker<A: Application> {
-    pub core: Core<A::Command>,
-    pub application: A,
     poll: Poll,
     port: Port,
     inbox: Inbox<WorkerCommand<A::Command>>,
@@ -59,8 +59,7 @@ impl<A: Application> Worker<A> {
     pub fn new(
         node: Arc<Node<A::Command>>,
         parts: WorkerParts<A::Command>,
-        application: A,
-    ) -> io::Result<Self> {
+    ) -> io::Result<(Self, Core<A::Command>)> {
         let WorkerParts {
             index,
             io: WorkerIo { port, poll, table, routes, .. },
@@ -85,9 +84,7 @@ impl<A: Application> Worker<A> {
             log_repaid_at: Time::ZERO,
             node,
         };
-        Ok(Self {
-            core,
-            application,
+        let worker = Self {
             poll,
             port,
             inbox,
@@ -98,21 +95,27 @@ impl<A: Application> Worker<A> {
             flushed_at: Time::ZERO,
             maintain_at: Time::ZERO,
             stopping: false,
-        })
+        };
+        Ok((worker, core))
     }
 
     /// Runs on this thread until [`WorkerCommand::Stop`]. It polls for up to `spin` before it sleeps.
-    pub fn run(mut self, spin: Duration) -> io::Result<()> {
+    pub fn run(
+        mut self,
+        core: &mut Core<A::Command>,
+        app: &mut A,
+        spin: Duration,
+    ) -> io::Result<()> {
         let (mut events, mut busy, mut spin) = (Events::with_capacity(1024), true, Spin::new(spin));
         while busy || !self.stopping {
-            let awake = busy || self.core.endpoint.precompute() || spin.pause(self.core.now);
-            let wake_at = self.wake_at();
-            self.wait(&mut events, if awake { Duration::ZERO } else { wake_at - self.core.now })?;
-            let began = self.core.now;
+            let awake = busy || core.endpoint.precompute() || spin.pause(core.now);
+            let wake_at = self.wake_at(core);
+            self.wait(core, &mut events, if awake { Duration::ZERO } else { wake_at - core.now })?;
+            let began = core.now;
             if busy || !events.is_empty() || began >= wake_at {
-                let turn = self.turn(&events);
+                let turn = self.turn(core, app, &events);
                 busy = turn.more;
-                spin.on_work(began, self.core.now, turn.received_bytes);
+                spin.on_work(began, core.now, turn.received_bytes);
                 spin.tune_waiting(&self.poll);
             }
         }
@@ -120,67 +123,77 @@ impl<A: Application> Worker<A> {
     }
 
     /// When it needs a turn even if no socket is ready.
-    pub(crate) fn wake_at(&self) -> Time {
+    pub(crate) fn wake_at(&self, core: &Core<A::Command>) -> Time {
         let retry_at =
             if self.port.is_stalled() { self.flushed_at + SEND_RETRY } else { Time::NEVER };
-        self.core.endpoint.deadline().min(self.maintain_at).min(retry_at)
+        core.endpoint.deadline().min(self.maintain_at).min(retry_at)
     }
 
-    pub(crate) fn wait(&mut self, events: &mut Events, timeout: Duration) -> io::Result<()> {
+    pub(crate) fn wait(
+        &mut self,
+        core: &mut Core<A::Command>,
+        events: &mut Events,
+        timeout: Duration,
+    ) -> io::Result<()> {
         match self.poll.poll(events, Some(timeout)) {
             Err(error) if error.kind() != io::ErrorKind::Interrupted => return Err(error),
-            _ => self.core.read_clock(),
+            _ => core.read_clock(),
         }
         Ok(())
     }
 
     /// Does a bounded share of each kind of work.
-    pub(crate) fn turn(&mut self, events: &Events) -> Turn {
+    pub(crate) fn turn(
+        &mut self,
+        core: &mut Core<A::Command>,
+        app: &mut A,
+        events: &Events,
+    ) -> Turn {
         for event in events {
             match event.token() {
                 token if token.0 < Port::FIRST_FREE_TOKEN => self.port.on_ready(token),
-                _ => self.application.on_ready(event),
+                _ => app.on_ready(event),
             }
         }
-        let mut more = (0..COMMANDS_PER_TURN)
-            .all(|_| self.inbox.next().map(|command| self.on_command(command)).is_some());
-        self.application.before_receive(&mut self.core);
-        let (Core { endpoint, inbound, index, now, .. }, mut received_bytes) = (&mut self.core, 0);
+        let mut more = (0..COMMANDS_PER_TURN).all(|_| {
+            self.inbox.next().map(|command| self.on_command(core, app, command)).is_some()
+        });
+        app.before_receive(core);
+        let (Core { endpoint, inbound, index, now, .. }, mut received_bytes) = (&mut *core, 0);
         more |= self.port.receive(*now, |arrival, packet| {
             received_bytes += packet.len();
             self.capture.copy(arrival.path, false, packet);
             inbound.on_packet(endpoint, arrival, packet);
         });
         more |= inbound.run_handshakes(*index, endpoint, &mut self.port);
-        while let Some(event) = self.core.endpoint.next_event() {
-            self.on_event(event);
+        while let Some(event) = core.endpoint.next_event() {
+            self.on_event(core, app, event);
         }
-        self.application.before_send(&mut self.core);
-        self.send();
-        self.application.after_send(&mut self.core);
-        self.move_tunnels();
-        self.core.endpoint.platform_mut::<WorkerPlatform>().table.settle();
-        if self.core.now >= self.maintain_at {
-            self.maintain();
+        app.before_send(core);
+        self.send(core);
+        app.after_send(core);
+        self.move_tunnels(core, app);
+        core.endpoint.platform_mut::<WorkerPlatform>().table.settle();
+        if core.now >= self.maintain_at {
+            self.maintain(core, app);
         }
-        more |= self.application.has_work() || self.core.endpoint.deadline() <= self.core.now;
+        more |= app.has_work() || core.endpoint.deadline() <= core.now;
         Turn { more, received_bytes }
     }
 
-    fn send(&mut self) {
-        self.core.read_clock();
+    fn send(&mut self, core: &mut Core<A::Command>) {
+        core.read_clock();
         match self.capture.is_on() {
-            true => self.core.endpoint.poll(&mut self.capture.before(&mut self.port)),
-            false => self.core.endpoint.poll(&mut self.port),
+            true => core.endpoint.poll(&mut self.capture.before(&mut self.port)),
+            false => core.endpoint.poll(&mut self.port),
         }
         self.port.flush();
-        self.flushed_at = self.core.now;
+        self.flushed_at = core.now;
     }
 
-    fn on_event(&mut self, event: Event) {
-        let core = &mut self.core;
+    fn on_event(&mut self, core: &mut Core<A::Command>, app: &mut A, event: Event) {
         match event {
-            Event::Incoming(incoming) => self.application.on_incoming(core, incoming),
+            Event::Incoming(incoming) => app.on_incoming(core, incoming),
             Event::AuthenticationFailed { service, claimed, peer } => {
                 if core.may_log() {
                     let why = Failure::Refused(ResetCode::BadAuthenticator);
@@ -189,7 +202,7 @@ impl<A: Application> Worker<A> {
             }
             Event::Changed(connection) => {
                 self.calls.on_changed(&mut core.endpoint, connection);
-                self.application.on_changed(core, connection);
+                app.on_changed(core, connection);
             }
             Event::Found(id, result) => drop(self.lookups.remove(id.0 as usize).send(result)),
             Event::Solve(job) => {
@@ -205,10 +218,14 @@ impl<A: Application> Worker<A> {
         }
     }
 
-    pub(crate) fn on_command(&mut self, command: WorkerCommand<A::Command>) {
-        let core = &mut self.core;
+    pub(crate) fn on_command(
+        &mut self,
+        core: &mut Core<A::Command>,
+        app: &mut A,
+        command: WorkerCommand<A::Command>,
+    ) {
         match command {
-            WorkerCommand::Application(command) => self.application.on_command(core, command),
+            WorkerCommand::Application(command) => app.on_command(core, command),
             WorkerCommand::Call(route, user, question, reply) => {
                 self.calls.start(core, &route, user, question, reply)
             }
@@ -221,15 +238,15 @@ impl<A: Application> Worker<A> {
             }
             WorkerCommand::Solved(job, solution) => core.endpoint.solved(&job, solution),
             WorkerCommand::Capture(sender) => self.capture.start(sender),
-            WorkerCommand::NetworkChanged => self.on_network_changed(),
+            WorkerCommand::NetworkChanged => self.on_network_changed(core),
             WorkerCommand::Blocked(networks) => core.endpoint.close_tunnels_from(|address| {
                 networks.iter().any(|network| network.contains(&address))
             }),
             WorkerCommand::PortsClosed(peers) => core.endpoint.on_ports_closed(&peers),
-            WorkerCommand::KeysRotated => self.maintain(),
+            WorkerCommand::KeysRotated => self.maintain(core, app),
             WorkerCommand::Rekey(reply) => _ = reply.send(core.endpoint.rekey_all()),
             WorkerCommand::Report { max_tunnels, reply } => {
-                drop(reply.send(self.report(max_tunnels)))
+                drop(reply.send(self.report(core, max_tunnels)))
             }
             WorkerCommand::Drain => {
                 self.calls.expire(&mut core.endpoint, Time::NEVER);
@@ -242,11 +259,11 @@ impl<A: Application> Worker<A> {
         }
     }
 
-    fn on_network_changed(&mut self) {
-        let endpoint = &mut self.core.endpoint;
+    fn on_network_changed(&mut self, core: &mut Core<A::Command>) {
+        let endpoint = &mut core.endpoint;
         endpoint.platform_mut::<WorkerPlatform>().sources.clear();
         self.port.on_network_changed();
-        if endpoint.network_changed(false) && self.core.node.may_change_port {
+        if endpoint.network_changed(false) && core.node.may_change_port {
             match self.port.change_port() {
                 Ok(()) => _ = endpoint.network_changed(true),
                 Err(error) => tracing::warn!("cannot take a new port after a move: {error}"),
@@ -254,20 +271,18 @@ impl<A: Application> Worker<A> {
         }
     }
 
-    fn move_tunnels(&mut self) {
-        let core = &mut self.core;
+    fn move_tunnels(&mut self, core: &mut Core<A::Command>, app: &mut A) {
         let is_overloaded = core.endpoint.is_nearly_full() || core.inbound.handshakes.has_backlog();
         core.node.steering.set_overloaded(core.index as u8, is_overloaded);
         while let Some(hint) = self.move_hints.pop() {
             let is_full = core.node.mailboxes[usize::from(hint.worker)].is_full();
             if !is_full && !core.node.steering.is_overloaded(hint.worker) {
-                self.application.on_move_hint(core, hint);
+                app.on_move_hint(core, hint);
             }
         }
     }
 
-    fn maintain(&mut self) {
-        let core = &mut self.core;
+    fn maintain(&mut self, core: &mut Core<A::Command>, app: &mut A) {
         self.maintain_at = core.now + MAINTAIN_EVERY;
         core.endpoint.maintain();
         let closed = Arc::new(self.port.take_closed_ports());
@@ -277,12 +292,12 @@ impl<A: Application> Worker<A> {
         }
         core.inbound.forwarder.forget_old(core.now);
         self.calls.expire(&mut core.endpoint, core.now);
-        self.application.maintain(core);
+        app.maintain(core);
         minimalt_sodium::wipe_stack();
     }
 
-    fn report(&self, max_tunnels: usize) -> Report {
-        let Core { endpoint, inbound, evicted, .. } = &self.core;
+    fn report(&self, core: &Core<A::Command>, max_tunnels: usize) -> Report {
+        let Core { endpoint, inbound, evicted, .. } = core;
         let (buffered_bytes, reserved_bytes) = endpoint.memory();
         let (mut protocol, mut port) = (endpoint.counters(), self.port.counters());
         protocol.connections_evicted += evicted;

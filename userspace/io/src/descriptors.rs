@@ -1,4 +1,4 @@
-//! Messages with file descriptors, between the daemon and its helper.
+//! Messages that carry file descriptors over a Unix socket.
 
 use rustix::io::Errno;
 use rustix::net::{
@@ -12,7 +12,7 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 /// The most in one message are the gate's three programs.
 const CONTROL_LEN: usize = rustix::cmsg_space!(ScmRights(3));
 
-pub(super) fn send(socket: BorrowedFd, bytes: &[u8], descriptors: &[BorrowedFd]) -> io::Result<()> {
+pub fn send(socket: BorrowedFd, bytes: &[u8], descriptors: &[BorrowedFd]) -> io::Result<()> {
     let mut space = [MaybeUninit::uninit(); CONTROL_LEN];
     let mut control = SendAncillaryBuffer::new(&mut space);
     assert!(control.push(SendAncillaryMessage::ScmRights(descriptors)));
@@ -21,7 +21,7 @@ pub(super) fn send(socket: BorrowedFd, bytes: &[u8], descriptors: &[BorrowedFd])
 }
 
 /// Returns the number of bytes, and the descriptors that came with them.
-pub(super) fn receive(socket: BorrowedFd, buffer: &mut [u8]) -> io::Result<(usize, Vec<OwnedFd>)> {
+pub fn receive(socket: BorrowedFd, buffer: &mut [u8]) -> io::Result<(usize, Vec<OwnedFd>)> {
     let mut space = [MaybeUninit::uninit(); CONTROL_LEN];
     let mut control = RecvAncillaryBuffer::new(&mut space);
     let message =
