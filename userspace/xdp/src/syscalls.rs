@@ -3,11 +3,12 @@
 #![allow(unsafe_code, reason = "it wraps bpf(2)")]
 
 use crate::AttachMode;
+use aya::maps::MapData;
 use minimalt_io::bindings::mlt_tunnel;
 use nix::errno::Errno;
 use std::ffi::CString;
 use std::io;
-use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
@@ -44,22 +45,29 @@ pub(crate) fn pin(object: BorrowedFd, path: &Path) -> io::Result<()> {
     unsafe { bpf(BPF_OBJ_PIN, &mut request) }.map(drop)
 }
 
-/// Sets entries of `mlt_tunnels`, or with no `values` deletes them. Returns how many were done before
-/// the first that failed.
-pub(crate) fn change_tunnels(
-    map: BorrowedFd,
-    keys: &[u64],
-    values: Option<&[mlt_tunnel]>,
-) -> usize {
-    assert!(values.is_none_or(|values| values.len() == keys.len()));
-    let (command, values) =
-        values.map_or((BPF_MAP_DELETE_BATCH, 0), |all| (BPF_MAP_UPDATE_BATCH, all.as_ptr() as u64));
-    let count_and_map = keys.len() as u64 | (map.as_raw_fd() as u64) << 32;
-    let mut request = [0, 0, keys.as_ptr() as u64, values, count_and_map];
-    // SAFETY: this is `batch` on a little-endian host. The kernel reads `count` keys and values of
-    // this map's sizes, and writes only `count`.
-    let result = unsafe { bpf(command, &mut request) };
-    let count = request[4] as u32 as usize;
-    // A call that fails before it starts leaves the count unchanged.
-    if result.is_ok() || count < keys.len() { count } else { 0 }
+/// `mlt_tunnels`, or another map with its sizes.
+pub(crate) struct TunnelMap(OwnedFd);
+
+impl TunnelMap {
+    pub fn new(map: &MapData) -> io::Result<Self> {
+        let info = map.info().map_err(io::Error::other)?;
+        assert_eq!((info.key_size(), info.value_size() as usize), (8, size_of::<mlt_tunnel>()));
+        map.fd().as_fd().try_clone_to_owned().map(Self)
+    }
+
+    /// Sets entries, or with no `values` deletes them. Returns how many were done before the first
+    /// that failed.
+    pub fn change(&self, keys: &[u64], values: Option<&[mlt_tunnel]>) -> usize {
+        assert!(values.is_none_or(|values| values.len() == keys.len()));
+        let (command, values) = values
+            .map_or((BPF_MAP_DELETE_BATCH, 0), |all| (BPF_MAP_UPDATE_BATCH, all.as_ptr() as u64));
+        let count_and_map = keys.len() as u64 | (self.0.as_raw_fd() as u64) << 32;
+        let mut request = [0, 0, keys.as_ptr() as u64, values, count_and_map];
+        // SAFETY: this is `batch` on a little-endian host. The kernel reads `count` keys and values of
+        // the sizes that `new` checked, and writes only `count`.
+        let result = unsafe { bpf(command, &mut request) };
+        let count = request[4] as u32 as usize;
+        // A call that fails before it starts leaves the count unchanged.
+        if result.is_ok() || count < keys.len() { count } else { 0 }
+    }
 }

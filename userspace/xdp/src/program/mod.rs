@@ -7,6 +7,7 @@ use crate::Sharing;
 use crate::attach::dispatcher::{self, SHARED_NAME};
 use crate::error::flatten;
 use crate::mapping::Mapping;
+use crate::syscalls::TunnelMap;
 use crate::xsk::{Socket, SocketConfig};
 use aya::maps::lpm_trie::{Key, LpmTrie};
 use aya::maps::{Array, HashMap, Map, MapData, MapError, PerCpuArray, XskMap};
@@ -291,7 +292,7 @@ impl KernelGate for Program {
     fn table(&self) -> io::Result<Box<dyn KernelTable>> {
         let tunnels = self.map("mlt_tunnels");
         Ok(Box::new(Table {
-            tunnels: tunnels.fd().as_fd().try_clone_to_owned()?,
+            tunnels: TunnelMap::new(tunnels)?,
             capacity: tunnels.info().map_err(flatten)?.max_entries(),
             windows: Map::HashMap(self.reopen("mlt_windows")?).try_into().map_err(flatten)?,
             filter: self.filter()?,

@@ -1,18 +1,17 @@
 //! One worker's handle on the kernel's tunnel map, which it changes in batches.
 
 use super::filter::Filter;
-use crate::syscalls::change_tunnels;
+use crate::syscalls::TunnelMap;
 use aya::maps::{HashMap, MapData};
 use minimalt_io::KernelTable;
 use minimalt_io::bindings::mlt_tunnel;
 use minimalt_proto::wire::header::GateKey;
 use minimalt_proto::wire::token::{TunnelIndex, WINDOW_WORDS};
-use std::os::fd::{AsFd, OwnedFd};
 
 const MAX_BATCH: usize = 64;
 
 pub(super) struct Table {
-    pub tunnels: OwnedFd,
+    pub tunnels: TunnelMap,
     pub capacity: u32,
     pub windows: HashMap<MapData, u64, [u64; WINDOW_WORDS]>,
     pub filter: Filter,
@@ -56,7 +55,7 @@ impl KernelTable for Table {
         let mut refused = 0;
         while refused < self.keys.len() {
             let (keys, values) = (&self.keys[refused..], &self.values[refused..]);
-            let done = change_tunnels(self.tunnels.as_fd(), keys, Some(values));
+            let done = self.tunnels.change(keys, Some(values));
             self.keys.drain(refused..refused + done);
             self.values.drain(refused..refused + done);
             refused += 1;
@@ -78,7 +77,7 @@ impl KernelTable for Table {
             // A batch stops at a key that is missing, such as one that was never published.
             let mut rest = &raw[..keys.len()];
             while !rest.is_empty() {
-                let done = change_tunnels(self.tunnels.as_fd(), rest, None);
+                let done = self.tunnels.change(rest, None);
                 rest = rest.get(done + 1..).unwrap_or_default();
             }
         }
