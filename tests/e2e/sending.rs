@@ -1,7 +1,7 @@
 //! Which way packets leave a daemon, what they cost it, and that no application is starved.
 
 use crate::support::*;
-use minimalt_lab::{Daemon, Datapath, Echo, INTERFACE, wait_for};
+use minimalt_lab::{Daemon, Datapath, Echo, INTERFACE, Lab, Offloads, wait_for};
 use nix::sys::signal::Signal;
 use std::io::Write;
 use std::net::Shutdown;
@@ -12,8 +12,9 @@ on_both_datapaths!(
 );
 
 #[test]
-fn copy_mode_sends_by_udp_unless_af_xdp_is_demanded() {
-    for (setting, send) in [("auto", "udp"), ("mixed", "udp"), ("xdp", "xdp")] {
+fn small_packets_leave_the_way_that_the_setting_says() {
+    for (setting, send) in [("auto", "mixed"), ("udp", "udp"), ("xdp", "xdp")] {
+        let way = if send == "udp" { "udp" } else { "xdp" };
         let config =
             format!("datapath = 'xdp'\ninterface = '{INTERFACE}'\nxdp.send = '{setting}'\n");
         let lab = direct();
@@ -25,10 +26,26 @@ fn copy_mode_sends_by_udp_unless_af_xdp_is_demanded() {
         assert_eq!(server.status()["xdp"]["send"], send);
         wait_for("packets to leave that way", || {
             (0..200).for_each(|_| check_still_echoes(&stream));
-            server.count(&format!("counters/sent_{send}")) > 100
+            server.count(&format!("counters/sent_{way}")) > 100
         })
         .unwrap();
         assert_eq!(server.count("counters/sent_xdp") == 0, send == "udp");
+        let before = server.count("counters/sent_udp");
+        transfer(&stream, 10 << 20, || {});
+        assert!(send == "xdp" || server.count("counters/sent_udp") - before > 1000);
+    }
+}
+
+#[test]
+fn all_goes_by_udp_where_a_link_is_shaped_or_has_several_queues() {
+    let shaped = direct();
+    let shape = format!("tc qdisc add dev {INTERFACE} root tbf rate 1gbit burst 1m limit 10m");
+    shaped.client.run(&shape).unwrap();
+    for lab in [shaped, Lab::direct(Offloads::Wire, 2).unwrap()] {
+        let pair = Pair::start(lab, Datapath::Xdp, "", "");
+        let stream = pair.open("");
+        (0..3000).for_each(|_| check_still_echoes(&stream));
+        assert_eq!(pair.client.count("counters/sent_xdp"), 0);
     }
 }
 

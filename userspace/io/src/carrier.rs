@@ -67,6 +67,8 @@ pub struct Batch<'a> {
     pub ingress: Option<Ingress>,
     pub segment_len: usize,
     pub bytes: &'a [u8],
+    /// Whether packets of the UDP socket are still queued, which this batch would overtake.
+    pub udp_is_busy: &'a dyn Fn() -> bool,
 }
 
 impl Batch<'_> {

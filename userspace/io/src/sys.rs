@@ -46,3 +46,29 @@ pub fn set_busy_poll(poll: &Poll, span: Duration) {
         libc::ioctl(poll.as_raw_fd(), libc::_IOW::<Parameters>(0x8a, 1), &raw const parameters)
     };
 }
+
+pub(crate) fn has_unsent_bytes(socket: &impl AsRawFd) -> bool {
+    let mut bytes: libc::c_int = 0;
+    // SAFETY: this request writes one int.
+    let result = unsafe { libc::ioctl(socket.as_raw_fd(), libc::TIOCOUTQ, &raw mut bytes) };
+    result != 0 || bytes != 0
+}
+
+/// Whether the process was told to ignore this signal, as by `nohup`.
+pub fn is_signal_ignored(signal: libc::c_int) -> bool {
+    // SAFETY: all zeros is a valid `sigaction`, and with no new action the call only fills it in.
+    unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(signal, std::ptr::null(), &raw mut action);
+        action.sa_sigaction == libc::SIG_IGN
+    }
+}
+
+/// Lets a signal that was caught take its default action, so that the parent sees the real cause.
+pub fn raise_with_default_action(signal: libc::c_int) {
+    // SAFETY: the default action runs no code of this process.
+    unsafe {
+        libc::signal(signal, libc::SIG_DFL);
+        libc::raise(signal);
+    }
+}

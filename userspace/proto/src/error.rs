@@ -31,6 +31,8 @@ pub enum Failure {
     ServerRevoked,
     #[error("this end is at its limit of {0}")]
     LocalLimit(&'static str),
+    #[error("this end aborted it before it was sent")]
+    Aborted,
     #[error("the server takes no new tunnels at present")]
     ServerFull,
     #[error("the server demands a {bits}-bit puzzle; raise puzzle.max_bits to solve it")]

@@ -38,6 +38,8 @@ pub enum SendMode {
     Udp,
     /// AF_XDP for a path that arrived by it and whose next hop is on the same device, else UDP.
     Xdp,
+    /// As `Xdp` for a packet or two to a busy peer, and UDP with GSO for longer batches.
+    Mixed,
 }
 
 /// Who sends the puzzles that the XDP gate demands.

@@ -68,8 +68,7 @@ impl Keyword for Option<SendMode> {
         ("auto", None),
         ("xdp", Some(SendMode::Xdp)),
         ("udp", Some(SendMode::Udp)),
-        // Released, so still accepted.
-        ("mixed", None),
+        ("mixed", Some(SendMode::Mixed)),
     ];
 }
 

@@ -187,9 +187,13 @@ impl Application for ApiServer {
     }
 
     fn on_changed(&mut self, core: &mut Core, key: ConnectionKey) {
-        self.sessions.schedule(key);
+        self.sessions.on_changed(core, key);
         self.on_backlog_changed(core, key);
         self.on_question_changed(core, key);
+    }
+
+    fn queued(&self) -> usize {
+        self.sessions.queued()
     }
 
     fn before_send(&mut self, core: &mut Core) {

@@ -10,9 +10,18 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
+/// How long a session that has only an end to pass on may wait behind those with data.
+const ENDING_DELAY: Duration = Duration::from_micros(200);
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Priority {
+    Ending,
+    Data,
+}
+
 struct Entry {
     session: Session,
-    is_queued: bool,
+    queued: Option<Priority>,
     /// The last [`Step::WaitAtMost`] that was given a deadline.
     timeout: Option<Duration>,
 }
@@ -22,6 +31,8 @@ pub(super) struct Sessions {
     /// Boxed, since idle tunnels have keys too.
     entries: SecondaryMap<ConnectionKey, Box<Entry>>,
     run_queue: VecDeque<ConnectionKey>,
+    endings: VecDeque<ConnectionKey>,
+    endings_wait_since: Option<Time>,
     deadlines: Vec<(Time, ConnectionKey)>,
     /// System calls that can wait until the packets have left.
     to_watch: Vec<ConnectionKey>,
@@ -35,6 +46,8 @@ impl Sessions {
             shared,
             entries: SecondaryMap::new(),
             run_queue: VecDeque::new(),
+            endings: VecDeque::new(),
+            endings_wait_since: None,
             deadlines: Vec::new(),
             to_watch: Vec::new(),
             to_close: Vec::new(),
@@ -47,14 +60,18 @@ impl Sessions {
     }
 
     pub fn has_work(&self) -> bool {
-        !self.run_queue.is_empty()
+        !self.run_queue.is_empty() || !self.endings.is_empty()
+    }
+
+    pub fn queued(&self) -> usize {
+        self.run_queue.len()
     }
 
     pub fn insert(&mut self, core: &mut Core, key: ConnectionKey, session: Session) {
         core.endpoint.set_max_delay(key, session.max_delay);
         self.shared.descriptors.add((core.index, key), session.holder);
-        self.entries.insert(key, Box::new(Entry { session, is_queued: false, timeout: None }));
-        self.schedule(key);
+        self.entries.insert(key, Box::new(Entry { session, queued: None, timeout: None }));
+        self.schedule(key, Priority::Data);
     }
 
     /// Takes it off this worker, whether it has ended or moves to another.
@@ -80,37 +97,65 @@ impl Sessions {
     pub fn on_ready(&mut self, key: ConnectionKey, event: &mio::event::Event) {
         if let Some(entry) = self.entries.get_mut(key) {
             entry.session.socket.on_ready(event);
-            self.schedule(key);
+            self.schedule(
+                key,
+                if event.is_read_closed() { Priority::Ending } else { Priority::Data },
+            );
         }
     }
 
-    pub fn schedule(&mut self, key: ConnectionKey) {
-        if self
-            .entries
-            .get_mut(key)
-            .is_some_and(|entry| !std::mem::replace(&mut entry.is_queued, true))
-        {
-            self.run_queue.push_back(key);
+    pub fn on_changed(&mut self, core: &Core, key: ConnectionKey) {
+        if let Some(entry) = self.entries.get(key) {
+            let is_ending = entry.session.is_delivering() && core.endpoint.is_drained(key);
+            self.schedule(key, if is_ending { Priority::Ending } else { Priority::Data });
+        }
+    }
+
+    fn schedule(&mut self, key: ConnectionKey, priority: Priority) {
+        let queued = &mut self.entries[key].queued;
+        if *queued < Some(priority) {
+            *queued = Some(priority);
+            match priority {
+                Priority::Ending => self.endings.push_back(key),
+                Priority::Data => self.run_queue.push_back(key),
+            }
         }
     }
 
     /// Gives each that has something to do one turn.
     pub fn run_queued(&mut self, core: &mut Core) {
+        let has_data = !self.run_queue.is_empty();
         for _ in 0..self.run_queue.len() {
-            self.run_queue.pop_front().into_iter().for_each(|key| self.run(core, key));
+            self.run_queue.pop_front().into_iter().for_each(|key| self.run_if_queued(core, key));
+        }
+        if self.endings.is_empty()
+            || (has_data
+                && core.now < *self.endings_wait_since.get_or_insert(core.now) + ENDING_DELAY)
+        {
+            return;
+        }
+        self.endings_wait_since = None;
+        while let Some(key) = self.endings.pop_front() {
+            self.run_if_queued(core, key);
+        }
+    }
+
+    fn run_if_queued(&mut self, core: &mut Core, key: ConnectionKey) {
+        if self.entries.get(key).is_some_and(|entry| entry.queued.is_some()) {
+            self.run(core, key);
         }
     }
 
     pub fn run(&mut self, core: &mut Core, key: ConnectionKey) {
         let Some(entry) = self.entries.get_mut(key) else { return };
-        entry.is_queued = false;
+        entry.queued = None;
         let step = entry.session.pump(&mut core.endpoint, key, &mut self.scratch);
         if step != Step::Done && !entry.session.socket.is_watched() {
             self.to_watch.push(key);
         }
         match step {
             Step::Done => self.end(core, key),
-            Step::Again => self.schedule(key),
+            Step::Again => self.schedule(key, Priority::Data),
             Step::WaitAtMost(timeout) if entry.timeout.replace(timeout) != Some(timeout) => {
                 self.deadlines.push((core.now + timeout, key))
             }

@@ -108,6 +108,11 @@ impl Session {
         }
     }
 
+    /// Whether the peer's end is still to be passed to the application.
+    pub fn is_delivering(&self) -> bool {
+        self.stream.as_ref().is_some_and(Stream::is_delivering)
+    }
+
     /// Moves one turn's share of bytes each way.
     pub fn pump(
         &mut self,

@@ -54,6 +54,10 @@ impl Stream {
         }
     }
 
+    pub fn is_delivering(&self) -> bool {
+        self.phase == Phase::Open && self.output.state == Direction::Open
+    }
+
     pub fn pump(
         &mut self,
         socket: &mut AppSocket,

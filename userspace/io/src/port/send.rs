@@ -68,9 +68,11 @@ impl PacketSink for Port {
         let Some((path, segment_len)) = self.outgoing.batch.take() else { return };
         let bytes = &self.outgoing.bytes[..std::mem::take(&mut self.outgoing.len)];
         let source_port = self.udp.address().port();
-        let mut batch = Batch { path, source_port, ingress: None, segment_len, bytes };
+        let batch =
+            Batch { path, source_port, ingress: None, segment_len, bytes, udp_is_busy: &|| false };
         if let Some(cache) = &self.ingress {
-            batch.ingress = cache.get(path);
+            let udp_is_busy = &|| self.udp.has_queued();
+            let batch = Batch { ingress: cache.get(path), udp_is_busy, ..batch };
             if self.carriers.iter_mut().any(|(_, carrier)| carrier.send(self.now, &batch)) {
                 return;
             }

@@ -12,6 +12,7 @@ use mio::{Interest, Registry, Token};
 use nix::sys::socket::{setsockopt, sockopt};
 use quinn_udp::{RecvMeta, Transmit, UdpSocketState};
 use socket2::{Domain, Socket, Type};
+use std::cell::Cell;
 use std::io::{self, IoSliceMut};
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::AsRawFd;
@@ -27,6 +28,7 @@ pub(crate) struct Udp {
     state: UdpSocketState,
     address: SocketAddr,
     is_readable: bool,
+    may_have_queued: Cell<bool>,
     incoming: Box<[u8]>,
     /// Kept here, since quinn-udp turns GSO off on any EINVAL, such as that for a lost address.
     max_segments: usize,
@@ -65,6 +67,7 @@ impl Udp {
             address: socket.local_addr()?.as_socket().expect("it is an IP socket"),
             socket,
             is_readable: true,
+            may_have_queued: Cell::new(false),
             incoming: vec![0; RECEIVE_BUFFERS * RECEIVE_BUFFER_LEN].into(),
             counters: PortCounters::default(),
         })
@@ -85,6 +88,12 @@ impl Udp {
     pub fn set_gro(&self, is_on: bool) {
         // It fails only on a kernel without GRO for UDP.
         let _ = setsockopt(&self.socket, sockopt::UdpGroSegment, &is_on);
+    }
+
+    /// Whether a packet that it sent still waits in a qdisc or a driver.
+    pub fn has_queued(&self) -> bool {
+        self.may_have_queued.update(|may| may && crate::sys::has_unsent_bytes(&self.socket));
+        self.may_have_queued.get()
     }
 
     pub fn retry_gso(&mut self) {
@@ -162,6 +171,7 @@ impl Carrier for Udp {
 
     fn send(&mut self, _: Time, batch: &Batch) -> bool {
         let Batch { path, segment_len, bytes, .. } = *batch;
+        self.may_have_queued.set(true);
         self.counters.sent_udp += batch.packets().len() as u64;
         // A peer's generic XDP would take a short batch for one packet.
         let uses_gso = bytes.len() > segment_len.max(MAX_PACKET)
@@ -204,7 +214,14 @@ mod tests {
     /// Sends `len` bytes in packets of 1,200, to a port of the `local` address.
     fn send(udp: &mut Udp, local: IpAddr, port: u16, len: usize) {
         let (path, bytes) = (Path { local, remote: (local, port).into() }, &vec![0; len]);
-        let batch = Batch { path, source_port: 0, ingress: None, segment_len: 1200, bytes };
+        let batch = Batch {
+            path,
+            source_port: 0,
+            ingress: None,
+            segment_len: 1200,
+            bytes,
+            udp_is_busy: &|| false,
+        };
         udp.send(Time::ZERO, &batch);
     }
 

@@ -204,6 +204,11 @@ impl Endpoint {
         }
     }
 
+    /// Whether the peer has ended, and all its bytes have been read.
+    pub fn is_drained(&self, key: ConnectionKey) -> bool {
+        self.cx.connections[key].recv.is_drained()
+    }
+
     /// Whether a framed reader has been given only whole messages so far.
     pub fn is_between_messages(&self, key: ConnectionKey) -> bool {
         self.cx.connections[key].reader.is_between_calls()
@@ -211,7 +216,10 @@ impl Endpoint {
 
     /// Aborts a connection, or with another code, refuses one that has not been accepted.
     pub fn reset(&mut self, key: ConnectionKey, code: ResetCode) {
-        let failure = self.cx.connections[key].failure_for("this end aborted it");
+        let failure = match self.cx.connections[key].failure_for("this end aborted it") {
+            Failure::Timeout => Failure::Aborted,
+            failure => failure,
+        };
         self.with_core(key, |core, cx| core.connections.reset(cx, key, code, failure));
         self.cx.fail(key, failure);
     }

@@ -220,6 +220,10 @@ impl Endpoint {
         if has_work || !self.cx.events.is_empty() { Time::ZERO } else { self.timers.earliest() }
     }
 
+    pub fn events_waiting(&self) -> usize {
+        self.cx.events.len()
+    }
+
     pub fn next_event(&mut self) -> Option<Event> {
         loop {
             let event = self.cx.events.pop_front()?;

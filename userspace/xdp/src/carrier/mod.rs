@@ -11,10 +11,14 @@ pub(crate) use resolver::Resolver;
 use crate::xsk::Xsk;
 use minimalt_io::{Batch, Carrier, Ingress, PortCounters, Received, ip_and_udp_headers};
 use minimalt_proto::Time;
+use minimalt_proto::limits::MAX_PACKET;
 use mio::unix::SourceFd;
 use mio::{Interest, Registry, Token};
 use std::io;
 use std::os::fd::AsRawFd;
+
+/// Up to here, GSO saves less than the kernel's stack costs.
+const SHORT_BATCH_BYTES: usize = 2 * MAX_PACKET;
 
 pub(crate) struct XdpCarrier {
     pub sockets: Vec<Xsk>,
@@ -23,6 +27,8 @@ pub(crate) struct XdpCarrier {
     pub interface: u32,
     /// Only the sockets of queues below this number send.
     pub send_queues: u32,
+    /// It sends only short batches.
+    pub is_mixed: bool,
     pub next_hops: NextHops,
     pub is_generic: bool,
     /// The device has a queue for every worker.
@@ -33,6 +39,9 @@ pub(crate) struct XdpCarrier {
 impl XdpCarrier {
     /// Queues the batch if it would take the same way as through the kernel.
     fn try_send(&mut self, now: Time, batch: &Batch) -> Option<()> {
+        if self.is_mixed && batch.bytes.len() > SHORT_BATCH_BYTES {
+            return None;
+        }
         let ingress = batch.ingress.filter(|ingress| ingress.device == self.device)?;
         // The queue that the path arrives on, if this worker reads it.
         let usable = self.sockets.iter_mut().filter(|xsk| xsk.socket.queue < self.send_queues);
@@ -43,6 +52,7 @@ impl XdpCarrier {
         if hop.interface != self.device
             || ip_and_udp_headers(is_ipv6) + batch.segment_len > hop.mtu
             || !xsk.has_room_for(batch.packets().len(), headers.len() + batch.segment_len)
+            || (self.is_mixed && (xsk.is_stalled() || (batch.udp_is_busy)()))
         {
             return None;
         }

@@ -114,7 +114,14 @@ mod tests {
             hops.get(
                 now,
                 2,
-                &Batch { path, source_port: 9, ingress: None, segment_len: 1, bytes: &[0] },
+                &Batch {
+                    path,
+                    source_port: 9,
+                    ingress: None,
+                    segment_len: 1,
+                    bytes: &[0],
+                    udp_is_busy: &|| false,
+                },
             )
         };
         for peer in (0..100_000).chain([7; 1000]) {

@@ -247,7 +247,9 @@ impl Attachment {
             _ if !self.device.is_the_interface() => SendMode::Udp,
             Some(chosen) => chosen,
             None if self.is_zero_copy() => SendMode::Xdp,
-            // In copy mode GSO is faster.
+            // In copy mode GSO is faster for a batch, and AF_XDP for a packet or two. With several
+            // queues the two ways could take different ones, and reorder a tunnel.
+            None if self.mode == AttachMode::Native && self.sockets().len() == 1 => SendMode::Mixed,
             None => SendMode::Udp,
         }
     }
@@ -262,10 +264,11 @@ impl Attachment {
 
     /// Queue `i` goes to worker `i % workers`.
     fn give_sockets_to_workers(&self, cx: &Context) {
-        let send_queues = match (self.send_mode(cx), self.device.driver.send_queues) {
+        let mode = self.send_mode(cx);
+        let send_queues = match (mode, self.device.driver.send_queues) {
             (SendMode::Udp, _) => 0,
-            (SendMode::Xdp, 0) => u32::MAX,
-            (SendMode::Xdp, reported) => reported,
+            (_, 0) => u32::MAX,
+            (_, reported) => reported,
         };
         for (index, worker) in cx.workers.iter().enumerate().take(self.sockets().len()) {
             let sockets = self.sockets()[index..].iter().step_by(cx.workers.len());
@@ -274,7 +277,11 @@ impl Attachment {
                 device: self.device.link.index,
                 interface: self.device.interface,
                 send_queues,
-                next_hops: NextHops::new(cx.next_hops.clone(), cx.options.send.is_some()),
+                is_mixed: mode == SendMode::Mixed,
+                next_hops: NextHops::new(
+                    cx.next_hops.clone(),
+                    cx.options.send == Some(SendMode::Xdp),
+                ),
                 is_generic: self.mode == AttachMode::Generic,
                 is_spread: self.sockets().len() >= cx.workers.len(),
                 counters: PortCounters::default(),

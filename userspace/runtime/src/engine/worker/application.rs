@@ -21,6 +21,11 @@ pub trait Application {
     /// The connection may be one that it does not hold.
     fn on_changed(&mut self, core: &mut Core<Self::Command>, connection: ConnectionKey);
 
+    /// How many connections wait for [`Self::before_send`] to wake another process.
+    fn queued(&self) -> usize {
+        0
+    }
+
     /// Moves bytes to and from connections.
     fn before_send(&mut self, _: &mut Core<Self::Command>) {}
 

@@ -32,6 +32,9 @@ use std::time::Duration;
 const MAINTAIN_EVERY: Duration = Duration::from_secs(1);
 const SEND_RETRY: Duration = Duration::from_micros(100);
 const COMMANDS_PER_TURN: usize = 256;
+/// The application is given this many connections in a turn, or a quarter of those that wait. If it
+/// served them all at once, each host would idle while the other works.
+const MIN_CONNECTIONS_PER_TURN: usize = 10;
 
 /// The sockets and the loop. Its [`Core`] and [`Application`] are apart, so that other tasks can
 /// use those between turns.
@@ -53,6 +56,7 @@ pub(crate) struct Turn {
     /// Another is needed at once.
     pub more: bool,
     received_bytes: usize,
+    woke_others: bool,
 }
 
 impl<A: Application> Worker<A> {
@@ -117,6 +121,9 @@ impl<A: Application> Worker<A> {
                 busy = turn.more;
                 spin.on_work(began, core.now, turn.received_bytes);
                 spin.tune_waiting(&self.poll);
+                if busy && turn.woke_others {
+                    spin.yield_core(minimalt_io::now());
+                }
             }
         }
         Ok(())
@@ -166,9 +173,14 @@ impl<A: Application> Worker<A> {
             inbound.on_packet(endpoint, arrival, packet);
         });
         more |= inbound.run_handshakes(*index, endpoint, &mut self.port);
-        while let Some(event) = core.endpoint.next_event() {
+        let queued = app.queued();
+        let limit = queued + MIN_CONNECTIONS_PER_TURN.max(core.endpoint.events_waiting() / 4);
+        while app.queued() < limit
+            && let Some(event) = core.endpoint.next_event()
+        {
             self.on_event(core, app, event);
         }
+        let woke_others = app.queued() > queued;
         app.before_send(core);
         self.send(core);
         app.after_send(core);
@@ -178,7 +190,7 @@ impl<A: Application> Worker<A> {
             self.maintain(core, app);
         }
         more |= app.has_work() || core.endpoint.deadline() <= core.now;
-        Turn { more, received_bytes }
+        Turn { more, received_bytes, woke_others }
     }
 
     fn send(&mut self, core: &mut Core<A::Command>) {

@@ -73,7 +73,7 @@ impl Spin {
     }
 
     /// Lets other threads on this core run. False if that has been too costly of late.
-    fn yield_core(&mut self, since: Time) -> bool {
+    pub fn yield_core(&mut self, since: Time) -> bool {
         if since < self.rests_until {
             return false;
         }
