@@ -144,7 +144,7 @@ fn check_names_each_obstacle_and_leaves_a_running_daemon_alone() {
     lab.server.run("ip link add big mtu 9001 type veth peer name port; ip link add bridge type bridge; ip link set port master bridge").unwrap();
     for (config, passes, parts) in [
         ("interface = 'lab0'", false, &["already has XDP program", "xdp off"][..]),
-        ("listen = '0.0.0.0:7400'", false, &["cannot listen", "change `listen`"]),
+        ("listen = '0.0.0.0:7400'", false, &["cannot listen", "listen on another"]),
         ("interface = 'nothing'", false, &["no interface", "ip link"]),
         ("interface = 'lo'", false, &["not an Ethernet link"]),
         ("interface = 'big'", true, &["is down", "ip link set big up"]),

@@ -2,10 +2,16 @@
 
 use crate::stock::{self, wait_for_log};
 use crate::support::*;
-use minimalt_lab::{Lab, Namespace, Process, SERVER, Signal, output};
+use minimalt_lab::{Lab, Namespace, Process, SERVER, Signal, output, wait_for};
+use nix::sys::signal::kill;
+use nix::unistd::Pid;
 use std::fs;
+use std::io::{ErrorKind, Read, Write};
+use std::net::TcpListener;
 use std::os::unix::fs::{PermissionsExt, chown};
-use std::process::Command;
+use std::os::unix::process::ExitStatusExt;
+use std::process::{Child, Command, Stdio};
+use std::time::Duration;
 
 const NOBODY: u32 = 65_534;
 
@@ -111,11 +117,58 @@ fn every_calling_command_works_alone_with_a_key_or_the_users_configuration() {
     for needs_daemon in ["minimalt status", "minimalt lookup web --socket none"] {
         expect_error(&mut run(needs_daemon), &["cannot reach the daemon"]);
     }
+    let offer = "web --to tcp:127.0.0.1:80 --allow anyone";
+    expect_error(
+        &mut run(&format!("minimalt serve {offer}")),
+        &["--key", "cannot reach the daemon"],
+    );
+    // A server has no use for the users.
+    fs::remove_file(lab.path("home/alice.key")).unwrap();
+    serve(&lab, &format!("{offer} --key other"));
+}
+
+#[test]
+fn signal_ends_a_commands_connections_at_the_peer_unless_it_is_ignored() {
+    let lab = lab();
+    // Or a closed port would tell the peer.
+    let rule = "add table ip t; add chain ip t c { type filter hook input priority 0; }; \
+                add rule ip t c ip protocol icmp drop";
+    lab.server.run(&format!("nft '{rule}'")).unwrap();
+    lab.client.run(&format!("nft '{rule}'")).unwrap();
+    let backend = lab.server.enter(|| TcpListener::bind("127.0.0.1:80")).unwrap();
+    let (mut server, printed) = serve(&lab, "web --to tcp:127.0.0.1:80 --allow anyone --key k");
+    let call = |prefix: &str| {
+        let mut command = command(&lab, &lab.client, &format!("{prefix}{printed}"));
+        let mut client = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+        let (mut stream, _) = backend.accept().unwrap();
+        stream.set_read_timeout(Some(Duration::from_secs(10))).unwrap();
+        stream.write_all(b"x").unwrap();
+        client.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
+        client.stdin.as_mut().unwrap().write_all(b"x").unwrap();
+        stream.read_exact(&mut [0]).unwrap();
+        (client, stream)
+    };
+    let send = |client: &Child, signal| kill(Pid::from_raw(client.id() as i32), signal).unwrap();
+    for signal in [Signal::SIGHUP, Signal::SIGINT, Signal::SIGTERM] {
+        let (mut client, mut stream) = call("/usr/bin/env --default-signal ");
+        send(&client, signal);
+        assert_eq!(stream.read(&mut [0]).unwrap_err().kind(), ErrorKind::ConnectionReset);
+        assert_eq!(client.wait().unwrap().signal(), Some(signal as i32));
+    }
+
+    let (mut client, mut stream) = call("/usr/bin/env --ignore-signal=HUP ");
+    send(&client, Signal::SIGHUP);
+    let mut input = client.stdin.take().unwrap();
+    input.write_all(b"x").unwrap();
+    stream.read_exact(&mut [0]).unwrap();
+    server.signal(Signal::SIGHUP);
+    server.wait().unwrap();
+    wait_for("the caller to be reset", || client.try_wait().unwrap().is_some()).unwrap();
+    assert_eq!(client.wait().unwrap().code(), Some(1));
 }
 
 #[test]
 fn no_other_process_can_use_a_commands_own_daemon() {
-    use std::io::{Read, Write};
     use std::os::linux::net::SocketAddrExt;
     use std::os::unix::net::{SocketAddr, UnixStream};
     let lab = lab();

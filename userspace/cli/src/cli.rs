@@ -1,6 +1,6 @@
 use crate::commands::{self, GatewayOptions, Offer, Proxy};
 use crate::standalone;
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 use clap::{Args, Parser, Subcommand};
 use minimalt_api::{ApiCommand, PuzzleMode, parse_prefix};
 use minimalt_client::{Client, Dial, MAX_DELAY};
@@ -236,6 +236,12 @@ impl ClientCommand {
                     self.run(client, Some((identity, address))).await
                 };
                 return standalone::serve(&key, listen, serve).await;
+            }
+            Self::Serve { .. } if !is_named && standalone::is_absent(&client) => {
+                let served = self.run(client, None).await;
+                return served.map_err(|error| {
+                    anyhow!("{error:#}; or add --key FILE, to serve with no daemon")
+                });
             }
             Self::Connect(to) | Self::Forward { to, .. } => to.own.key.clone(),
             Self::Socks { own, .. } => own.key.clone(),

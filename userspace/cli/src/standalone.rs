@@ -9,10 +9,13 @@ use minimalt_directory::DEFAULT_PORT;
 use minimalt_proto::Identity;
 use minimalt_runtime::engine::wildcard;
 use minimalt_runtime::keyfile;
+use std::future::poll_fn;
 use std::io::ErrorKind;
 use std::net::{SocketAddr, UdpSocket};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, absolute};
+use std::task::Poll;
+use tokio::signal::unix::signal;
 
 /// The user whose key `--key` names.
 pub const KEY_USER: &str = "--key";
@@ -33,7 +36,35 @@ async fn run(
     })?;
     let (daemon, socket) = minimalt_daemon::start_private(config)?;
     let address = daemon.address();
-    daemon.run_until(command(Client::new(socket), address)).await
+    let (ending, mut caught) = (ending_signal()?, None);
+    let work = async {
+        tokio::select! {
+            biased;
+            result = command(Client::new(socket), address) => return result,
+            signal = ending => caught = Some(signal),
+        }
+        Ok(())
+    };
+    let result = daemon.run_until(work).await;
+    caught.into_iter().for_each(minimalt_io::raise_with_default_action);
+    result
+}
+
+/// Catches the signals that would end the process before it has told its peers. ssh ends its proxy
+/// command with SIGHUP.
+fn ending_signal() -> Result<impl Future<Output = i32>> {
+    let mut signals = Vec::new();
+    for number in [libc::SIGHUP, libc::SIGINT, libc::SIGTERM] {
+        if !minimalt_io::is_signal_ignored(number) {
+            signals.push((number, signal(number.into())?));
+        }
+    }
+    Ok(poll_fn(move |cx| {
+        let mut arrived = signals
+            .iter_mut()
+            .filter_map(|(number, stream)| stream.poll_recv(cx).is_ready().then_some(*number));
+        arrived.next().map_or(Poll::Pending, Poll::Ready)
+    }))
 }
 
 pub async fn call(
@@ -68,7 +99,9 @@ pub async fn serve(
         }
     });
     let key = absolute(key)?;
-    let edit =
-        |file: &mut File| (file.key, file.listen) = (Some(key), Some(Parsed(Listener(listen))));
+    let edit = |file: &mut File| {
+        (file.key, file.listen) = (Some(key), Some(Parsed(Listener(listen))));
+        (file.user, file.host) = Default::default();
+    };
     run(edit, async |client, address| command(client, identity, address).await).await
 }

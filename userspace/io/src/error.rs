@@ -24,11 +24,11 @@ impl SetupError {
 
     pub fn cannot_listen(address: std::net::SocketAddr, error: &io::Error) -> Self {
         let fix = match error.kind() {
-            io::ErrorKind::AddrInUse => "stop what has the port, or change `listen`",
+            io::ErrorKind::AddrInUse => "stop what has the port, or listen on another",
             io::ErrorKind::PermissionDenied => {
                 "use a port above 1023, or grant CAP_NET_BIND_SERVICE"
             }
-            _ => "set `listen` to an address of this host",
+            _ => "listen on an address of this host",
         };
         Self::new(format!("cannot listen on {address}: {error}"), fix)
     }

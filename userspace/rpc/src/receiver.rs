@@ -77,7 +77,7 @@ impl Receiver {
     /// of it, or until a reset.
     pub async fn closed(&mut self) -> Result<(), Error> {
         if self.ends == 0 {
-            return Err(Error::Invalid("the end has not been received".into()));
+            return Err(Error::Invalid("the end has not been received; read to it first".into()));
         }
         self.next_frame(2).await.map(drop)
     }

@@ -95,7 +95,7 @@ async fn service_admits_only_its_users_and_both_ends_share_a_session() {
     let (alice, bob) = (keyfile::generate(), keyfile::generate());
     let identity = Identity::of(&alice);
     let (server, listener, dial) = server(Allow::Keys([identity].into()));
-    let client = endpoint(Endpoint::builder().user("alice", alice).user("bob", bob));
+    let client = endpoint(Endpoint::builder().user("Alice", alice).user("bob", bob));
     let by = |user: &str| Dial { user: Some(user.into()), ..dial.clone() };
     assert_eq!(refusal(&client, &dial).await, Code::Refused);
     assert_eq!(refusal(&client, &by("bob")).await, Code::Refused);
@@ -106,7 +106,7 @@ async fn service_admits_only_its_users_and_both_ends_share_a_session() {
         server.listen("TEST", Allow::Anyone).is_err() && client.listen("a", Allow::Anyone).is_err()
     );
 
-    let mut ours = client.connect(&by("alice")).await.unwrap();
+    let mut ours = client.connect(&by("aLICE")).await.unwrap();
     let (_theirs, caller) = listener.accept().await.unwrap();
     assert_eq!(caller.get("user"), Some(&identity.to_string()[..]));
     assert_eq!(ours.receiver.accepted().await.unwrap().get("session"), caller.get("session"));
@@ -251,4 +251,28 @@ async fn setting_out_of_range_is_an_error() {
             .bind("127.0.0.1:0".parse().unwrap());
         assert!(built.is_err_and(|error| error.problem.contains("ephemeral_interval")));
     }
+}
+
+#[tokio::test]
+async fn request_arrives_although_every_handle_is_dropped_at_once() {
+    let ((_, listener, dial), mut received) = (server(Allow::Anyone), Vec::new());
+    let mut ours = client().connect(&dial).await.unwrap();
+    ours.write_all(b"hi").await.and(ours.shutdown().await).unwrap();
+    drop(ours);
+    let accepted = tokio::time::timeout(Duration::from_secs(20), listener.accept()).await;
+    accepted.unwrap().unwrap().0.read_to_end(&mut received).await.unwrap();
+    assert_eq!(received, b"hi");
+}
+
+#[tokio::test]
+async fn connection_that_is_aborted_before_it_is_sent_does_not_blame_the_server() {
+    let (_server, _listener, dial) = server(Allow::Anyone);
+    let mut ours = client().connect(&dial).await.unwrap();
+    ours.sender.reset().await.unwrap();
+    assert!(ours.receiver.receive().await.unwrap_err().to_string().contains("this end aborted"));
+}
+
+#[test]
+fn endpoint_outside_a_runtime_is_an_error() {
+    assert!(Endpoint::client().is_err_and(|error| error.problem.contains("tokio")));
 }

@@ -32,9 +32,9 @@ impl Builder {
         Self { config, ..self }
     }
 
-    /// A key to call with, when [`crate::Dial::user`] has this name.
+    /// A key to call with, when [`crate::Dial::user`] has this name, in any letter case.
     pub fn user(mut self, name: impl Into<String>, key: SigningKey) -> Self {
-        self.users.insert(name.into(), Arc::new(key));
+        self.users.insert(name.into().to_lowercase(), Arc::new(key));
         self
     }
 
@@ -109,6 +109,12 @@ impl Builder {
     }
 
     fn check(&mut self, identity: Option<Identity>) -> Result<(), SetupError> {
+        if tokio::runtime::Handle::try_current().is_err() {
+            return Err(SetupError::new(
+                "no tokio runtime is running",
+                "make the endpoint inside one",
+            ));
+        }
         let out_of_range =
             |error: anyhow::Error| SetupError::new(error.to_string(), "change the `Config`");
         ranges::check_protocol(&self.config).map_err(out_of_range)?;

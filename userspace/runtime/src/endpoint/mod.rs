@@ -21,8 +21,8 @@ pub use builder::Builder;
 /// One UDP port, and the tunnels on it. Its clones share them.
 ///
 /// Its worker is a task on the tokio runtime that made it. On a `current_thread` runtime, packets
-/// and the application share one thread. It closes when it and all its listeners and connections
-/// have been dropped.
+/// and the application share one thread. When it and all its listeners and connections have been
+/// dropped, that task does as [`Self::close`] does, and only then is the port free.
 #[derive(Clone)]
 pub struct Endpoint {
     driver: Arc<Driver>,
@@ -102,7 +102,10 @@ impl Endpoint {
         let (host, service) =
             (dial.host.parse::<Host>().map_err(bad)?, parse_service(&dial.service)?);
         let no_user = |name| Code::NotFound.because(format!("the endpoint has no user {name:?}"));
-        let user = dial.user.as_ref().map(|name| self.users.get(name).ok_or_else(|| no_user(name)));
+        let user = dial
+            .user
+            .as_ref()
+            .map(|name| self.users.get(&name.to_lowercase()).ok_or_else(|| no_user(name)));
         let user = user.transpose()?.cloned();
         self.check_running()?;
         let route = self.resolver.find(&host).await.map_err(|miss| miss.refusal)?;
@@ -129,8 +132,9 @@ impl Endpoint {
         Ok((pipe::connection(&self.driver, key, Opening::Calling(server), dial.datagrams), sent))
     }
 
-    /// Takes no more connections, waits up to a minute for peers to have all that was written, and
-    /// ends every tunnel. A program that exits without this may lose its last bytes.
+    /// Takes no more connections, and ends every tunnel. First it waits, for up to a minute, until
+    /// peers have all that was written and have ended their side of each connection that was
+    /// finished and dropped. A program that exits without this may lose its last bytes.
     pub async fn close(&self) {
         self.driver.close();
         self.driver.0.stopped.wait().await;
