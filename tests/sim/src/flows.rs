@@ -28,6 +28,8 @@ pub struct Plan {
     pub stall: Duration,
     /// The client holds its end back for this long.
     pub linger: Duration,
+    /// The client writes no more than this many bytes until this long after the start.
+    pub pause: (usize, Duration),
     pub abort_after: Option<Duration>,
     /// Each end sends this many datagrams as soon as it knows the flow.
     pub datagrams: u16,
@@ -52,6 +54,7 @@ impl Plan {
             answers_after_end: false,
             stall: Duration::ZERO,
             linger: Duration::ZERO,
+            pause: (0, Duration::ZERO),
             abort_after: None,
             datagrams: 0,
             datagram_len: 100,
@@ -75,6 +78,8 @@ pub struct Flow {
     pub started: Time,
     pub answered: Option<Time>,
     pub outcome: Option<Outcome>,
+    /// Bytes of the response that the client has read.
+    pub received: usize,
     /// How often the service was handed the request.
     pub deliveries: u32,
     /// The numbers of the datagrams that the client and the service got.
@@ -149,6 +154,7 @@ impl Flows {
             plan,
             started: now,
             answered: None,
+            received: 0,
             outcome: None,
             deliveries: 0,
             datagrams: Default::default(),
@@ -170,7 +176,8 @@ impl Flows {
             Err(failure) => self.flows[id].outcome = Some(Outcome::Failed(failure)),
             Ok(key) => {
                 self.ends[0].insert(key, End { flow: Some(id), ..End::default() });
-                let spans = [plan.stall, plan.linger].into_iter().chain(plan.abort_after);
+                let spans =
+                    [plan.stall, plan.linger, plan.pause.1].into_iter().chain(plan.abort_after);
                 self.alarms
                     .extend(spans.filter(|span| !span.is_zero()).map(|span| (now + span, key)));
                 self.pump(endpoint, false, key, now);
@@ -269,7 +276,9 @@ impl Flows {
             end.take_datagrams(endpoint, key, &mut self.flows);
         }
         if let Some(id) = end.flow {
-            end.write(endpoint, key, id, &self.flows[id].plan, after(|plan| plan.linger));
+            let (plan, is_paused) = (self.flows[id].plan, !after(|plan| plan.pause.1));
+            let plan = if is_paused { Plan { request: plan.pause.0, ..plan } } else { plan };
+            end.write(endpoint, key, id, &plan, !is_paused && after(|plan| plan.linger));
         }
         let status = endpoint.status(key);
         let outcome = match status.failure {
@@ -334,7 +343,10 @@ impl End {
             self.read += 1;
         }
         self.saw_end = delivery == Delivery::End;
-        let flow = self.flow.map(|id| &mut flows[id]);
+        let mut flow = self.flow.map(|id| &mut flows[id]);
+        if let Some(flow) = flow.as_mut().filter(|_| self.incoming.is_none()) {
+            flow.received = self.read;
+        }
         let length =
             |plan: Plan| if self.incoming.is_some() { plan.request } else { plan.response };
         let expected = flow.as_ref().map_or(usize::MAX, |flow| length(flow.plan));

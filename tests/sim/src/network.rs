@@ -46,8 +46,12 @@ pub struct Conditions {
     pub max_packet: usize,
     pub to_server_blocked: bool,
     pub to_client_blocked: bool,
-    /// Bits a second each way, behind a queue of one round trip.
+    /// Bits a second each way.
     pub rate: Option<u64>,
+    /// The longest wait for that link. `None` is one round trip.
+    pub queue: Option<Duration>,
+    /// The chance that a packet is late, and by how much.
+    pub late: (f32, Duration),
 }
 
 impl Default for Conditions {
@@ -64,6 +68,8 @@ impl Default for Conditions {
             to_server_blocked: false,
             to_client_blocked: false,
             rate: None,
+            queue: None,
+            late: (0.0, Duration::ZERO),
         }
     }
 }
@@ -116,12 +122,15 @@ impl Network {
         let mut leaves = packet.sent;
         if let Some(rate) = conditions.rate {
             let free_at = &mut self.link_free_at[usize::from(to_server)];
-            if *free_at - leaves > 2 * conditions.delay {
+            if *free_at - leaves > conditions.queue.unwrap_or(2 * conditions.delay) {
                 return;
             }
             let bits = 8 * (packet.bytes.len() as u64 + 42);
             *free_at = leaves.max(*free_at) + Duration::from_nanos(bits * 1_000_000_000 / rate);
             leaves = *free_at;
+        }
+        if conditions.late.0 > 0.0 && self.happens(conditions.late.0) {
+            leaves = leaves + conditions.late.1;
         }
         if packet.to == SERVER && self.happens(conditions.spoofing) {
             self.schedule(leaves, Packet { from: VICTIM, ..packet.clone() });

@@ -2,7 +2,7 @@
 
 use crate::{Conditions, Outcome, Packet, Plan, SERVER, Sim, VICTIM};
 use minimalt_proto::wire::boxing::Version;
-use minimalt_proto::{Config, Failure, ResetCode, Time};
+use minimalt_proto::{Algorithm, Config, Failure, ResetCode, Time};
 use std::time::Duration;
 
 /// Runs one seed. The error says how to repeat it.
@@ -51,6 +51,7 @@ fn plan(rng: &mut fastrand::Rng) -> Plan {
     match rng.u8(..12) {
         0 => plan.service = "missing",
         1 => plan.stall = span(rng, 10.0, 20_000.0),
+        11 => plan.pause = (plan.request / 2, span(rng, 29_000.0, 33_000.0)),
         2 => plan.abort_after = Some(span(rng, 0.1, 2000.0)),
         3..6 => plan.linger = span(rng, 10.0, 60_000.0),
         _ => {}
@@ -77,6 +78,11 @@ pub fn run(seed: u64) -> Sim {
     let [client, server] = [1, 2].map(|alone| Config {
         one_time_ids: seed.is_multiple_of(3) || seed % 30 == alone,
         pad_packets: rng.u8(..6) == 0,
+        congestion: if (seed / 7 + alone).is_multiple_of(4) {
+            Algorithm::Cubic
+        } else {
+            Algorithm::Bbr
+        },
         resend_after_restart: seed % 7 != 3,
         ..config(&mut rng)
     });

@@ -3,8 +3,17 @@ use crate::wire::record::Record;
 use crate::{Failure, RateLimiter};
 use std::time::Duration;
 
+/// A congestion controller. Each end chooses for what it sends.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum Algorithm {
+    #[default]
+    Bbr,
+    Cubic,
+}
+
 #[derive(Debug, Clone)]
 pub struct Config {
+    pub congestion: Algorithm,
     pub rekey_interval: Duration,
     pub ephemeral_interval: Duration,
     /// How long a connection or lookup waits for the server's answer.
@@ -67,6 +76,7 @@ impl Default for Config {
     fn default() -> Self {
         let has_aes = minimalt_sodium::has_aes_instructions();
         Self {
+            congestion: Algorithm::default(),
             rekey_interval: Duration::from_secs(120),
             ephemeral_interval: Duration::from_secs(300),
             connect_timeout: Duration::from_secs(15),

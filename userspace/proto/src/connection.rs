@@ -84,6 +84,8 @@ pub(crate) struct Connection {
     /// Payload bytes still to be written of the message that was begun.
     pub message_left: usize,
     pub created: Time,
+    /// When its application last read or wrote.
+    pub used_at: Time,
     /// When a packet first carried any of it on its present tunnel.
     pub first_sent: Option<Time>,
     pub app: AppRef,

@@ -5,7 +5,7 @@ use crate::host::Host;
 use crate::memory::{Account, Memory};
 use crate::records::Records;
 use crate::stream::Datagrams;
-use crate::transport::Outcome;
+use crate::transport::{Outcome, TimeoutPacer};
 use crate::users::UserSecrets;
 use crate::{Config, ConnectionKey, Counters, Event, Failure, Holdings, Time};
 use slotmap::SlotMap;
@@ -26,6 +26,7 @@ pub(crate) struct Context {
     pub counters: Counters,
     /// Acknowledged and lost frames, on their way from loss recovery to whatever sent them.
     pub outcomes: Vec<Outcome>,
+    pub timeouts: TimeoutPacer,
     pub draining: bool,
     /// No connection may open a tunnel, not even one that was made before draining began.
     pub closing: bool,
@@ -45,6 +46,7 @@ impl Context {
             events: VecDeque::new(),
             counters: Counters::default(),
             outcomes: Vec::new(),
+            timeouts: TimeoutPacer::new(),
             draining: false,
             closing: false,
         }

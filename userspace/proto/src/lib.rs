@@ -34,7 +34,7 @@ mod tunnel;
 mod users;
 pub mod wire;
 
-pub use config::Config;
+pub use config::{Algorithm, Config};
 pub use connection::{Request, SendState, Status};
 pub use counters::Counters;
 pub use endpoint::{Delivery, Endpoint, MovedTunnel, Received, SharedState};

@@ -85,6 +85,11 @@ impl Memory {
         self.reserved + self.reserve_len() / 2 > self.limit
     }
 
+    /// Buffers grow only within half of the limit.
+    pub fn is_growth_half_used(&self) -> bool {
+        self.reserved >= self.limit / 4
+    }
+
     pub fn is_scarce(&self) -> bool {
         self.reserved >= self.limit / 4 * 3
     }

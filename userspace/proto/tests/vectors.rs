@@ -88,7 +88,7 @@ fn compute() -> Vec<(String, Vec<u8>)> {
             Frame::Ping,
             Frame::Data { connection: 1, offset: 20_000, bytes: b"abc", end: false },
             Frame::Reset { connection: 2, code: ResetCode::Busy },
-            Frame::Window { connection: 1, limit: 1 << 32 },
+            Frame::Window { connection: 1, limit: 1 << 32, epochs: Default::default() },
             Frame::Credit { highest: 4096 },
             Frame::Puzzle(solution.puzzle()),
             Frame::Solution(solution.secret),

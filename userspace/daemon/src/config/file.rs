@@ -6,6 +6,7 @@ use super::lists::{list, optional_list};
 use crate::logging::LogFormat;
 use minimalt_directory::{HostAddress, Name};
 use minimalt_io::PuzzleMode;
+use minimalt_proto::Algorithm;
 use minimalt_runtime::engine::Defence;
 use minimalt_xdp::{AttachMode, Preference, PuzzleSender, SendMode, Sharing};
 use serde::de::Error;
@@ -48,6 +49,10 @@ pub trait Keyword: Copy + PartialEq + 'static {
 
 impl Keyword for Preference {
     const WORDS: &[(&str, Self)] = &[("auto", Self::Auto), ("xdp", Self::Xdp), ("udp", Self::Udp)];
+}
+
+impl Keyword for Algorithm {
+    const WORDS: &[(&str, Self)] = &[("bbr", Self::Bbr), ("cubic", Self::Cubic)];
 }
 
 impl Keyword for PuzzleMode {
@@ -162,6 +167,8 @@ pub struct File {
     pub drain_timeout: Duration,
     #[serde(with = "humantime_serde")]
     pub max_key_lifetime: Option<Duration>,
+    #[serde(deserialize_with = "keyword")]
+    pub congestion: Algorithm,
     pub resend_after_restart: bool,
     pub one_time_ids: bool,
     pub require_one_time_ids: bool,
@@ -218,6 +225,7 @@ impl Default for File {
             keepalive_interval: protocol.keepalive_interval,
             drain_timeout: Duration::from_secs(10),
             max_key_lifetime: None,
+            congestion: protocol.congestion,
             resend_after_restart: protocol.resend_after_restart,
             one_time_ids: false,
             require_one_time_ids: false,

@@ -15,6 +15,7 @@ pub(super) fn settings(
     host_key: Option<&SigningKey>,
 ) -> Result<(minimalt_proto::Config, Options, minimalt_xdp::Options)> {
     let mut protocol = minimalt_proto::Config {
+        congestion: file.congestion,
         rekey_interval: file.rekey_interval,
         ephemeral_interval: file.ephemeral_interval,
         connect_timeout: file.connect_timeout,

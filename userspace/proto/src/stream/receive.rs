@@ -4,10 +4,11 @@ use crate::error::{Reject, Result};
 use crate::limits::{INITIAL_WINDOW, MAX_STREAM_GAPS, MAX_WINDOW, WINDOW_PER_GAP};
 use crate::memory::{Account, Memory};
 use crate::ranges::RangeSet;
+use std::num::NonZeroU64;
 use std::time::Duration;
 
 /// On a short path, scheduling delays matter more than the round trip.
-const MIN_TUNING_PERIOD: Duration = Duration::from_millis(1);
+const MIN_TUNING_PERIOD: Duration = Duration::from_micros(500);
 
 #[derive(Default)]
 pub(crate) struct RecvStream {
@@ -19,6 +20,9 @@ pub(crate) struct RecvStream {
     end: Option<u64>,
     limit: u64,
     window: u64,
+    pub epoch: u64,
+    /// The lower limit of this epoch, until the peer accepts it. `limit` holds meanwhile.
+    lowered: Option<NonZeroU64>,
     /// When and at which offset the present measurement of the reader's speed began.
     measured_from: (Time, u64),
 }
@@ -33,8 +37,9 @@ impl RecvStream {
         self.buffer.chunks()
     }
 
+    /// What to tell the peer.
     pub fn limit(&self) -> u64 {
-        self.limit
+        self.lowered.map_or(self.limit, NonZeroU64::get)
     }
 
     pub fn consumed(&self) -> u64 {
@@ -101,13 +106,15 @@ impl RecvStream {
         self.buffer.release(memory, up_to);
     }
 
-    /// Doubles the window when the reader empties half of it in under two round trips.
+    /// Doubles the window when the reader empties a quarter of it in under a round trip. That keeps
+    /// it ahead of a sender whose rate doubles in each.
     pub fn tune(&mut self, now: Time, rtt: Duration, account: &mut Account) {
         let (since, from) = self.measured_from;
-        if self.consumed - from < self.window / 2 {
+        if self.consumed - from < self.window / 4 {
             return;
         }
-        let quick = now - since < (2 * rtt).max(MIN_TUNING_PERIOD);
+        // The first measurement would include the wait for the first bytes.
+        let quick = self.window == INITIAL_WINDOW || now - since < rtt.max(MIN_TUNING_PERIOD);
         if quick && self.window < MAX_WINDOW && account.grow(self.window) {
             self.window *= 2;
         }
@@ -132,6 +139,40 @@ impl RecvStream {
             self.limit = limit;
         }
         worthwhile
+    }
+
+    pub fn may_shrink(&self) -> bool {
+        self.growth() > 0 && self.lowered.is_none()
+    }
+
+    /// Asks the peer to give up all but the initial window, if nothing waits to be read. True if the
+    /// peer must be told.
+    pub fn shrink(&mut self, account: &mut Account) -> bool {
+        if self.is_drained() {
+            account.shrink(self.growth());
+            self.window = INITIAL_WINDOW;
+        }
+        let asks = self.may_shrink() && self.consumed == self.received && self.ahead.is_empty();
+        if asks {
+            self.lowered = NonZeroU64::new(self.limit.min(self.buffer.base() + INITIAL_WINDOW));
+            self.epoch += 1;
+        }
+        asks
+    }
+
+    pub fn on_epoch_accepted(&mut self, epoch: u64, account: &mut Account) -> Result {
+        let Some(lowered) = self.lowered.take_if(|_| epoch == self.epoch) else { return Ok(()) };
+        if self.ahead.last().map_or(self.received, |last| last.end) > lowered.get() {
+            return Err(Reject::Violation);
+        }
+        account.shrink(self.growth());
+        (self.limit, self.window) = (lowered.get(), INITIAL_WINDOW);
+        Ok(())
+    }
+
+    /// The connection is in use again, so it keeps its window. True if the peer must be told.
+    pub fn cancel_shrink(&mut self) -> bool {
+        self.lowered.take().is_some()
     }
 
     pub fn clear(&mut self, memory: &mut Memory) {

@@ -34,6 +34,9 @@ pub(crate) struct SendStream {
     sent: u64,
     written: u64,
     peer_limit: u64,
+    /// The newest epoch of the peer's limit, and the last whose limit was accepted.
+    epoch: u64,
+    pub accepted_epoch: u64,
     end: End,
 }
 
@@ -44,6 +47,10 @@ impl SendStream {
 
     pub fn space(&self) -> usize {
         self.capacity.saturating_sub(self.written - self.buffer.base()) as usize
+    }
+
+    pub fn unacknowledged(&self) -> u64 {
+        self.written - self.acknowledged
     }
 
     /// Enough to be worth waking a writer for.
@@ -57,8 +64,9 @@ impl SendStream {
 
     /// Doubles the buffer if its size is what limits the transfer.
     pub fn grow(&mut self, congestion_window: u64, account: &mut Account) {
+        // Room is freed a whole chunk at a time, so the buffer must be larger than what it has to keep.
         let useful =
-            (2 * congestion_window).min(self.peer_limit - self.acknowledged + INITIAL_WINDOW);
+            (2 * congestion_window).min(self.peer_limit - self.acknowledged) + INITIAL_WINDOW;
         let half_full = (self.space() as u64) < self.capacity / 2;
         if half_full && self.capacity < useful.min(MAX_WINDOW) && account.grow(self.capacity) {
             self.capacity *= 2;
@@ -118,13 +126,30 @@ impl SendStream {
     /// Starts over for another tunnel. Nothing may have been acknowledged.
     pub fn rewind(&mut self) {
         (self.sent, self.peer_limit, self.lost) = (0, INITIAL_WINDOW, RangeSet::default());
+        (self.epoch, self.accepted_epoch) = (0, 0);
         if !matches!(self.end, End::Open | End::Held) {
             self.end = End::Due;
         }
     }
 
-    pub fn raise_limit(&mut self, limit: u64) {
-        self.peer_limit = self.peer_limit.max(limit);
+    /// True if this accepts a new epoch, whose limit may be lower. The peer must then be told.
+    pub fn set_limit(&mut self, limit: u64, epoch: u64) -> bool {
+        let accepts = epoch > self.epoch && limit >= self.sent;
+        if accepts {
+            (self.peer_limit, self.accepted_epoch) = (limit, epoch);
+        } else if epoch >= self.epoch {
+            self.peer_limit = self.peer_limit.max(limit);
+        }
+        self.epoch = self.epoch.max(epoch);
+        accepts
+    }
+
+    /// Gives back what the buffer has grown by, if it is empty.
+    pub fn shrink(&mut self, account: &mut Account) {
+        if self.unacknowledged() == 0 {
+            account.shrink(self.growth());
+            self.capacity = INITIAL_WINDOW;
+        }
     }
 
     /// Where the next segment would start, if there is one to send.

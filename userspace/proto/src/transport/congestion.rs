@@ -1,43 +1,30 @@
-//! What loss recovery asks of a congestion controller.
+//! A path's congestion controller, which is made only once the path is busy.
 
-use crate::Time;
+use super::bbr::Bbr;
+use super::controller::{Controller, INITIAL_WINDOW};
+use super::cubic::Cubic;
+use crate::{Algorithm, Time};
 use std::time::Duration;
 
-pub(super) trait Controller {
-    /// The state for a new path.
-    fn new() -> Self;
-
-    /// The bytes that may be in flight.
-    fn window(&self) -> u64;
-
-    /// In bytes a second. `window` is the one in force, which is at least two packets.
-    fn pacing_rate(&self, window: u64, rtt: Duration) -> f64;
-
-    /// Called once for each ACK frame with news, after [`Self::on_loss`] for the losses it shows.
-    fn on_ack(&mut self, now: Time, ack: &AckEvent);
-
-    /// Called once for each burst of losses, with the send time of its newest packet.
-    fn on_loss(&mut self, now: Time, newest_sent: Time);
-
-    /// RFC 9002 §7.6.
-    fn on_persistent_congestion(&mut self);
+/// Most tunnels never fill half of the initial window, and so need no controller's memory or time.
+pub(super) struct Congestion {
+    algorithm: Algorithm,
+    pub controller: Option<Box<dyn Controller>>,
 }
 
-pub(super) struct AckEvent {
-    /// Bytes newly acknowledged, and when the newest of them were sent.
-    pub bytes: u64,
-    pub newest_sent: Time,
-    /// Bytes in flight before this acknowledgment.
-    pub in_flight: u64,
-    pub window: u64,
-    /// Smoothed.
-    pub rtt: Duration,
-    pub mtu: usize,
-}
+impl Congestion {
+    pub fn new(algorithm: Algorithm) -> Self {
+        Self { algorithm, controller: None }
+    }
 
-impl AckEvent {
-    /// The sender used too little of its window to learn anything of the path (RFC 9002 §7.8).
-    pub fn is_app_limited(&self) -> bool {
-        2 * self.in_flight < self.window
+    pub fn window(&self) -> u64 {
+        self.controller.as_ref().map_or(INITIAL_WINDOW, |controller| controller.window())
+    }
+
+    pub fn start(&mut self, now: Time, rtt: Duration) -> &mut dyn Controller {
+        &mut **self.controller.get_or_insert_with(|| match self.algorithm {
+            Algorithm::Bbr => Box::new(Bbr::new(now, rtt)),
+            Algorithm::Cubic => Box::new(Cubic::new()),
+        })
     }
 }

@@ -1,12 +1,13 @@
 //! Spreads a window over a round trip, RFC 9002 §7.7.
 
+use super::controller::INITIAL_WINDOW;
 use crate::Time;
 use crate::limits::MAX_PACKET;
 use std::time::Duration;
 
 /// Timers tick in milliseconds, so a late one must be able to catch up.
 const BURST_SECONDS: f64 = 0.002;
-const MIN_BURST: f64 = 10.0 * MAX_PACKET as f64;
+const MIN_BURST: f64 = 2.0 * MAX_PACKET as f64;
 
 #[derive(Debug, Default)]
 pub(super) struct Pacer {
@@ -16,6 +17,11 @@ pub(super) struct Pacer {
 }
 
 impl Pacer {
+    /// After a pause the bottleneck's queue is empty, so an initial window may leave at once.
+    pub fn on_idle_restart(&mut self, now: Time) {
+        (self.debt, self.updated) = (MIN_BURST - INITIAL_WINDOW as f64, now);
+    }
+
     /// `None` if a packet may leave now, else when one may.
     pub fn poll(&mut self, now: Time, bytes_per_second: f64) -> Option<Time> {
         if now != self.updated {

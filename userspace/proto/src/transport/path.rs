@@ -1,14 +1,13 @@
 //! Where a tunnel's packets go, and what is known of that path. Until an address is validated, it
 //! is sent no more bytes than have come from it.
 
-use super::congestion::Controller;
-use super::cubic::Cubic;
+use super::congestion::Congestion;
 use super::mtu::Mtu;
 use super::pacer::Pacer;
 use super::rtt::Rtt;
 use crate::host::Host;
 use crate::wire::puzzle::{Puzzle, Solution};
-use crate::{Path, Time};
+use crate::{Algorithm, Path, Time};
 use std::net::SocketAddr;
 use std::time::Duration;
 
@@ -29,20 +28,19 @@ pub(crate) struct TunnelPath {
     candidate: Option<Box<Candidate>>,
     pub rtt: Rtt,
     pub mtu: Mtu,
-    /// Used only as a [`Controller`]. It is not boxed, since each packet asks it.
-    pub(super) controller: Cubic,
+    pub(super) congestion: Congestion,
     pub(super) pacer: Pacer,
 }
 
 impl TunnelPath {
     /// The path counts as validated, until [`Self::set_unvalidated`].
-    pub fn new(path: Path, rtt_guess: Duration) -> Self {
+    pub fn new(path: Path, rtt_guess: Duration, algorithm: Algorithm) -> Self {
         Self {
             validated: Some(path),
             candidate: None,
             rtt: Rtt::new(rtt_guess),
             mtu: Mtu::new(path.remote.is_ipv6()),
-            controller: Controller::new(),
+            congestion: Congestion::new(algorithm),
             pacer: Pacer::default(),
         }
     }
@@ -58,7 +56,7 @@ impl TunnelPath {
 
     /// Forgets what was measured of the last path (RFC 9000 §9.4). Its RTT is the best guess.
     pub fn reset_estimates(&mut self) {
-        (self.controller, self.rtt) = (Controller::new(), Rtt::new(self.rtt.smoothed()));
+        (self.congestion.controller, self.rtt) = (None, Rtt::new(self.rtt.smoothed()));
         self.mtu.reset(self.peer().is_ipv6());
     }
 
@@ -91,7 +89,7 @@ impl TunnelPath {
     }
 
     pub fn congestion_window(&self) -> u64 {
-        self.controller.window().max(2 * self.mtu.current() as u64)
+        self.congestion.window().max(2 * self.mtu.current() as u64)
     }
 
     /// Credits an authentic packet that is no duplicate. Only the newest can name a new candidate.

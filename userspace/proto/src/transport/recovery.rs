@@ -1,8 +1,11 @@
 //! Loss detection and the decision to send, RFC 9002.
 
-use super::congestion::{AckEvent, Controller};
+use super::controller::{AckEvent, INITIAL_WINDOW};
+use super::delivery::{Sampler, Stamp};
 use super::pacer::Pacer;
 use super::path::TunnelPath;
+use super::reordering::Reordering;
+use super::timeouts::TimeoutPacer;
 use crate::Time;
 use crate::error::{Reject, Result};
 use crate::lazy::Lazy;
@@ -19,6 +22,8 @@ const PERSISTENT_CONGESTION_TIMEOUTS: u32 = 3;
 const TIMEOUT_PACKETS: u8 = 2;
 /// After this many, all in flight counts as lost. Else a silent peer could grow it without bound.
 const MAX_TIMEOUTS_IN_FLIGHT: u32 = 16;
+/// In one silence, so that a client still finds out soon that its server has restarted.
+const MAX_DEFERRED_TIMEOUTS: u32 = 2;
 
 /// The longest retry interval. It starts at a second, so that the end of a short outage is noticed.
 pub(crate) fn max_backoff(silence: Duration) -> Duration {
@@ -57,6 +62,7 @@ pub(crate) struct PacketInfo {
 struct Sent {
     info: PacketInfo,
     time: Time,
+    stamp: Stamp,
     /// The index of its first frame among all of the tunnel's, and their number.
     first_frame: u64,
     frames: u16,
@@ -71,6 +77,8 @@ pub(crate) struct Recovery {
     frames: Lazy<VecDeque<SentFrame>>,
     frames_dropped: u64,
     in_flight: u64,
+    sampler: Sampler,
+    reordering: Option<Box<Reordering>>,
     next_number: u64,
     next_skip: u64,
     skipped: Option<NonZeroU64>,
@@ -82,6 +90,8 @@ pub(crate) struct Recovery {
     timeouts: u32,
     first_timeout: Time,
     timeout_packets: u8,
+    /// The next timeout has been put off until then, or this is zero.
+    deferred_until: Time,
     /// When the pacer lets the next packet go, if it holds one back.
     paced_until: Time,
 }
@@ -118,13 +128,26 @@ impl Recovery {
 
     /// Whether the window and the pacer let a packet go now.
     pub fn poll_send(&mut self, path: &mut TunnelPath, now: Time) -> bool {
-        let window = path.congestion_window();
-        if self.in_flight >= window || self.sent.len() >= MAX_PACKETS_IN_FLIGHT {
+        if self.in_flight >= path.congestion_window() || self.sent.len() >= MAX_PACKETS_IN_FLIGHT {
             return false;
         }
-        let rate = path.controller.pacing_rate(window, path.rtt.smoothed());
+        let Some(controller) = &mut path.congestion.controller else { return true };
+        if self.in_flight == 0 && self.sampler.is_app_limited() {
+            controller.on_idle_restart(now);
+            if now - self.last_sent > path.rtt.smoothed() {
+                path.pacer.on_idle_restart(now);
+            }
+        }
+        let rate = controller.pacing_rate(path.rtt.smoothed());
         self.paced_until = path.pacer.poll(now, rate).unwrap_or(Time::NEVER);
         self.paced_until == Time::NEVER
+    }
+
+    /// Call when there is nothing to send.
+    pub fn on_out_of_data(&mut self, path: &TunnelPath) {
+        if self.in_flight < path.congestion_window() {
+            self.sampler.set_app_limited(self.in_flight);
+        }
     }
 
     /// Notes a frame of the packet being built, which must then go to [`Self::on_sent`].
@@ -136,9 +159,22 @@ impl Recovery {
         let after = |last: &Sent| last.first_frame + u64::from(last.frames);
         let first_frame = self.sent.back().map_or(self.frames_dropped, after);
         let frames = (self.frames_dropped + self.frames.len() as u64 - first_frame) as u16;
-        self.sent.push_back(Sent { info, time: now, first_frame, frames, acknowledged: false });
+        let stamp = self.sampler.on_sent(now, self.in_flight, info.size);
+        self.sent.push_back(Sent {
+            info,
+            time: now,
+            stamp,
+            first_frame,
+            frames,
+            acknowledged: false,
+        });
         self.in_flight += u64::from(info.size);
-        path.pacer.on_sent(info.size.into());
+        if path.congestion.controller.is_some() {
+            path.pacer.on_sent(info.size.into());
+        } else if self.in_flight > INITIAL_WINDOW / 2 {
+            path.congestion.start(now, path.rtt.smoothed());
+            path.pacer.on_idle_restart(now);
+        }
         self.last_sent = now;
         self.timeout_packets = self.timeout_packets.saturating_sub(1);
     }
@@ -181,15 +217,33 @@ impl Recovery {
             if newest.info.number == ack.largest {
                 path.rtt.update(now - newest.time, ack.delay);
             }
+            self.sampler.on_acknowledged(now, bytes, newest.time);
             (self.backoff, self.timeout_packets) = (0, 0);
-            (self.timeouts, self.first_timeout) = (0, Time::NEVER);
+            (self.timeouts, self.first_timeout, self.deferred_until) = (0, Time::NEVER, Time::ZERO);
+        }
+        let smoothed_rtt = path.rtt.smoothed();
+        if self
+            .reordering
+            .as_mut()
+            .is_some_and(|reordering| reordering.on_ack(now, ack, smoothed_rtt))
+        {
+            path.congestion
+                .controller
+                .iter_mut()
+                .for_each(|controller| controller.on_spurious_episode());
         }
         self.detect_losses(path, now, out);
-        if let Some(Sent { time: newest_sent, .. }) = newest {
-            let (window, rtt, mtu) =
-                (path.controller.window(), path.rtt.smoothed(), path.mtu.current());
-            let event = AckEvent { bytes, newest_sent, in_flight, window, rtt, mtu };
-            path.controller.on_ack(now, &event);
+        if let Some((newest, controller)) = newest.zip(path.congestion.controller.as_mut()) {
+            let (sample, mtu) =
+                (self.sampler.sample(now, newest.time, &newest.stamp), path.mtu.current() as u64);
+            let (prior_in_flight, in_flight) = (in_flight, self.in_flight);
+            controller.on_ack(
+                now,
+                &AckEvent { bytes, sample, prior_in_flight, in_flight, smoothed_rtt, mtu },
+            );
+            if controller.limits_samples() {
+                self.sampler.set_app_limited(in_flight);
+            }
         }
         Ok(())
     }
@@ -197,14 +251,15 @@ impl Recovery {
     /// When the oldest packet counts as lost, given that a later one has arrived (§6.1).
     fn loss_time(&self, path: &TunnelPath) -> Option<Time> {
         let oldest = self.sent.front()?;
-        match self.largest_acknowledged?.checked_sub(oldest.info.number)? {
-            PACKET_THRESHOLD.. => Some(Time::ZERO),
-            _ => Some(oldest.time + path.rtt.loss_delay()),
+        let window = self.reordering.as_ref().and_then(|learnt| learnt.window);
+        match (self.largest_acknowledged?.checked_sub(oldest.info.number)?, window) {
+            (PACKET_THRESHOLD.., None) => Some(Time::ZERO),
+            _ => Some(oldest.time + path.rtt.loss_delay(window.unwrap_or_default())),
         }
     }
 
     fn detect_losses(&mut self, path: &mut TunnelPath, now: Time, out: &mut Vec<Outcome>) {
-        let (mut newest_lost, mut newest_large, mut run_start) = (None, None, None);
+        let (mut newest_large, mut run_start) = (None, None);
         let mut persistent = false;
         while let Some(&packet) = self.sent.front() {
             if packet.acknowledged {
@@ -214,22 +269,33 @@ impl Recovery {
             } else if !packet.info.is_mtu_probe {
                 let run = packet.time - *run_start.get_or_insert(packet.time);
                 persistent |= run > PERSISTENT_CONGESTION_TIMEOUTS * path.rtt.timeout();
-                newest_lost = Some(packet.time);
+                self.on_congestive_loss(path, now, &packet);
                 if usize::from(packet.info.size) > BASE_PACKET {
                     newest_large = Some(packet.info.number);
                 }
             }
             self.pop_oldest(path, now, out);
         }
-        if let Some(sent) = newest_lost {
-            path.controller.on_loss(now, sent);
-        }
         if persistent && path.rtt.is_measured() {
-            path.controller.on_persistent_congestion();
+            path.congestion.start(now, path.rtt.smoothed()).on_persistent_congestion();
         }
         if let Some(number) = newest_large {
             path.mtu.on_large_lost(number);
         }
+    }
+
+    fn on_congestive_loss(&mut self, path: &mut TunnelPath, now: Time, packet: &Sent) {
+        let PacketInfo { number, size, .. } = packet.info;
+        let starts_episode =
+            self.reordering.get_or_insert_default().on_lost(now, number, packet.time);
+        self.sampler.on_lost(size);
+        let sample = self.sampler.sample(now, packet.time, &packet.stamp);
+        path.congestion.start(now, path.rtt.smoothed()).on_loss(
+            now,
+            size.into(),
+            &sample,
+            starts_episode,
+        );
     }
 
     /// Forgets the oldest packet, which is lost unless it has been acknowledged.
@@ -267,11 +333,27 @@ impl Recovery {
         }
         let base = path.rtt.timeout();
         let ceiling = max_backoff(self.last_sent - self.first_timeout).max(2 * base);
-        self.last_sent + base.saturating_mul(1 << self.backoff.min(16)).min(ceiling)
+        let due = self.last_sent + base.saturating_mul(1 << self.backoff.min(16)).min(ceiling);
+        due.max(self.deferred_until)
     }
 
     pub fn deadline(&self, path: &TunnelPath) -> Time {
         self.loss_time(path).unwrap_or_else(|| self.timeout_at(path)).min(self.paced_until)
+    }
+
+    /// Call before [`Self::on_deadline`]. Returns the new time of a timeout that it has put off.
+    pub fn defer_timeout(
+        &mut self,
+        path: &TunnelPath,
+        now: Time,
+        pacer: &mut TimeoutPacer,
+    ) -> Option<Time> {
+        let is_due = self.loss_time(path).is_none() && now >= self.timeout_at(path);
+        if !is_due || self.deferred_until != Time::ZERO || self.timeouts >= MAX_DEFERRED_TIMEOUTS {
+            return None;
+        }
+        self.deferred_until = pacer.schedule(path.peer(), now);
+        Some(self.deferred_until).filter(|until| *until > now)
     }
 
     pub fn on_deadline(&mut self, path: &mut TunnelPath, now: Time, out: &mut Vec<Outcome>) {
@@ -281,13 +363,13 @@ impl Recovery {
         if self.loss_time(path).is_some() {
             self.detect_losses(path, now, out);
         } else if now >= self.timeout_at(path) {
-            self.backoff += 1;
+            (self.backoff, self.deferred_until) = (self.backoff + 1, Time::ZERO);
             // In a long silence, a second packet adds nothing.
             self.timeout_packets = if self.backoff < 5 { TIMEOUT_PACKETS } else { 1 };
             (self.timeouts, self.first_timeout) = (self.timeouts + 1, self.first_timeout.min(now));
             if self.timeouts.is_multiple_of(MAX_TIMEOUTS_IN_FLIGHT) {
                 self.declare_all_lost(path, now, out);
-                path.controller.on_persistent_congestion();
+                path.congestion.start(now, path.rtt.smoothed()).on_persistent_congestion();
             }
             // A timeout proves no loss (§6.2), so the repeated packet stays in flight.
             if let Some(oldest) = self.sent.iter().find(|it| !it.acknowledged && it.frames > 0) {
@@ -300,6 +382,7 @@ impl Recovery {
     pub fn shrink(&mut self) {
         if self.sent.is_empty() {
             (self.sent, self.frames) = Default::default();
+            self.reordering.iter_mut().for_each(|reordering| reordering.shrink());
         }
     }
 }
@@ -320,7 +403,8 @@ mod tests {
     /// Each packet carries a frame that names its number. No number under 67 is skipped.
     fn after_sending(packets: u64) -> Sender {
         let remote: SocketAddr = ([192, 0, 2, 1], 9).into();
-        let mut path = TunnelPath::new(Path { local: remote.ip(), remote }, RTT);
+        let mut path =
+            TunnelPath::new(Path { local: remote.ip(), remote }, RTT, crate::Algorithm::Cubic);
         let mut recovery = Recovery::new(63);
         for _ in 0..packets {
             let number = recovery.take_number(|| 0);
@@ -357,7 +441,18 @@ mod tests {
         let mut sender = after_sending(5);
         assert_eq!(acknowledge(&mut sender, 4..5), Ok(vec![0, 1]));
         assert_eq!(wait(&mut sender), (RTT * 9 / 8, vec![2, 3]));
-        assert_eq!((sender.0.packets_in_flight(), sender.1.congestion_window()), (0, 8400));
+        assert_eq!((sender.0.packets_in_flight(), sender.1.congestion_window()), (0, 10_304));
+    }
+
+    #[test]
+    fn packets_that_were_only_late_restore_the_window_and_end_the_count_of_three() {
+        let mut sender = after_sending(10);
+        assert_eq!(acknowledge(&mut sender, 2..5), Ok(vec![0, 1]));
+        assert_eq!(acknowledge(&mut sender, 1..5), Ok(vec![]));
+        assert_eq!(sender.1.congestion_window(), 10_304);
+        assert_eq!(acknowledge(&mut sender, 0..5), Ok(vec![]));
+        assert_eq!(sender.1.congestion_window(), INITIAL_WINDOW);
+        assert_eq!(acknowledge(&mut sender, 9..10), Ok(vec![]));
     }
 
     #[test]
@@ -365,7 +460,10 @@ mod tests {
         let mut sender = after_sending(3);
         assert_eq!(wait(&mut sender).1, [0]);
         assert!(sender.0.owes_timeout_packet());
-        assert_eq!((sender.0.packets_in_flight(), sender.1.congestion_window()), (3, 12_000));
+        assert_eq!(
+            (sender.0.packets_in_flight(), sender.1.congestion_window()),
+            (3, INITIAL_WINDOW)
+        );
     }
 
     #[test]

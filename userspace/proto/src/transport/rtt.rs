@@ -49,8 +49,9 @@ impl Rtt {
         self.smoothed() + margin + MAX_ACK_DELAY + GRANULARITY
     }
 
-    /// §6.1.2.
-    pub fn loss_delay(&self) -> Duration {
-        Duration::from_nanos(self.smoothed.max(self.latest) * 9 / 8).max(GRANULARITY)
+    /// §6.1.2, with more time on a path that is known to reorder.
+    pub fn loss_delay(&self, reordering: Duration) -> Duration {
+        let rtt = Duration::from_nanos(self.smoothed.max(self.latest));
+        (rtt + reordering.max(rtt / 8)).max(GRANULARITY)
     }
 }

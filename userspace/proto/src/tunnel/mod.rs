@@ -201,6 +201,10 @@ impl Tunnel {
             core.keys.erase_expired(&mut cx.host, cx.now);
         }
         if cx.now >= core.recovery.deadline(&core.path) {
+            let deferred = core.recovery.defer_timeout(&core.path, cx.now, &mut cx.timeouts);
+            if let (Some(until), Side::Client(client)) = (deferred, &mut self.side) {
+                client.delay_probe(core, until);
+            }
             core.recovery.on_deadline(&mut core.path, cx.now, &mut cx.outcomes);
         }
         match &mut self.side {

@@ -145,8 +145,8 @@ impl Tunnel {
                 }
             }
             Frame::Reset { connection, code } => core.connections.on_reset(cx, connection, code)?,
-            Frame::Window { connection, limit } => {
-                core.connections.on_window(cx, connection, limit)
+            Frame::Window { connection, limit, epochs } => {
+                core.connections.on_window(cx, connection, limit, epochs)?
             }
             Frame::Goodbye { highest_seen } => {
                 core.close_reason.get_or_insert(CloseReason::Goodbye { highest_seen });

@@ -59,7 +59,7 @@ impl Server {
         key_serial: u64,
     ) -> Box<Tunnel> {
         let server = Self { key_serial, ..Self::default() };
-        let mut path = TunnelPath::new(from, INITIAL_RTT);
+        let mut path = TunnelPath::new(from, INITIAL_RTT, cx.config.congestion);
         path.set_unvalidated(&mut cx.host, cx.now, from);
         Tunnel::new(Core::new(cx, key, first, path), Side::Server(server))
     }

@@ -174,6 +174,9 @@ impl Tunnel {
         };
         let has_frames = !must_send && self.poll_frames(cx, envelope.max_len);
         let Self { core, side, .. } = self;
+        if !must_send && !has_frames {
+            core.recovery.on_out_of_data(&core.path);
+        }
         if !(must_send || (has_frames && core.recovery.poll_send(&mut core.path, cx.now))) {
             let ack_is_due = cx.now >= core.acks.due();
             if ack_is_due {

@@ -37,6 +37,15 @@ pub struct Announcement {
     pub key: ClientKey,
 }
 
+/// A receiver lowers a connection's limit by starting a new epoch, which the sender may accept.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Epochs {
+    /// Of the limit in the same frame.
+    pub own: u64,
+    /// The last of the peer's whose limit this end keeps to.
+    pub accepted: u64,
+}
+
 /// Where a frame's bytes belong in a datagram.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Fragment {
@@ -55,7 +64,7 @@ pub enum Frame<'a> {
     Data { connection: u64, offset: u64, bytes: &'a [u8], end: bool },
     Datagram { connection: u64, fragment: Fragment, bytes: &'a [u8] },
     Reset { connection: u64, code: ResetCode },
-    Window { connection: u64, limit: u64 },
+    Window { connection: u64, limit: u64, epochs: Epochs },
     Credit { highest: u64 },
     Puzzle(Puzzle),
     Solution([u8; 16]),
@@ -86,7 +95,11 @@ impl<'a> Frame<'a> {
                     let connection = body.varint()?;
                     Self::Reset { connection, code: ResetCode::from_wire(body.byte()?) }
                 }
-                WINDOW => Self::Window { connection: body.varint()?, limit: body.varint()? },
+                WINDOW => {
+                    let (connection, limit) = (body.varint()?, body.varint()?);
+                    let [own, accepted] = [(); 2].map(|()| body.varint().unwrap_or(0));
+                    Self::Window { connection, limit, epochs: Epochs { own, accepted } }
+                }
                 CREDIT => Self::Credit { highest: body.varint()? },
                 PUZZLE => Self::Puzzle(Puzzle {
                     bits: body.byte()?,
@@ -149,9 +162,14 @@ impl<'a> Frame<'a> {
             Self::Reset { connection, code } => {
                 out.element(RESET, |body| body.varint(connection).bytes(&[code as u8]));
             }
-            Self::Window { connection, limit } => {
-                out.element(WINDOW, |body| body.varint(connection).varint(limit));
-            }
+            Self::Window { connection, limit, epochs } => out.element(WINDOW, |body| {
+                let body = body.varint(connection).varint(limit);
+                if epochs == Epochs::default() {
+                    body
+                } else {
+                    body.varint(epochs.own).varint(epochs.accepted)
+                }
+            }),
             Self::Credit { highest } => out.element(CREDIT, |body| body.varint(highest)),
             Self::Puzzle(puzzle) => out.element(PUZZLE, |body| {
                 body.bytes(&[puzzle.bits]).bytes(&puzzle.masked).bytes(&puzzle.digest)

@@ -79,7 +79,8 @@ impl Client {
         }
         let erase_at = cx.now + cx.config.erasure_window();
         let first = FirstKeys { role: Role::Client, version, chain, client_key, erase_at };
-        let mut core = Core::new(cx, key, &first, TunnelPath::new(path, cached.rtt));
+        let mut core =
+            Core::new(cx, key, &first, TunnelPath::new(path, cached.rtt, cx.config.congestion));
         if record.one_time_ids && cx.config.uses_one_time_ids() && !core.start_one_time_ids(cx) {
             core.keys.release_all(&mut cx.host);
             return Err(Failure::LocalLimit("tunnel IDs"));

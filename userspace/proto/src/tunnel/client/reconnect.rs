@@ -47,6 +47,11 @@ impl Client {
         }
     }
 
+    /// The silence counts only from the repeated packet that leaves `at` this time.
+    pub fn delay_probe(&mut self, core: &Core, at: Time) {
+        self.probe_not_before = self.probe_not_before.max(at + probe_delay(core));
+    }
+
     pub fn stop_probing(&mut self, cx: &mut Context) {
         if let Some(probe) = self.probe.take() {
             probe.end(&mut cx.host);

@@ -1,13 +1,13 @@
 //! The frames that belong to connections: reading them, writing them, and repeating lost ones.
 
 use super::{CONTROL, Connections, Handshake};
-use crate::connection::Stage;
+use crate::connection::{Connection, Stage};
 use crate::context::Context;
 use crate::error::{Reject, Result};
 use crate::memory::Account;
 use crate::transport::{Outcome, Recovery, SentFrame};
 use crate::wire::codec::Writer;
-use crate::wire::frame::{Fragment, Frame, MAX_SMALL_FRAME, data_overhead, write_data};
+use crate::wire::frame::{Epochs, Fragment, Frame, MAX_SMALL_FRAME, data_overhead, write_data};
 use crate::wire::header::Role;
 use crate::wire::rpc::CRITICAL;
 use crate::{ConnectionKey, Failure, ResetCode, Time};
@@ -133,11 +133,15 @@ impl Connections {
         Ok(())
     }
 
-    pub fn on_window(&mut self, cx: &mut Context, id: u64, limit: u64) {
-        if let Some(&key) = self.live.get(&id) {
-            cx.connections[key].send.raise_limit(limit);
-            self.schedule(cx, key, Time::ZERO);
+    pub fn on_window(&mut self, cx: &mut Context, id: u64, limit: u64, epochs: Epochs) -> Result {
+        let Some(&key) = self.live.get(&id) else { return Ok(()) };
+        if cx.connections[key].send.set_limit(limit, epochs.own) {
+            self.windows_due.insert(id);
         }
+        self.schedule(cx, key, Time::ZERO);
+        cx.with_account(key, &mut self.growth, |it, account| {
+            it.recv.on_epoch_accepted(epochs.accepted, account)
+        })
     }
 
     pub fn on_credit(&mut self, cx: &mut Context, highest: u64) {
@@ -189,6 +193,7 @@ impl Connections {
                 connection.queued = false;
             }
             self.ready.pop_front();
+            self.quiet = self.quiet.saturating_sub(1);
         }
         (self.send_at, self.delayed_bytes) = (Time::NEVER, 0);
         None
@@ -213,8 +218,9 @@ impl Connections {
             && !self.windows_due.is_empty()
             && let Some(connection) = self.windows_due.pop_first()
         {
-            let limit = cx.connections[self.live[&connection]].recv.limit();
-            Frame::Window { connection, limit }.write(out);
+            let Connection { recv, send, .. } = &cx.connections[self.live[&connection]];
+            let epochs = Epochs { own: recv.epoch, accepted: send.accepted_epoch };
+            Frame::Window { connection, limit: recv.limit(), epochs }.write(out);
             sent.record(SentFrame::Window { connection });
         }
         let before = out.written();
@@ -222,6 +228,7 @@ impl Connections {
             && self.write_payload(cx, key, id, out, sent)
         {
             self.ready.rotate_left(1);
+            self.quiet = self.quiet.saturating_sub(1);
         }
         self.delayed_bytes = self.delayed_bytes.saturating_sub((out.written() - before) as u32);
     }

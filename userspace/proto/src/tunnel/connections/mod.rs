@@ -1,12 +1,13 @@
 //! A tunnel's connections: their IDs, the credit to open them, and how they end.
 
 mod frames;
+mod idle;
 
 use crate::connection::{Connection, Stage};
 use crate::context::Context;
 use crate::handles::TunnelKey;
 use crate::lazy::Lazy;
-use crate::limits::{INITIAL_CREDIT, MAX_CONNECTIONS_PER_TUNNEL};
+use crate::limits::{BASE_PACKET, INITIAL_CREDIT, MAX_CONNECTIONS_PER_TUNNEL};
 use crate::ranges::RangeSet;
 use crate::stream::Datagrams;
 use crate::users::Claim;
@@ -44,8 +45,10 @@ pub(crate) struct Connections {
     credit_lost: bool,
     closed: u64,
     waiting_for_credit: Lazy<VecDeque<ConnectionKey>>,
-    /// Those with something to send, in round-robin order.
+    /// Those with something to send. The first `quiet` of them had less than a packet outstanding, and go ahead
+    /// once. The rest take turns.
     ready: Lazy<VecDeque<ConnectionKey>>,
+    quiet: u32,
     /// When delayed writes must be sent, and about how many bytes they are.
     pub send_at: Time,
     delayed_bytes: u32,
@@ -56,7 +59,8 @@ pub(crate) struct Connections {
     resets_due: Lazy<BTreeSet<u64>>,
     /// Bytes by which their windows and buffers have grown.
     pub growth: u64,
-    /// When to look for connections that are not accepted in time, and for partial datagrams.
+    /// When to look for connections that are not accepted in time, for partial datagrams,
+    /// and for idle windows.
     pub sweep_at: Time,
     pub last_busy: Time,
 }
@@ -78,6 +82,7 @@ impl Connections {
             closed: 0,
             waiting_for_credit: Lazy::default(),
             ready: Lazy::default(),
+            quiet: 0,
             send_at: Time::NEVER,
             delayed_bytes: 0,
             unread: Lazy::default(),
@@ -135,6 +140,7 @@ impl Connections {
         self.live.retain(|_, key| remap(key));
         self.waiting_for_credit.retain_mut(remap);
         self.ready.retain_mut(remap);
+        self.quiet = 0;
     }
 
     pub fn shrink(&mut self) {
@@ -252,6 +258,7 @@ impl Connections {
 
     /// Schedules what the application has written, after the connection's `max_delay`.
     pub fn on_written(&mut self, cx: &mut Context, key: ConnectionKey, len: usize) {
+        self.on_used(cx, key);
         let delay = cx.connections[key].max_delay;
         if delay.is_zero() {
             self.schedule(cx, key, Time::ZERO);
@@ -266,8 +273,13 @@ impl Connections {
         let ready = connection.id.is_some() && connection.has_something_to_send();
         if ready {
             self.send_at = self.send_at.min(deadline);
-            if !std::mem::replace(&mut connection.queued, true) {
-                self.ready.push_back(key);
+            match std::mem::replace(&mut connection.queued, true) {
+                true => {}
+                false if connection.send.unacknowledged() <= BASE_PACKET as u64 => {
+                    self.ready.insert(self.quiet as usize, key);
+                    self.quiet += 1;
+                }
+                false => self.ready.push_back(key),
             }
         }
         ready
@@ -279,8 +291,9 @@ impl Connections {
             let now = cx.now;
             cx.with_account(key, &mut self.growth, |it, account| it.recv.tune(now, rtt, account));
         }
+        self.on_used(cx, key);
         let connection = &mut cx.connections[key];
-        if connection.recv.grant() {
+        if connection.recv.cancel_shrink() | connection.recv.grant() {
             self.windows_due.extend(connection.id);
         }
         self.retire_if_finished(cx, key);
@@ -366,6 +379,7 @@ impl Connections {
                 datagrams.expire(account, now);
                 next = next.min(datagrams.deadline());
             });
+            next = next.min(self.shrink_if_idle(cx, key));
             let connection = &cx.connections[key];
             if matches!(connection.stage, Stage::Open | Stage::Control) {
                 continue;
