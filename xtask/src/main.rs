@@ -28,8 +28,8 @@ const BINARY_VARIABLE: &str = "MINIMALT_BINARY";
 enum Task {
     /// Measure both datapaths beside TCP, TLS, QUIC and other tunnels
     Bench(Box<bench::Options>),
-    /// Measure throughput, fairness and recovery on a slow path
-    Path,
+    /// Measure goodput, delay and fairness on bad paths, beside TCP and quinn
+    Path(path::Options),
     /// Flood a server in a lab of its own, while honest clients call it
     Flood(flood::Options),
     /// Measure what max_delay saves in packets, and costs in time
@@ -59,7 +59,10 @@ fn main() -> Result<()> {
             let peers = build_helper("minimalt-peers")?;
             bench::run(&daemon_as_root()?, &peers, &options)
         }
-        Task::Path => path::run(&daemon_as_root()?),
+        Task::Path(options) => {
+            let peers = build_helper("minimalt-peers")?;
+            path::run(&daemon_as_root()?, &peers, &options)
+        }
         Task::Flood(options) => flood::run(&daemon_as_root()?, &options),
         Task::Delay(options) => delay::run(&daemon_as_root()?, &options),
         Task::Names(options) => names::run(&daemon_as_root()?, &options),

@@ -22,9 +22,16 @@ pub struct Faults {
     pub delay: Duration,
     /// A random extra delay, which reorders.
     pub jitter: Duration,
+    /// This share of packets is later by this much.
+    pub late: (f32, Duration),
     pub loss: f32,
-    /// Bits a second, behind a queue of one round trip.
+    /// After a random loss, this many more packets in a row are lost.
+    pub loss_burst: u32,
+    /// Bits a second, behind a queue of one round trip unless `queue` says otherwise.
     pub rate: Option<u64>,
+    pub queue: Option<Duration>,
+    /// The queue delays nothing, and is only the depth of a token bucket.
+    pub polices: bool,
     /// Longer IP packets vanish, with no ICMP.
     pub mtu: Option<usize>,
     pub to_client_blocked: bool,
@@ -105,7 +112,7 @@ fn datagram(packet: &SlicedPacket, time: Instant, to_server: bool) -> Option<Cap
 }
 
 fn receive(state: &State, mut from: &Socket, to_server: bool, queue: &Sender<(Instant, Vec<u8>)>) {
-    let (mut buffer, mut link_free_at) = (vec![0; 65_536], Instant::now());
+    let (mut buffer, mut link_free_at, mut to_lose) = (vec![0; 65_536], Instant::now(), 0);
     while !state.stopped.load(Ordering::Relaxed) {
         let Ok(len) = from.read(&mut buffer) else { continue };
         let (frame, now, faults) =
@@ -117,18 +124,23 @@ fn receive(state: &State, mut from: &Socket, to_server: bool, queue: &Sender<(In
         let mut leaves = now;
         if matches!(packet.transport, Some(TransportSlice::Udp(_) | TransportSlice::Tcp(_))) {
             let too_long = faults.mtu.is_some_and(|mtu| len > mtu + 14);
-            let queue_full = faults.rate.is_some() && link_free_at > now + 2 * faults.delay;
-            if too_long
-                || queue_full
-                || fastrand::f32() < faults.loss
-                || (faults.to_client_blocked && !to_server)
-            {
+            let queue = faults.queue.unwrap_or(2 * faults.delay);
+            let queue_full = faults.rate.is_some() && link_free_at > now + queue;
+            to_lose = if fastrand::f32() < faults.loss {
+                1 + faults.loss_burst
+            } else {
+                u32::saturating_sub(to_lose, 1)
+            };
+            if too_long || queue_full || to_lose > 0 || (faults.to_client_blocked && !to_server) {
                 continue;
             }
             if let Some(rate) = faults.rate {
                 link_free_at =
                     link_free_at.max(now) + Duration::from_secs_f64(8.0 * len as f64 / rate as f64);
-                leaves = link_free_at;
+                leaves = if faults.polices { now } else { link_free_at };
+            }
+            if fastrand::f32() < faults.late.0 {
+                leaves += faults.late.1;
             }
             leaves += faults.jitter.mul_f32(fastrand::f32());
         }

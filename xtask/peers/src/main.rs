@@ -3,7 +3,8 @@
 //!
 //! `minimalt-peers serve|load tls|quic full|resumed ADDRESS FOLDER`, where the folder holds
 //! `cert.pem` and `key.pem`. The load reads lines of `WORKLOAD SECONDS`, and answers each with the
-//! number of full handshakes, that of resumed ones, and a sample.
+//! number of full handshakes, that of resumed ones, and a sample. For `xtask path`, `upload` sends
+//! until it is killed, and `count` serves and prints the bytes that have come.
 
 mod quic;
 mod settings;
@@ -47,6 +48,8 @@ fn main() -> Result<()> {
         ("load", "tls") => tls::load(address, settings::client(folder, resume)?),
         ("serve", "quic") => quic::run(quic::serve(address, settings::server(folder, resume)?)),
         ("load", "quic") => quic::run(quic::load(address, settings::client(folder, resume)?)),
+        ("count", "quic") => quic::run(quic::count(address, settings::server(folder, resume)?)),
+        ("upload", "quic") => quic::run(quic::upload(address, settings::client(folder, resume)?)),
         _ => bail!("cannot {role} {protocol}"),
     }
 }

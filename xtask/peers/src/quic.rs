@@ -12,6 +12,7 @@ use quinn::{AckFrequencyConfig, ClientConfig, Connection, Endpoint, EndpointConf
 use quinn::{RecvStream, SendStream, ServerConfig, TokioRuntime, TransportConfig};
 use std::net::{Ipv4Addr, SocketAddr, UdpSocket};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 use tokio::task::JoinSet;
 
@@ -20,8 +21,11 @@ const WINDOW: u32 = 16 << 20;
 /// The link's, so that nothing is lost to finding it.
 const UDP_PAYLOAD: u16 = 1472;
 const PACKETS_PER_ACK: u32 = 10;
+const COUNT_EVERY: Duration = Duration::from_millis(20);
+const LONGEST_UPLOAD: Duration = Duration::from_secs(600);
 
 static BULK_BLOCK: [u8; BLOCK] = [BULK; BLOCK];
+static RECEIVED: AtomicUsize = AtomicUsize::new(0);
 
 pub fn run(work: impl Future<Output = Result<()>>) -> Result<()> {
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(work)
@@ -62,6 +66,17 @@ pub async fn serve(address: SocketAddr, mut tls: rustls::ServerConfig) -> Result
     Ok(())
 }
 
+/// Serves, and keeps printing how many bytes it has read.
+pub async fn count(address: SocketAddr, tls: rustls::ServerConfig) -> Result<()> {
+    tokio::spawn(async {
+        loop {
+            tokio::time::sleep(COUNT_EVERY).await;
+            println!("{}", RECEIVED.load(Relaxed));
+        }
+    });
+    serve(address, tls).await
+}
+
 async fn attend(incoming: Incoming) -> Result<()> {
     // So that a 0-RTT request is answered before the handshake ends.
     let (connection, _) = incoming.accept()?.into_0rtt().ok().context("a server always may")?;
@@ -70,6 +85,7 @@ async fn attend(incoming: Incoming) -> Result<()> {
         tokio::spawn(async move {
             let mut responder = Responder::default();
             while let Some(chunk) = receive.read_chunk(usize::MAX, true).await? {
+                RECEIVED.fetch_add(chunk.bytes.len(), Relaxed);
                 if let Some(reply) = responder.answer(&chunk.bytes) {
                     send.write_all(reply).await?;
                 }
@@ -79,14 +95,22 @@ async fn attend(incoming: Incoming) -> Result<()> {
     }
 }
 
-pub async fn load(server: SocketAddr, tls: rustls::ClientConfig) -> Result<()> {
+async fn connect(server: SocketAddr, tls: rustls::ClientConfig) -> Result<Client> {
     let resume = tls.enable_early_data;
     let mut config = ClientConfig::new(Arc::new(QuicClientConfig::try_from(tls)?));
     config.transport_config(transport());
     let mut endpoint = endpoint((Ipv4Addr::UNSPECIFIED, 0).into(), None)?;
     endpoint.set_default_client_config(config);
     let shared = endpoint.connect(server, SERVER_NAME)?.await?;
-    let mut client = Client { endpoint, server, shared, resume, unconfirmed: Vec::new() };
+    Ok(Client { endpoint, server, shared, resume, unconfirmed: Vec::new() })
+}
+
+pub async fn upload(server: SocketAddr, tls: rustls::ClientConfig) -> Result<()> {
+    connect(server, tls).await?.run(Workload::Bulk, LONGEST_UPLOAD).await.map(drop)
+}
+
+pub async fn load(server: SocketAddr, tls: rustls::ClientConfig) -> Result<()> {
+    let mut client = connect(server, tls).await?;
     // The connections are kept running between orders.
     while let Some(order) = tokio::task::spawn_blocking(|| crate::orders().next()).await? {
         let (workload, span) = order?;

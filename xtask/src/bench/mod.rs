@@ -15,7 +15,8 @@ mod service;
 mod targets;
 mod transports;
 
-pub use minimalt_workload::{BLOCK, BULK, Way, load};
+pub use libraries::make_certificate;
+pub use minimalt_workload::{Way, load};
 pub use options::Options;
 pub use ours::Tunnelled;
 pub use service::plain_tcp;
