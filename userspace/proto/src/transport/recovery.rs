@@ -352,8 +352,8 @@ impl Recovery {
         if !is_due || self.deferred_until != Time::ZERO || self.timeouts >= MAX_DEFERRED_TIMEOUTS {
             return None;
         }
-        self.deferred_until = pacer.schedule(path.peer(), now);
-        Some(self.deferred_until).filter(|until| *until > now)
+        self.deferred_until = pacer.defer(path.peer(), now)?;
+        Some(self.deferred_until)
     }
 
     pub fn on_deadline(&mut self, path: &mut TunnelPath, now: Time, out: &mut Vec<Outcome>) {
@@ -363,9 +363,12 @@ impl Recovery {
         if self.loss_time(path).is_some() {
             self.detect_losses(path, now, out);
         } else if now >= self.timeout_at(path) {
-            (self.backoff, self.deferred_until) = (self.backoff + 1, Time::ZERO);
-            // In a long silence, a second packet adds nothing.
-            self.timeout_packets = if self.backoff < 5 { TIMEOUT_PACKETS } else { 1 };
+            self.backoff += 1;
+            let was_deferred =
+                std::mem::replace(&mut self.deferred_until, Time::ZERO) != Time::ZERO;
+            // In a long silence or a crowd, a second packet adds nothing.
+            self.timeout_packets =
+                if self.backoff < 5 && !was_deferred { TIMEOUT_PACKETS } else { 1 };
             (self.timeouts, self.first_timeout) = (self.timeouts + 1, self.first_timeout.min(now));
             if self.timeouts.is_multiple_of(MAX_TIMEOUTS_IN_FLIGHT) {
                 self.declare_all_lost(path, now, out);

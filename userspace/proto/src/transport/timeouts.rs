@@ -30,15 +30,15 @@ impl TimeoutPacer {
         Self([None; SLOTS])
     }
 
-    /// When a timeout that is due now may take effect.
-    pub fn schedule(&mut self, address: SocketAddr, now: Time) -> Time {
+    /// When a timeout that is due now may take effect, unless that is at once.
+    pub fn defer(&mut self, address: SocketAddr, now: Time) -> Option<Time> {
         let slot = &mut self.0[FixedState::default().hash_one(address) as usize % SLOTS];
         slot.take_if(|peer| peer.address != address);
         let peer = slot.get_or_insert(Peer { address, repaid_at: now, last_due: now });
         if PROMPT_TIMEOUTS.take(&mut peer.repaid_at, now) {
-            return now;
+            return None;
         }
         peer.last_due = (peer.last_due + SPACING).clamp(now + MIN_DELAY, now + MAX_DELAY);
-        peer.last_due
+        Some(peer.last_due)
     }
 }
