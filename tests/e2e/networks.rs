@@ -144,6 +144,28 @@ fn transfer_survives_a_move_from_ipv4_to_ipv6() {
 }
 
 #[test]
+fn ecn_marks_reach_the_sender_by_every_carrier_in_both_families() {
+    for datapath in [Datapath::Udp, Datapath::XdpBothWays] {
+        let config = "congestion = 'cubic'";
+        let pair = Pair::start(Lab::routed(1).unwrap(), datapath, config, config);
+        let marks_after = Some(Duration::from_millis(3));
+        pair.lab.hop().set(Faults { queue: Some(SECOND), marks_after, ..slow_link() });
+        for host in [pair.server.host(), format!("{}@[{SERVER_V6}]:{PORT}", pair.server.key)] {
+            let marks =
+                || [&pair.client, &pair.server].map(|it| it.count("counters/congestion_marks"));
+            let before = marks();
+            wait_for("marks in both directions", || {
+                let mut stream = pair.client.api(format!("CONNECT {host} echo\n")).unwrap();
+                expect_ok(&mut stream);
+                transfer(&stream, 2 << 20, || {});
+                marks().iter().zip(before).all(|(now, before)| *now > before)
+            })
+            .unwrap();
+        }
+    }
+}
+
+#[test]
 fn transfer_survives_a_nat_that_loses_its_mappings() {
     let pair = pair(1, "");
     let rules = "add table ip lab; add chain ip lab out { type nat hook postrouting priority srcnat; }; \

@@ -3,7 +3,7 @@
 
 use crate::Namespace;
 use anyhow::Result;
-use etherparse::{NetSlice, SlicedPacket, TransportSlice};
+use etherparse::{Ethernet2Header, IpEcn, NetSlice, SlicedPacket, TransportSlice};
 use nix::sys::socket::{setsockopt, sockopt};
 use socket2::Socket;
 use std::collections::BTreeMap;
@@ -32,6 +32,8 @@ pub struct Faults {
     pub queue: Option<Duration>,
     /// The queue delays nothing, and is only the depth of a token bucket.
     pub polices: bool,
+    /// A packet that would wait longer is marked as congested, if it allows ECN.
+    pub marks_after: Option<Duration>,
     /// Longer IP packets vanish, with no ICMP.
     pub mtu: Option<usize>,
     pub to_client_blocked: bool,
@@ -111,6 +113,20 @@ fn datagram(packet: &SlicedPacket, time: Instant, to_server: bool) -> Option<Cap
     Some(Captured { time, to_server, from, to, payload: udp.payload().to_vec() })
 }
 
+/// `ip` starts with a copy of the packet's IP header.
+fn mark_congested(packet: &SlicedPacket, ip: &mut [u8]) {
+    match &packet.net {
+        Some(NetSlice::Ipv4(v4)) if v4.header().ecn() != IpEcn::NotEct => {
+            let mut header = v4.header().to_header();
+            header.ecn = IpEcn::CongestionExperienced;
+            header.header_checksum = header.calc_header_checksum();
+            ip[..header.header_len()].copy_from_slice(&header.to_bytes());
+        }
+        Some(NetSlice::Ipv6(v6)) if v6.header().ecn() != IpEcn::NotEct => ip[1] |= 0x30,
+        _ => {}
+    }
+}
+
 fn receive(state: &State, mut from: &Socket, to_server: bool, queue: &Sender<(Instant, Vec<u8>)>) {
     let (mut buffer, mut link_free_at, mut to_lose) = (vec![0; 65_536], Instant::now(), 0);
     while !state.stopped.load(Ordering::Relaxed) {
@@ -121,7 +137,7 @@ fn receive(state: &State, mut from: &Socket, to_server: bool, queue: &Sender<(In
         if let Some(capture) = state.capture.lock().expect("no thread panics").as_mut() {
             capture.extend(datagram(&packet, now, to_server));
         }
-        let mut leaves = now;
+        let (mut leaves, mut sent) = (now, frame.to_vec());
         if matches!(packet.transport, Some(TransportSlice::Udp(_) | TransportSlice::Tcp(_))) {
             let too_long = faults.mtu.is_some_and(|mtu| len > mtu + 14);
             let queue = faults.queue.unwrap_or(2 * faults.delay);
@@ -134,6 +150,9 @@ fn receive(state: &State, mut from: &Socket, to_server: bool, queue: &Sender<(In
             if too_long || queue_full || to_lose > 0 || (faults.to_client_blocked && !to_server) {
                 continue;
             }
+            if faults.marks_after.is_some_and(|wait| link_free_at > now + wait) {
+                mark_congested(&packet, &mut sent[Ethernet2Header::LEN..]);
+            }
             if let Some(rate) = faults.rate {
                 link_free_at =
                     link_free_at.max(now) + Duration::from_secs_f64(8.0 * len as f64 / rate as f64);
@@ -144,7 +163,7 @@ fn receive(state: &State, mut from: &Socket, to_server: bool, queue: &Sender<(In
             }
             leaves += faults.jitter.mul_f32(fastrand::f32());
         }
-        let _ = queue.send((leaves + faults.delay, frame.to_vec()));
+        let _ = queue.send((leaves + faults.delay, sent));
     }
 }
 

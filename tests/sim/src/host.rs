@@ -9,7 +9,9 @@ use minimalt_proto::wire::header::{FirstFields, GateKey, Header};
 use minimalt_proto::wire::puzzle::Solution;
 use minimalt_proto::wire::record::Record;
 use minimalt_proto::wire::token::{Token, TokenKeys, TunnelIndex};
-use minimalt_proto::{Config, Endpoint, HostKeys, PacketSink, Path, Platform, Received, Time};
+use minimalt_proto::{
+    Config, Ecn, Endpoint, HostKeys, Origin, PacketSink, Path, Platform, Received, Time,
+};
 use minimalt_sodium::{Secret, SigningKey};
 use std::collections::HashMap;
 use std::net::{IpAddr, SocketAddr};
@@ -19,7 +21,7 @@ use std::time::Duration;
 /// Keeps what an endpoint sends.
 #[derive(Default)]
 pub struct Collector {
-    pub packets: Vec<(Path, Vec<u8>)>,
+    pub packets: Vec<(Path, Vec<u8>, Ecn)>,
     sender: Option<SimPlatform>,
 }
 
@@ -31,12 +33,14 @@ impl PacketSink for Collector {
             "a packet left before the gate knew an ID"
         );
         // Not zeros, so that a byte left unwritten shows.
-        uncounted(|| self.packets.push((path, vec![0xa5; len])));
+        uncounted(|| self.packets.push((path, vec![0xa5; len], Ecn::NotEct)));
         &mut self.packets.last_mut().expect("it was pushed").1
     }
 
-    fn commit(&mut self, len: usize) {
-        self.packets.last_mut().expect("a packet was reserved").1.truncate(len);
+    fn commit(&mut self, len: usize, ecn: Ecn) {
+        let (_, bytes, mark) = self.packets.last_mut().expect("a packet was reserved");
+        bytes.truncate(len);
+        *mark = ecn;
     }
 }
 
@@ -312,12 +316,11 @@ impl Host {
         }
         let (path, mut bytes) =
             (Path { local: packet.to.ip(), remote: packet.from }, packet.bytes.clone());
-        let (reader, mut is_new) =
-            (self.migrates.then_some(1), self.endpoint.needs_key_agreement(&bytes));
+        let from = Origin { path, ecn: packet.ecn, reader: self.migrates.then_some(1) };
+        let mut is_new = self.endpoint.needs_key_agreement(&bytes);
         if !is_new {
             self.costs.heap += heap_growth(|| {
-                is_new = self.endpoint.receive_read_by(reader, path, &mut bytes)
-                    == Received::IdCollision;
+                is_new = self.endpoint.receive(from, &mut bytes) == Received::IdCollision;
             });
         }
         let header = Header::parse(&bytes).filter(|_| is_new)?;
@@ -325,11 +328,17 @@ impl Host {
             let wanted = Solution::for_sender(&[7; 16], header.id, packet.from, bits, 0);
             if FirstFields::read(&bytes).solution != Some(wanted) {
                 let bytes = wanted.puzzle().to_packet(header.id).to_vec();
-                return Some(Packet { from: packet.to, to: packet.from, bytes, sent: now });
+                return Some(Packet {
+                    from: packet.to,
+                    to: packet.from,
+                    bytes,
+                    ecn: Ecn::NotEct,
+                    sent: now,
+                });
             }
         }
         self.costs.admitted += 1;
-        self.costs.heap += heap_growth(|| self.endpoint.receive_first(reader, path, &mut bytes));
+        self.costs.heap += heap_growth(|| self.endpoint.receive_first(from, &mut bytes));
         None
     }
 }

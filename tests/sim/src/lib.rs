@@ -12,7 +12,7 @@ mod tokens;
 
 pub use flows::{Flow, FlowId, Outcome, Plan};
 pub use host::{Collector, Host};
-pub use network::{Conditions, Packet};
+pub use network::{Conditions, EcnFault, Packet};
 pub use spy::Spy;
 
 use costs::heap_growth;
@@ -179,9 +179,9 @@ impl Sim {
             });
             self.promises.check_erasure(host, now);
             host.check_costs(heap, now);
-            for (path, bytes) in sent.packets {
+            for (path, bytes, ecn) in sent.packets {
                 let from = host.source(path.local);
-                let packet = Packet { from, to: path.remote, bytes, sent: now };
+                let packet = Packet { from, to: path.remote, bytes, ecn, sent: now };
                 self.promises.on_sent(&packet, host.endpoint.counters().rekeys);
                 self.network.send(packet);
             }

@@ -1,9 +1,9 @@
 //! What happens to packets between the hosts.
 
 use crate::{DEAD, SERVER, SERVER_V6, VICTIM};
-use minimalt_proto::Time;
 use minimalt_proto::wire::header::Header;
 use minimalt_proto::wire::token::Token;
+use minimalt_proto::{Ecn, Time};
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::time::Duration;
@@ -13,6 +13,7 @@ pub struct Packet {
     pub from: SocketAddr,
     pub to: SocketAddr,
     pub bytes: Vec<u8>,
+    pub ecn: Ecn,
     pub sent: Time,
 }
 
@@ -28,6 +29,13 @@ impl Packet {
     pub fn is_to_server(&self) -> bool {
         [SERVER, SERVER_V6].contains(&self.to) || DEAD.contains(&self.to)
     }
+}
+
+/// What a broken path does to a packet with an ECN mark.
+#[derive(Debug, Clone, Copy)]
+pub enum EcnFault {
+    Drops,
+    Rewrites(Ecn),
 }
 
 /// Chances are from 0 to 1, for each packet.
@@ -52,6 +60,9 @@ pub struct Conditions {
     pub queue: Option<Duration>,
     /// The chance that a packet is late, and by how much.
     pub late: (f32, Duration),
+    /// A packet that would wait longer for the link is marked as congested, if it can be.
+    pub marks_after: Option<Duration>,
+    pub ecn_fault: Option<EcnFault>,
 }
 
 impl Default for Conditions {
@@ -70,6 +81,8 @@ impl Default for Conditions {
             rate: None,
             queue: None,
             late: (0.0, Duration::ZERO),
+            marks_after: None,
+            ecn_fault: None,
         }
     }
 }
@@ -119,11 +132,20 @@ impl Network {
         if blocked || packet.bytes.len() > conditions.max_packet || self.happens(conditions.loss) {
             return;
         }
+        match conditions.ecn_fault.filter(|_| packet.ecn != Ecn::NotEct) {
+            Some(EcnFault::Drops) => return,
+            Some(EcnFault::Rewrites(ecn)) => packet.ecn = ecn,
+            None => {}
+        }
         let mut leaves = packet.sent;
         if let Some(rate) = conditions.rate {
             let free_at = &mut self.link_free_at[usize::from(to_server)];
             if *free_at - leaves > conditions.queue.unwrap_or(2 * conditions.delay) {
                 return;
+            }
+            let is_congested = conditions.marks_after.is_some_and(|wait| *free_at - leaves > wait);
+            if is_congested && packet.ecn != Ecn::NotEct {
+                packet.ecn = Ecn::Ce;
             }
             let bits = 8 * (packet.bytes.len() as u64 + 42);
             *free_at = leaves.max(*free_at) + Duration::from_nanos(bits * 1_000_000_000 / rate);

@@ -1,8 +1,8 @@
 //! Random scenarios, each drawn from a seed.
 
-use crate::{Conditions, Outcome, Packet, Plan, SERVER, Sim, VICTIM};
+use crate::{Conditions, EcnFault, Outcome, Packet, Plan, SERVER, Sim, VICTIM};
 use minimalt_proto::wire::boxing::Version;
-use minimalt_proto::{Algorithm, Config, Failure, ResetCode, Time};
+use minimalt_proto::{Algorithm, Config, Ecn, Failure, ResetCode, Time};
 use std::time::Duration;
 
 /// Runs one seed. The error says how to repeat it.
@@ -31,6 +31,11 @@ fn conditions(rng: &mut fastrand::Rng) -> Conditions {
         long_delay: sometimes(rng, 4, 0.1),
         spoofing: sometimes(rng, 5, 0.3),
         max_packet: [1200, 1252, 1400, 1472, 8973][rng.usize(..5)],
+        ecn_fault: match rng.u8(..16) {
+            bits @ 0..4 => Some(EcnFault::Rewrites(Ecn::from_bits(bits))),
+            4 => Some(EcnFault::Drops),
+            _ => None,
+        },
         ..Conditions::default()
     }
 }

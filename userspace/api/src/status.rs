@@ -81,6 +81,7 @@ objects! {
         rtt_us: u64,
         mtu: usize,
         congestion_window: u64,
+        ecn: bool,
         bytes_sent: u64,
         bytes_received: u64,
         age_ms: u64,

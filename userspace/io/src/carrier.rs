@@ -1,7 +1,7 @@
 //! The interface between a worker's port and each way of moving packets.
 
 use crate::gate::Mark;
-use minimalt_proto::{Path, Time};
+use minimalt_proto::{Ecn, Path, Time};
 use mio::{Registry, Token};
 use std::io;
 
@@ -51,6 +51,7 @@ pub struct Ingress {
 /// A packet in a carrier's buffer, where the worker decrypts it.
 pub struct Received<'a> {
     pub path: Path,
+    pub ecn: Ecn,
     pub bytes: &'a mut [u8],
     /// The owner and mark, if the kernel's gate has admitted it. Otherwise the Rust gate decides.
     pub admitted: Option<(u8, Mark)>,
@@ -63,6 +64,7 @@ pub struct Received<'a> {
 pub struct Batch<'a> {
     pub path: Path,
     pub source_port: u16,
+    pub ecn: Ecn,
     /// How the last packet on this path arrived.
     pub ingress: Option<Ingress>,
     pub segment_len: usize,

@@ -3,7 +3,7 @@
 use minimalt_io::*;
 use minimalt_lab::{PATIENCE, shaped_packet};
 use minimalt_proto::wire::header::{Kind, Role, TunnelId};
-use minimalt_proto::{Config, PacketSink, Path};
+use minimalt_proto::{Config, Ecn, PacketSink, Path};
 use std::time::Instant;
 
 #[test]
@@ -22,7 +22,7 @@ fn packets_cause_no_allocations_even_when_another_worker_owns_them() {
         let sender = &mut client.workers[0].port;
         for packet in packets.iter().cycle().take(20) {
             sender.reserve(path, packet.len()).copy_from_slice(packet);
-            sender.commit(packet.len());
+            sender.commit(packet.len(), Ecn::Ect0);
         }
         sender.flush();
         let (mut received, deadline) = ([0, 0], Instant::now() + PATIENCE);
@@ -30,7 +30,8 @@ fn packets_cause_no_allocations_even_when_another_worker_owns_them() {
             assert!(Instant::now() < deadline, "received {received:?}");
             for (index, WorkerIo { port, .. }) in server.workers.iter_mut().enumerate() {
                 (0..Port::FIRST_FREE_TOKEN).for_each(|token| port.on_ready(mio::Token(token)));
-                port.receive(now(), |_, packet| {
+                port.receive(now(), |arrival, packet| {
+                    assert_eq!(arrival.origin.ecn, Ecn::Ect0);
                     assert_eq!(packet, packets[index]);
                     received[index] += 1;
                 });

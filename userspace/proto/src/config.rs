@@ -14,6 +14,8 @@ pub enum Algorithm {
 #[derive(Debug, Clone)]
 pub struct Config {
     pub congestion: Algorithm,
+    /// Use ECN where the peer and the path support it.
+    pub ecn: bool,
     pub rekey_interval: Duration,
     pub ephemeral_interval: Duration,
     /// How long a connection or lookup waits for the server's answer.
@@ -77,6 +79,7 @@ impl Default for Config {
         let has_aes = minimalt_sodium::has_aes_instructions();
         Self {
             congestion: Algorithm::default(),
+            ecn: true,
             rekey_interval: Duration::from_secs(120),
             ephemeral_interval: Duration::from_secs(300),
             connect_timeout: Duration::from_secs(15),

@@ -27,6 +27,8 @@ pub(crate) struct Context {
     /// Acknowledged and lost frames, on their way from loss recovery to whatever sent them.
     pub outcomes: Vec<Outcome>,
     pub timeouts: TimeoutPacer,
+    /// For the rate limit on early keepalives.
+    pub pings_repaid_at: Time,
     pub draining: bool,
     /// No connection may open a tunnel, not even one that was made before draining began.
     pub closing: bool,
@@ -47,6 +49,7 @@ impl Context {
             counters: Counters::default(),
             outcomes: Vec::new(),
             timeouts: TimeoutPacer::new(),
+            pings_repaid_at: Time::ZERO,
             draining: false,
             closing: false,
         }

@@ -48,6 +48,8 @@ counters! {
     /// Packets sent under a tunnel's ID, with no data, because it had no tokens.
     token_recoveries,
     data_frames_lost,
+    /// Packets that arrived with the ECN mark for congestion.
+    congestion_marks,
     /// Puzzles posed inside tunnels, to clients over a rate limit or idle.
     tolls_posed,
     ids_throttled,

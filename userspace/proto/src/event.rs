@@ -96,6 +96,8 @@ pub struct TunnelInfo {
     pub rtt: Duration,
     pub mtu: usize,
     pub congestion_window: u64,
+    /// The peer has confirmed that this end's ECN marks arrive.
+    pub ecn: bool,
     pub packets_in_flight: usize,
     pub bytes_sent: u64,
     pub bytes_received: u64,

@@ -44,7 +44,7 @@ pub use handles::ConnectionKey;
 pub use holdings::{Admission, Holder, Holdings};
 pub use host_keys::HostKeys;
 pub use identity::{Identity, IdentityError, ServiceName, ServiceNameError, SessionId, Target};
-pub use platform::{PacketSink, Path, Platform};
+pub use platform::{Ecn, Origin, PacketSink, Path, Platform};
 pub use rate_limiter::RateLimiter;
 pub use stream::Framing;
 pub use time::Time;

@@ -16,6 +16,38 @@ pub struct Path {
     pub remote: SocketAddr,
 }
 
+/// The ECN field of a packet's IP header, RFC 3168.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum Ecn {
+    #[default]
+    NotEct = 0,
+    Ect1 = 1,
+    Ect0 = 2,
+    Ce = 3,
+}
+
+impl Ecn {
+    /// Reads the low two bits.
+    pub fn from_bits(bits: u8) -> Self {
+        [Self::NotEct, Self::Ect1, Self::Ect0, Self::Ce][usize::from(bits & 3)]
+    }
+}
+
+/// How a packet arrived.
+#[derive(Debug, Clone, Copy)]
+pub struct Origin {
+    pub path: Path,
+    pub ecn: Ecn,
+    /// The worker that read it, if its tunnel should live on that one.
+    pub reader: Option<u8>,
+}
+
+impl From<Path> for Origin {
+    fn from(path: Path) -> Self {
+        Self { path, ecn: Ecn::NotEct, reader: None }
+    }
+}
+
 pub trait Platform: Any + Send {
     fn fill_random(&mut self, bytes: &mut [u8]);
 
@@ -59,7 +91,7 @@ pub trait PacketSink {
     fn reserve(&mut self, path: Path, len: usize) -> &mut [u8];
 
     /// Sends the first `len` bytes of the last reservation.
-    fn commit(&mut self, len: usize);
+    fn commit(&mut self, len: usize, ecn: Ecn);
 
     /// The last packet may be too long for the path, and a router would drop a batch with it.
     fn end_batch(&mut self) {}

@@ -15,7 +15,7 @@ use crate::wire::header::{
 use crate::wire::probe::{Answer, Question, Verdict};
 use crate::wire::puzzle::{Puzzle, Solution};
 use crate::wire::schedule::ChainKey;
-use crate::{Event, Failure, Identity, PacketSink, Path, PuzzleJob, Target, Time};
+use crate::{Ecn, Event, Failure, Identity, PacketSink, Path, PuzzleJob, Target, Time};
 use minimalt_sodium::{Secret, agree, agreement_key};
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
@@ -183,7 +183,7 @@ impl Probe {
         }
         out.pad_to(BASE_PACKET - FIRST_HEADER);
         Version::Salsa.seal(&self.keys.send, packet, FIRST_HEADER);
-        sink.commit(BASE_PACKET);
+        sink.commit(BASE_PACKET, Ecn::NotEct);
         cx.counters.packets_sent += 1;
     }
 

@@ -3,7 +3,7 @@
 use data_encoding::HEXLOWER;
 use minimalt_proto::wire::boxing::Version;
 use minimalt_proto::wire::codec::Writer;
-use minimalt_proto::wire::frame::{Ack, Announcement, Fragment, Frame};
+use minimalt_proto::wire::frame::{Ack, Announcement, EcnCounts, Fragment, Frame};
 use minimalt_proto::wire::header::*;
 use minimalt_proto::wire::probe::{Answer, Question, Verdict};
 use minimalt_proto::wire::puzzle::Solution;
@@ -192,6 +192,10 @@ fn compute() -> Vec<(String, Vec<u8>)> {
     add("token_and_datagram_frames", &frames);
     add("v0_token_packet", &by_token);
     add("max_packet_frame", &written(|out| Frame::MaxPacket { len: 8973 }.write(out)));
+    add(
+        "ecn_counts_frame",
+        &written(|out| Frame::EcnCounts(EcnCounts { ect0: 1000, ce: 3 }).write(out)),
+    );
     vectors
 }
 
@@ -243,7 +247,7 @@ fn server_delivers_the_request_in_each_stored_first_packet() {
         let mut server =
             Endpoint::new(Config::default(), Box::new(Fixed(Arc::new(keys))), Time::ZERO);
         let path = Path { local: [192, 0, 2, 1].into(), remote: SOURCE.parse().unwrap() };
-        server.receive(path, &mut vector(format!("v{version}_first_packet")));
+        server.receive(path.into(), &mut vector(format!("v{version}_first_packet")));
 
         let Some(Event::Incoming(incoming)) = server.next_event() else { panic!("no connection") };
         assert_eq!(incoming.user.unwrap().0[..], vector("user_identity".into()));

@@ -9,7 +9,7 @@ use minimalt_proto::limits::MAX_PACKET;
 use minimalt_proto::wire::header::GateKey;
 use minimalt_proto::{Config, Delivery, Endpoint, Event, Framing, HostKeys, Identity, PacketSink};
 use minimalt_proto::{
-    Failure, LookupId, Path, Platform, Request, ResetCode, ServiceName, Target, Time,
+    Ecn, Failure, LookupId, Path, Platform, Request, ResetCode, ServiceName, Target, Time,
 };
 use minimalt_sodium::SigningKey;
 use minimalt_workload::{PATIENCE, Sample, Stopwatch};
@@ -71,7 +71,7 @@ impl PacketSink for Outbox {
         &mut self.next
     }
 
-    fn commit(&mut self, len: usize) {
+    fn commit(&mut self, len: usize, _: Ecn) {
         self.next.truncate(len);
         self.packets.push(std::mem::take(&mut self.next));
     }
@@ -157,7 +157,7 @@ impl Cohort {
         let mut packet = [0; MAX_PACKET];
         let Ok(len) = self.socket.recv(&mut packet) else { return false };
         self.endpoint.set_time(self.now());
-        self.endpoint.receive(PATH, &mut packet[..len]);
+        self.endpoint.receive(PATH.into(), &mut packet[..len]);
         true
     }
 

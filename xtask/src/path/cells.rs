@@ -37,6 +37,7 @@ pub(super) fn all() -> Vec<Cell> {
         cell(30, 50, ", 10 ms jitter", |path| path.jitter = ms(10)),
         cell(30, 50, ", 5 ms queue", |path| path.queue = Some(ms(5))),
         cell(30, 50, ", 1 s queue", |path| path.queue = Some(ms(1000))),
+        cell(30, 50, ", ECN marks from 10 ms", |path| path.marks_after = Some(ms(10))),
         cell(30, 50, ", policer", |path| path.polices = true),
         Cell { other_rate: Some(5_000_000), ..cell(30, 50, ", falling to 5 and back", |_| {}) },
         cell(100, 200, "", |_| {}),

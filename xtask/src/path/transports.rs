@@ -49,6 +49,7 @@ impl Route {
             host.run(&format!(
                 "ip route change 10.0.0.0/8 via 10.{subnet}.0.9 congctl {controller}"
             ))?;
+            host.sysctl("ipv4/tcp_ecn", "1")?;
             // Or a cold fetch would start from what the last one learnt.
             host.sysctl("ipv4/tcp_no_metrics_save", "1")?;
         }

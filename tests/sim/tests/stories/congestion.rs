@@ -3,8 +3,8 @@
 use crate::*;
 use minimalt_proto::limits::INITIAL_WINDOW;
 use minimalt_proto::wire::boxing::Version;
-use minimalt_proto::{Algorithm, Config};
-use minimalt_sim::Conditions;
+use minimalt_proto::{Algorithm, Config, Ecn};
+use minimalt_sim::{Conditions, EcnFault};
 
 fn path(megabits: u64, rtt_ms: u64) -> Conditions {
     Conditions { delay: ms(rtt_ms) / 2, rate: Some(megabits * 1_000_000), ..Conditions::default() }
@@ -106,6 +106,67 @@ fn cubic_leaves_slow_start_before_a_deep_queue_overflows() {
 }
 
 #[test]
+fn ecn_marks_keep_a_deep_queue_short_with_no_loss() {
+    let marking = Conditions { queue: Some(seconds(1)), marks_after: Some(ms(15)), ..path(10, 40) };
+    for algorithm in [Algorithm::Bbr, Algorithm::Cubic] {
+        let (share, mut sim) = steady_share(marking, algorithm);
+        let times = exchanges(&mut sim);
+        assert!(share > 0.85 && times[39] < ms(100), "{share:.2} {times:?} with {algorithm:?}");
+        assert!(tunnel(&sim.server).ecn && sim.client.endpoint.counters().congestion_marks > 0);
+        assert_eq!(sim.server.endpoint.counters().data_frames_lost, 0);
+    }
+}
+
+#[test]
+fn ecn_is_given_up_on_a_path_that_breaks_it_from_the_start_or_later() {
+    let rewrites = [Ecn::NotEct, Ecn::Ect1, Ecn::Ce].map(EcnFault::Rewrites);
+    for fault in rewrites.into_iter().chain([EcnFault::Drops]) {
+        for works_for in [ms(0), seconds(2)] {
+            let mut sim = on(path(10, 40), Algorithm::Cubic);
+            let flow = download(&mut sim);
+            sim.run_for(works_for);
+            assert!(works_for.is_zero() || tunnel(&sim.server).ecn);
+            sim.network.conditions.ecn_fault = Some(fault);
+            sim.run_for(seconds(5));
+            let share = share(&mut sim, flow, seconds(3));
+            assert!(share > 0.85 && !tunnel(&sim.server).ecn, "{share:.2} with {fault:?}");
+        }
+    }
+}
+
+#[test]
+fn ecn_outlasts_loss_reordering_and_a_move() {
+    let untidy = Conditions { loss: 0.02, jitter: ms(10), duplication: 0.05, ..path(10, 40) };
+    let (_, mut sim) = steady_share(untidy, Algorithm::Bbr);
+    assert!(tunnel(&sim.server).ecn);
+    sim.move_client(false);
+    sim.run_for(seconds(2));
+    assert!(tunnel(&sim.server).ecn);
+}
+
+#[test]
+fn no_packet_is_marked_if_either_end_has_ecn_off_or_they_use_one_time_ids() {
+    let (usual, off) = (Config::default(), Config { ecn: false, ..Config::default() });
+    let tokens = Config { one_time_ids: true, ..Config::default() };
+    for (client, server) in [(&usual, &off), (&off, &usual), (&tokens, &tokens)] {
+        let mut sim = Sim::new(0, client.clone(), server.clone(), &Version::ALL);
+        sim.complete(Plan::sized(1 << 20, 1 << 20));
+        assert!(sim.network.capture.iter().all(|packet| packet.ecn == Ecn::NotEct));
+    }
+}
+
+#[test]
+fn cold_fetch_takes_no_more_round_trips_than_tcp() {
+    // Each takes TCP the handshake, then this many rounds that double from ten packets.
+    for (len, rounds) in [(10_000, 1), (40_000, 2), (100_000, 3), (200_000, 4)] {
+        let mut sim = on(path(30, 50), Algorithm::Bbr);
+        sim.learn_record();
+        let latency = sim.complete(Plan::sized(28, len)).latency();
+        assert!(latency < ms(50) * (1 + rounds) * 11 / 10, "{latency:?} for {len} bytes");
+    }
+}
+
+#[test]
 fn window_keeps_ahead_of_slow_start() {
     for algorithm in [Algorithm::Bbr, Algorithm::Cubic] {
         let mut sim = on(path(1000, 100), algorithm);
@@ -179,5 +240,5 @@ fn tunnels_that_all_speak_at_once_take_the_queue_for_no_loss() {
     sim.run_for(seconds(3));
     assert!(flows.iter().all(|flow| sim.flows[*flow].received == 200));
     let (packets, handshakes) = (totals(&sim).0 - before.0, totals(&sim).1 - before.1);
-    assert!(packets < 5 * TUNNELS && handshakes < 10, "{packets} packets, {handshakes} handshakes");
+    assert!(packets < 4 * TUNNELS && handshakes < 10, "{packets} packets, {handshakes} handshakes");
 }

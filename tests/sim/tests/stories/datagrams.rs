@@ -70,7 +70,7 @@ fn datagrams_obey_the_congestion_window_and_are_never_sent_again() {
     assert!((0..200).all(|number| send(&mut sim, flow, number)));
     sim.run_for(RTT);
     let lost = sim.client.endpoint.counters().datagrams_sent as usize;
-    assert!((5..20).contains(&(packets_to_server(&sim) - before)));
+    assert!((5..32).contains(&(packets_to_server(&sim) - before)));
     sim.network.conditions = Conditions::default();
     sim.run_for(seconds(5));
     assert_eq!(received(&sim, flow), [0, 200 - lost]);

@@ -163,6 +163,34 @@ fn download_resumes_after_a_rebinding_that_the_client_cannot_see() {
 }
 
 #[test]
+fn server_finds_an_idle_client_after_a_rebinding_within_a_third_of_its_idle_time() {
+    for (idle, limit) in [(0, 1), (3, 2), (10, 4), (30, 10), (100, 20)] {
+        let mut sim = Sim::pair();
+        hold_open(&mut sim, seconds(1000));
+        sim.run_for(seconds(idle) + ms(100));
+        sim.rebind_nat();
+        let is_found = |sim: &Sim| tunnel(&sim.server).peer == sim.client.address;
+        assert!(sim.run_until(seconds(limit) + 2 * RTT, is_found), "after {idle} s");
+    }
+}
+
+#[test]
+fn client_learns_to_keep_a_short_lived_nat_mapping_alive() {
+    let mut sim = Sim::pair();
+    hold_open(&mut sim, seconds(1000));
+    let mut rebindings = 0;
+    for _ in 0..600 {
+        sim.run_for(seconds(1));
+        let silence = sim.now() - sim.network.capture.last().unwrap().sent;
+        if silence > seconds(8) && tunnel(&sim.server).peer == sim.client.address {
+            sim.rebind_nat();
+            rebindings += 1;
+        }
+    }
+    assert_eq!(rebindings, 2);
+}
+
+#[test]
 fn open_connection_keeps_a_nat_mapping_alive() {
     let mut sim = Sim::pair();
     hold_open(&mut sim, seconds(1000));

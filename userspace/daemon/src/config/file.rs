@@ -169,6 +169,7 @@ pub struct File {
     pub max_key_lifetime: Option<Duration>,
     #[serde(deserialize_with = "keyword")]
     pub congestion: Algorithm,
+    pub ecn: bool,
     pub resend_after_restart: bool,
     pub one_time_ids: bool,
     pub require_one_time_ids: bool,
@@ -226,6 +227,7 @@ impl Default for File {
             drain_timeout: Duration::from_secs(10),
             max_key_lifetime: None,
             congestion: protocol.congestion,
+            ecn: protocol.ecn,
             resend_after_restart: protocol.resend_after_restart,
             one_time_ids: false,
             require_one_time_ids: false,

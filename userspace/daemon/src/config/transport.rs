@@ -16,6 +16,7 @@ pub(super) fn settings(
 ) -> Result<(minimalt_proto::Config, Options, minimalt_xdp::Options)> {
     let mut protocol = minimalt_proto::Config {
         congestion: file.congestion,
+        ecn: file.ecn,
         rekey_interval: file.rekey_interval,
         ephemeral_interval: file.ephemeral_interval,
         connect_timeout: file.connect_timeout,

@@ -70,6 +70,7 @@ fn tunnel(worker: usize, tunnel: &TunnelInfo) -> status::Tunnel {
         rtt_us: tunnel.rtt.as_micros() as u64,
         mtu: tunnel.mtu,
         congestion_window: tunnel.congestion_window,
+        ecn: tunnel.ecn,
         bytes_sent: tunnel.bytes_sent,
         bytes_received: tunnel.bytes_received,
         age_ms: tunnel.age.as_millis() as u64,

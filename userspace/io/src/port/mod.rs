@@ -13,7 +13,7 @@ use handoff::{Inbox, Outbox};
 use ingress::IngressCache;
 use minimalt_proto::limits::MAX_JUMBO_PACKET;
 use minimalt_proto::wire::header::PUZZLE_PACKET;
-use minimalt_proto::{Path, Time};
+use minimalt_proto::{Origin, Path, Time};
 use mio::{Registry, Token, Waker};
 use send::SendBuffer;
 use std::io;
@@ -28,12 +28,10 @@ const MIN_INBOX_PACKETS: usize = 128;
 /// What a worker is told with each packet.
 #[derive(Debug, Clone, Copy)]
 pub struct Arrival {
-    pub path: Path,
+    pub origin: Origin,
     /// The gate has charged a budget for a key agreement. No other packet may cost one, not even
     /// one that was steered to a tunnel that has ended since.
     pub may_open: bool,
-    /// The worker that read it, if its tunnel should live there.
-    pub reader: Option<u8>,
 }
 
 /// Chosen by whoever adds a carrier, to remove it by.

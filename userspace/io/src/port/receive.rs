@@ -4,7 +4,7 @@ use super::{Arrival, Port};
 use crate::carrier::{Carrier, Received};
 use crate::gate::{Decision, Mark};
 use minimalt_proto::wire::header::{Header, PUZZLE_PACKET};
-use minimalt_proto::{PacketSink, Path, Time};
+use minimalt_proto::{Ecn, Origin, PacketSink, Path, Time};
 
 const PACKETS_PER_INBOX: usize = 128;
 
@@ -19,9 +19,9 @@ impl Port {
         let mut last = None;
         let mut keep = |arrival: Arrival, ingress, packet: &mut [u8]| {
             if let Some(cache) = &mut self.ingress
-                && last.replace((arrival.path, ingress)) != last
+                && last.replace((arrival.origin.path, ingress)) != last
             {
-                cache.set(arrival.path, ingress);
+                cache.set(arrival.origin.path, ingress);
             }
             deliver(arrival, packet);
         };
@@ -30,7 +30,7 @@ impl Port {
         for inbox in &mut self.inboxes {
             more |= inbox.receive(PACKETS_PER_INBOX, &mut self.inbox_buffer, &mut keep);
         }
-        let mut route = |Received { path, bytes, admitted, ingress, is_spread }: Received| {
+        let mut route = |Received { path, ecn, bytes, admitted, ingress, is_spread }: Received| {
             let (owner, mark) = match admitted {
                 Some(verdict) => verdict,
                 None => match gate.decide(worker, now, path.remote, bytes) {
@@ -54,7 +54,8 @@ impl Port {
                     return self.puzzles.extend(puzzle.map(|puzzle| (path, puzzle)));
                 }
             };
-            let arrival = Arrival { path, may_open: mark == Mark::First, reader };
+            let arrival =
+                Arrival { origin: Origin { path, ecn, reader }, may_open: mark == Mark::First };
             match self.outboxes.get_mut(usize::from(owner)) {
                 Some(Some(outbox)) => outbox.send(arrival, ingress, bytes, &mut self.counters),
                 _ => keep(arrival, ingress, bytes),
@@ -91,6 +92,6 @@ impl Port {
 
     fn send_puzzle(&mut self, path: Path, puzzle: &[u8; PUZZLE_PACKET]) {
         self.reserve(path, PUZZLE_PACKET).copy_from_slice(puzzle);
-        self.commit(PUZZLE_PACKET);
+        self.commit(PUZZLE_PACKET, Ecn::NotEct);
     }
 }

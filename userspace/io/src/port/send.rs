@@ -3,7 +3,7 @@
 use super::Port;
 use crate::carrier::{Batch, Carrier};
 use minimalt_proto::limits::MAX_JUMBO_PACKET;
-use minimalt_proto::{PacketSink, Path};
+use minimalt_proto::{Ecn, PacketSink, Path};
 
 /// Below the size limit of one IP packet in either family, which applies to a GSO batch too.
 const MAX_BATCH_BYTES: usize = 65_000;
@@ -12,8 +12,8 @@ pub(super) struct SendBuffer {
     /// The batch, and behind it the packet that is being built.
     bytes: Box<[u8]>,
     len: usize,
-    /// The batch's path and segment length, unless it is empty.
-    batch: Option<(Path, usize)>,
+    /// The batch's path, mark and segment length, unless it is empty.
+    batch: Option<(Path, Ecn, usize)>,
     reserved: Option<Path>,
 }
 
@@ -23,9 +23,9 @@ impl SendBuffer {
         Self { bytes, len: 0, batch: None, reserved: None }
     }
 
-    fn can_append(&self, path: Path, len: usize, max_segments: usize) -> bool {
-        self.batch.is_none_or(|(batch_path, segment_len)| {
-            batch_path == path
+    fn can_append(&self, path: Path, ecn: Ecn, len: usize, max_segments: usize) -> bool {
+        self.batch.is_none_or(|(batch_path, batch_ecn, segment_len)| {
+            (batch_path, batch_ecn) == (path, ecn)
                 && self.len.is_multiple_of(segment_len)
                 && len <= segment_len
                 && self.len + len <= MAX_BATCH_BYTES
@@ -53,23 +53,30 @@ impl PacketSink for Port {
         &mut self.outgoing.bytes[self.outgoing.len..][..len]
     }
 
-    fn commit(&mut self, len: usize) {
+    fn commit(&mut self, len: usize, ecn: Ecn) {
         let path = self.outgoing.reserved.take().expect("a packet was reserved");
-        if !self.outgoing.can_append(path, len, self.udp.max_segments()) {
+        if !self.outgoing.can_append(path, ecn, len, self.udp.max_segments()) {
             let start = self.outgoing.len;
             self.end_batch();
             self.outgoing.bytes.copy_within(start..start + len, 0);
         }
-        self.outgoing.batch.get_or_insert((path, len));
+        self.outgoing.batch.get_or_insert((path, ecn, len));
         self.outgoing.len += len;
     }
 
     fn end_batch(&mut self) {
-        let Some((path, segment_len)) = self.outgoing.batch.take() else { return };
+        let Some((path, ecn, segment_len)) = self.outgoing.batch.take() else { return };
         let bytes = &self.outgoing.bytes[..std::mem::take(&mut self.outgoing.len)];
         let source_port = self.udp.address().port();
-        let batch =
-            Batch { path, source_port, ingress: None, segment_len, bytes, udp_is_busy: &|| false };
+        let batch = Batch {
+            path,
+            source_port,
+            ecn,
+            ingress: None,
+            segment_len,
+            bytes,
+            udp_is_busy: &|| false,
+        };
         if let Some(cache) = &self.ingress {
             let udp_is_busy = &|| self.udp.has_queued();
             let batch = Batch { ingress: cache.get(path), udp_is_busy, ..batch };

@@ -6,11 +6,11 @@ use crate::carrier::{Batch, Carrier, PortCounters, Received};
 use foldhash::HashSet;
 use icmp::ClosedPorts;
 use minimalt_proto::limits::MAX_PACKET;
-use minimalt_proto::{Path, Time};
+use minimalt_proto::{Ecn, Path, Time};
 use mio::unix::SourceFd;
 use mio::{Interest, Registry, Token};
 use nix::sys::socket::{setsockopt, sockopt};
-use quinn_udp::{RecvMeta, Transmit, UdpSocketState};
+use quinn_udp::{EcnCodepoint, RecvMeta, Transmit, UdpSocketState};
 use socket2::{Domain, Socket, Type};
 use std::cell::Cell;
 use std::io::{self, IoSliceMut};
@@ -102,7 +102,7 @@ impl Udp {
 
     fn transmit(
         &mut self,
-        path: Path,
+        &Batch { path, ecn, .. }: &Batch,
         contents: &[u8],
         segment_size: Option<usize>,
     ) -> io::Result<()> {
@@ -110,8 +110,9 @@ impl Udp {
         if let (SocketAddr::V6(_), IpAddr::V4(remote)) = (self.address, destination.ip()) {
             destination.set_ip(remote.to_ipv6_mapped().into());
         }
+        let ecn = EcnCodepoint::from_bits(ecn as u8);
         let transmit =
-            Transmit { destination, ecn: None, contents, segment_size, src_ip: Some(path.local) };
+            Transmit { destination, ecn, contents, segment_size, src_ip: Some(path.local) };
         let send = || self.state.try_send((&self.socket).into(), &transmit);
         match send() {
             // A qdisc dropped it. The kernel reports that only because IP_RECVERR is on.
@@ -156,9 +157,17 @@ impl Carrier for Udp {
             if local.is_multicast() || local.is_ipv6() != path.remote.is_ipv6() {
                 continue;
             }
+            let ecn = Ecn::from_bits(meta.ecn.map_or(0, |ecn| ecn as u8));
             let mut deliver = |bytes: &mut [u8]| {
                 self.counters.received_udp += 1;
-                deliver(Received { path, bytes, admitted: None, ingress: None, is_spread: true });
+                deliver(Received {
+                    path,
+                    ecn,
+                    bytes,
+                    admitted: None,
+                    ingress: None,
+                    is_spread: true,
+                });
             };
             match meta.len {
                 0 => deliver(&mut []),
@@ -176,14 +185,14 @@ impl Carrier for Udp {
         // A peer's generic XDP would take a short batch for one packet.
         let uses_gso = bytes.len() > segment_len.max(MAX_PACKET)
             && !self.peers_without_gso.contains(&path.remote.ip());
-        let gso_error = match uses_gso.then(|| self.transmit(path, bytes, Some(segment_len))) {
+        let gso_error = match uses_gso.then(|| self.transmit(batch, bytes, Some(segment_len))) {
             Some(Ok(())) => return true,
             Some(Err(error)) => error.raw_os_error(),
             None => None,
         };
         let errors_before = self.counters.send_errors;
         for packet in batch.packets() {
-            if let Err(error) = self.transmit(path, packet, None) {
+            if let Err(error) = self.transmit(batch, packet, None) {
                 self.counters.send_errors += 1;
                 self.counters.send_refused += u64::from(error.raw_os_error() == Some(libc::EPERM));
             }
@@ -217,6 +226,7 @@ mod tests {
         let batch = Batch {
             path,
             source_port: 0,
+            ecn: Ecn::NotEct,
             ingress: None,
             segment_len: 1200,
             bytes,

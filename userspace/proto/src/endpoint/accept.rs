@@ -6,7 +6,7 @@ use crate::handles::Owner;
 use crate::host_keys::HostKeys;
 use crate::limits::BASE_PACKET;
 use crate::rekey::{FirstKeys, OpenedBy};
-use crate::tunnel::{Arrival, Origin, Server, Side};
+use crate::tunnel::{Arrival, Server, Side};
 use crate::wire::boxing::Version;
 use crate::wire::codec::Writer;
 use crate::wire::header::{
@@ -14,7 +14,7 @@ use crate::wire::header::{
 };
 use crate::wire::probe::{Answer, Question, Verdict};
 use crate::wire::schedule::ChainKey;
-use crate::{Counters, Event, PacketSink, Path, PendingProbe};
+use crate::{Counters, Ecn, Event, Origin, PacketSink, Path, PendingProbe};
 use minimalt_sodium::agree;
 
 /// Selects the counter for a dropped packet.
@@ -169,7 +169,7 @@ impl Endpoint {
         }
         let len = ANSWER_HEADER + out.written();
         Version::Salsa.seal(&probe.key, &mut packet[..len], ANSWER_HEADER);
-        sink.commit(len);
+        sink.commit(len, Ecn::NotEct);
         self.cx.counters.probes_answered += 1;
         self.cx.counters.packets_sent += 1;
     }

@@ -1,11 +1,11 @@
 //! Finds the tunnel or lookup that a packet is for.
 
 use super::Endpoint;
-use crate::Path;
+use crate::Origin;
 use crate::context::Context;
 use crate::handles::{Owner, TunnelKey};
 use crate::limits::MAX_PACKET;
-use crate::tunnel::{Origin, Tunnel};
+use crate::tunnel::Tunnel;
 use crate::wire::header::{GateKey, Header, Kind};
 use crate::wire::token::Token;
 use arrayvec::ArrayVec;
@@ -36,20 +36,10 @@ impl Endpoint {
     }
 
     /// Opens the packet in place, and leaves no plaintext in it.
-    pub fn receive(&mut self, from: Path, packet: &mut [u8]) {
-        self.receive_read_by(None, from, packet);
-    }
-
-    /// As [`Self::receive`], with the worker that read the packet if its tunnel should live there.
-    pub fn receive_read_by(
-        &mut self,
-        reader: Option<u8>,
-        path: Path,
-        packet: &mut [u8],
-    ) -> Received {
+    pub fn receive(&mut self, from: Origin, packet: &mut [u8]) -> Received {
         self.cx.counters.packets_received += 1;
         self.refresh_holdings();
-        let from = Origin { path, reader };
+        let path = from.path;
         let Some(header) = Header::parse(packet) else {
             self.receive_by_token(from, packet);
             return Received::Done;
@@ -80,11 +70,11 @@ impl Endpoint {
     }
 
     /// For a first packet that the gate has charged a key agreement for.
-    pub fn receive_first(&mut self, reader: Option<u8>, path: Path, packet: &mut [u8]) {
-        if self.receive_read_by(reader, path, packet) == Received::IdCollision
+    pub fn receive_first(&mut self, from: Origin, packet: &mut [u8]) {
+        if self.receive(from, packet) == Received::IdCollision
             && let Some(header) = Header::parse(packet)
         {
-            self.on_first_packet(&header, Origin { path, reader }, packet);
+            self.on_first_packet(&header, from, packet);
         }
     }
 

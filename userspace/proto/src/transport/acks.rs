@@ -1,10 +1,10 @@
 //! Which packets have arrived, and when the peer is told.
 
-use crate::Time;
 use crate::limits::{MAX_ACK_DELAY, MAX_ACK_RANGES};
 use crate::ranges::ReplayFilter;
 use crate::wire::codec::Writer;
-use crate::wire::frame::Ack;
+use crate::wire::frame::{Ack, EcnCounts};
+use crate::{Ecn, Time};
 
 #[derive(Debug, Default)]
 pub(crate) struct Acks {
@@ -14,6 +14,7 @@ pub(crate) struct Acks {
     largest_at: Time,
     unreported: bool,
     due: Time,
+    pub ecn_counts: EcnCounts,
 }
 
 impl Acks {
@@ -35,8 +36,11 @@ impl Acks {
     }
 
     /// The ACK of a single in-order packet is delayed, so that it can share a reply's packet.
-    pub fn on_packet(&mut self, now: Time, number: u64, wants_ack: bool) {
-        let in_order = number == self.next();
+    pub fn on_packet(&mut self, now: Time, number: u64, ecn: Ecn, wants_ack: bool) {
+        let may_wait = number == self.next() && ecn != Ecn::Ce;
+        let EcnCounts { ect0, ce } = &mut self.ecn_counts;
+        *ect0 = ect0.wrapping_add((ecn == Ecn::Ect0).into());
+        *ce = ce.wrapping_add((ecn == Ecn::Ce).into());
         if self.is_newest(number) {
             self.largest_at = now;
         }
@@ -44,7 +48,7 @@ impl Acks {
         self.reported = self.reported.min(number);
         self.unreported = true;
         if wants_ack {
-            self.due = if in_order && self.due == Time::NEVER { now + MAX_ACK_DELAY } else { now };
+            self.due = if may_wait && self.due == Time::NEVER { now + MAX_ACK_DELAY } else { now };
         }
     }
 

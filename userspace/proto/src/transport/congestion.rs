@@ -3,8 +3,8 @@
 use super::bbr::Bbr;
 use super::controller::{Controller, INITIAL_WINDOW};
 use super::cubic::Cubic;
+use super::rtt::Rtt;
 use crate::{Algorithm, Time};
-use std::time::Duration;
 
 /// Most tunnels never fill half of the initial window, and so need no controller's memory or time.
 pub(super) struct Congestion {
@@ -21,9 +21,13 @@ impl Congestion {
         self.controller.as_ref().map_or(INITIAL_WINDOW, |controller| controller.window())
     }
 
-    pub fn start(&mut self, now: Time, rtt: Duration) -> &mut dyn Controller {
+    pub fn start(&mut self, now: Time, rtt: &Rtt) -> &mut dyn Controller {
         &mut **self.controller.get_or_insert_with(|| match self.algorithm {
-            Algorithm::Bbr => Box::new(Bbr::new(now, rtt)),
+            Algorithm::Bbr => {
+                // The second half is paced, which takes a measured round trip.
+                let window = if rtt.is_measured() { 2 * INITIAL_WINDOW } else { INITIAL_WINDOW };
+                Box::new(Bbr::new(now, rtt.smoothed(), window as f64))
+            }
             Algorithm::Cubic => Box::new(Cubic::new()),
         })
     }

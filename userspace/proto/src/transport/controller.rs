@@ -29,6 +29,12 @@ pub(super) trait Controller: Send {
     /// Called for each lost packet. `starts_episode` is true for the first loss of a round trip.
     fn on_loss(&mut self, now: Time, size: u64, sample: &Sample, starts_episode: bool);
 
+    /// Called for each ACK frame that reports ECN marks, with about that many bytes. They count as
+    /// lost (RFC 3168 §5), and `sample` is of the newest packet that it acknowledges.
+    fn on_marks(&mut self, now: Time, size: u64, sample: &Sample, starts_episode: bool) {
+        self.on_loss(now, size, sample, starts_episode);
+    }
+
     /// Every packet that was called lost in the last episode has arrived after all.
     fn on_spurious_episode(&mut self);
 

@@ -78,8 +78,8 @@ impl Sampler {
         self.first_sent_at = self.first_sent_at.max(newest_sent);
     }
 
-    pub fn on_lost(&mut self, size: u16) {
-        self.lost = self.lost.wrapping_add(size.into());
+    pub fn on_lost(&mut self, bytes: u32) {
+        self.lost = self.lost.wrapping_add(bytes);
     }
 
     pub fn sample(&self, now: Time, sent_at: Time, stamp: &Stamp) -> Sample {

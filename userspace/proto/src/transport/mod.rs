@@ -6,6 +6,7 @@ mod congestion;
 mod controller;
 mod cubic;
 mod delivery;
+mod ecn;
 mod hystart;
 mod mtu;
 mod pacer;

@@ -8,6 +8,8 @@ use std::time::Duration;
 /// Timers tick in milliseconds, so a late one must be able to catch up.
 const BURST_SECONDS: f64 = 0.002;
 const MIN_BURST: f64 = 2.0 * MAX_PACKET as f64;
+/// Many NICs have receive rings of 256 frames.
+const MAX_BURST: f64 = 256.0 * MAX_PACKET as f64;
 
 #[derive(Debug, Default)]
 pub(super) struct Pacer {
@@ -28,7 +30,7 @@ impl Pacer {
             let earned = (now - self.updated).as_secs_f64() * bytes_per_second;
             (self.debt, self.updated) = ((self.debt - earned).max(0.0), now);
         }
-        let excess = self.debt - (bytes_per_second * BURST_SECONDS).max(MIN_BURST);
+        let excess = self.debt - (bytes_per_second * BURST_SECONDS).clamp(MIN_BURST, MAX_BURST);
         (excess > 0.0)
             .then(|| now + Duration::from_secs_f64((excess + MAX_PACKET as f64) / bytes_per_second))
     }

@@ -2,12 +2,13 @@
 //! is sent no more bytes than have come from it.
 
 use super::congestion::Congestion;
+use super::ecn::EcnValidator;
 use super::mtu::Mtu;
 use super::pacer::Pacer;
 use super::rtt::Rtt;
 use crate::host::Host;
 use crate::wire::puzzle::{Puzzle, Solution};
-use crate::{Algorithm, Path, Time};
+use crate::{Algorithm, Ecn, Path, Time};
 use std::net::SocketAddr;
 use std::time::Duration;
 
@@ -30,6 +31,7 @@ pub(crate) struct TunnelPath {
     pub mtu: Mtu,
     pub(super) congestion: Congestion,
     pub(super) pacer: Pacer,
+    pub(super) ecn: EcnValidator,
 }
 
 impl TunnelPath {
@@ -42,6 +44,7 @@ impl TunnelPath {
             mtu: Mtu::new(path.remote.is_ipv6()),
             congestion: Congestion::new(algorithm),
             pacer: Pacer::default(),
+            ecn: EcnValidator::default(),
         }
     }
 
@@ -57,6 +60,7 @@ impl TunnelPath {
     /// Forgets what was measured of the last path (RFC 9000 §9.4). Its RTT is the best guess.
     pub fn reset_estimates(&mut self) {
         (self.congestion.controller, self.rtt) = (None, Rtt::new(self.rtt.smoothed()));
+        self.ecn = EcnValidator::default();
         self.mtu.reset(self.peer().is_ipv6());
     }
 
@@ -90,6 +94,15 @@ impl TunnelPath {
 
     pub fn congestion_window(&self) -> u64 {
         self.congestion.window().max(2 * self.mtu.current() as u64)
+    }
+
+    pub fn uses_ecn(&self) -> bool {
+        self.ecn.is_working()
+    }
+
+    /// The mark for the next packet that is under congestion control.
+    pub fn poll_ecn(&mut self) -> Ecn {
+        if self.ecn.poll_mark() { Ecn::Ect0 } else { Ecn::NotEct }
     }
 
     /// Credits an authentic packet that is no duplicate. Only the newest can name a new candidate.

@@ -11,7 +11,7 @@ use crate::error::{Reject, Result};
 use crate::lazy::Lazy;
 use crate::limits::{BASE_PACKET, MAX_PACKETS_IN_FLIGHT};
 use crate::stream::Segment;
-use crate::wire::frame::Ack;
+use crate::wire::frame::{Ack, EcnCounts};
 use std::collections::VecDeque;
 use std::num::NonZeroU64;
 use std::time::Duration;
@@ -56,6 +56,7 @@ pub(crate) struct PacketInfo {
     pub number: u64,
     pub size: u16,
     pub is_mtu_probe: bool,
+    pub is_ect: bool,
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -172,8 +173,9 @@ impl Recovery {
         if path.congestion.controller.is_some() {
             path.pacer.on_sent(info.size.into());
         } else if self.in_flight > INITIAL_WINDOW / 2 {
-            path.congestion.start(now, path.rtt.smoothed());
+            path.congestion.start(now, &path.rtt);
             path.pacer.on_idle_restart(now);
+            path.pacer.on_sent(self.in_flight as usize);
         }
         self.last_sent = now;
         self.timeout_packets = self.timeout_packets.saturating_sub(1);
@@ -189,6 +191,7 @@ impl Recovery {
         path: &mut TunnelPath,
         now: Time,
         ack: &Ack,
+        ecn_counts: Option<EcnCounts>,
         out: &mut Vec<Outcome>,
     ) -> Result {
         let covered = |number: NonZeroU64| ack.ranges().any(|range| range.contains(&number.get()));
@@ -204,13 +207,19 @@ impl Recovery {
                 if std::mem::replace(&mut self.sent[index].acknowledged, true) {
                     continue;
                 }
-                let PacketInfo { number, size, is_mtu_probe } = packet.info;
+                let PacketInfo { number, size, is_mtu_probe, is_ect } = packet.info;
+                if is_ect {
+                    path.ecn.on_marked_acknowledged();
+                }
                 self.in_flight -= u64::from(size);
                 path.mtu.on_acknowledged(number, size, is_mtu_probe);
                 out.extend(self.frames_of(&packet).map(Outcome::Acked));
                 newest = newest.filter(|other| other.info.number > number).or(Some(packet));
             }
         }
+        // Counts that were overtaken would seem to show that marks are being cleared.
+        let ecn_counts = ecn_counts.filter(|_| Some(ack.largest) > self.largest_acknowledged);
+        let marks = ecn_counts.map_or(0, |counts| path.ecn.on_counts(counts));
         self.largest_acknowledged = self.largest_acknowledged.max(Some(ack.largest));
         let bytes = in_flight - self.in_flight;
         if let Some(newest) = newest {
@@ -233,6 +242,10 @@ impl Recovery {
                 .for_each(|controller| controller.on_spurious_episode());
         }
         self.detect_losses(path, now, out);
+        if let Some(newest) = newest.filter(|_| marks > 0) {
+            let size = (u64::from(marks) * u64::from(newest.info.size)).min(in_flight);
+            self.on_marks(path, now, &newest, size);
+        }
         if let Some((newest, controller)) = newest.zip(path.congestion.controller.as_mut()) {
             let (sample, mtu) =
                 (self.sampler.sample(now, newest.time, &newest.stamp), path.mtu.current() as u64);
@@ -277,7 +290,7 @@ impl Recovery {
             self.pop_oldest(path, now, out);
         }
         if persistent && path.rtt.is_measured() {
-            path.congestion.start(now, path.rtt.smoothed()).on_persistent_congestion();
+            path.congestion.start(now, &path.rtt).on_persistent_congestion();
         }
         if let Some(number) = newest_large {
             path.mtu.on_large_lost(number);
@@ -288,14 +301,21 @@ impl Recovery {
         let PacketInfo { number, size, .. } = packet.info;
         let starts_episode =
             self.reordering.get_or_insert_default().on_lost(now, number, packet.time);
-        self.sampler.on_lost(size);
+        self.sampler.on_lost(size.into());
         let sample = self.sampler.sample(now, packet.time, &packet.stamp);
-        path.congestion.start(now, path.rtt.smoothed()).on_loss(
-            now,
-            size.into(),
-            &sample,
-            starts_episode,
-        );
+        path.congestion.start(now, &path.rtt).on_loss(now, size.into(), &sample, starts_episode);
+    }
+
+    fn on_marks(&mut self, path: &mut TunnelPath, now: Time, newest: &Sent, size: u64) {
+        let episodes = self.reordering.get_or_insert_default();
+        let starts_episode = episodes.on_congestion(now, newest.info.number, newest.time);
+        if starts_episode {
+            path.ecn.on_episode();
+        }
+        self.sampler.on_lost(size as u32);
+        let sample = self.sampler.sample(now, newest.time, &newest.stamp);
+        let controller = path.congestion.start(now, &path.rtt);
+        controller.on_marks(now, size, &sample, starts_episode);
     }
 
     /// Forgets the oldest packet, which is lost unless it has been acknowledged.
@@ -364,6 +384,7 @@ impl Recovery {
             self.detect_losses(path, now, out);
         } else if now >= self.timeout_at(path) {
             self.backoff += 1;
+            path.ecn.on_timeout();
             let was_deferred =
                 std::mem::replace(&mut self.deferred_until, Time::ZERO) != Time::ZERO;
             // In a long silence or a crowd, a second packet adds nothing.
@@ -372,7 +393,7 @@ impl Recovery {
             (self.timeouts, self.first_timeout) = (self.timeouts + 1, self.first_timeout.min(now));
             if self.timeouts.is_multiple_of(MAX_TIMEOUTS_IN_FLIGHT) {
                 self.declare_all_lost(path, now, out);
-                path.congestion.start(now, path.rtt.smoothed()).on_persistent_congestion();
+                path.congestion.start(now, &path.rtt).on_persistent_congestion();
             }
             // A timeout proves no loss (§6.2), so the repeated packet stays in flight.
             if let Some(oldest) = self.sent.iter().find(|it| !it.acknowledged && it.frames > 0) {
@@ -412,7 +433,7 @@ mod tests {
         for _ in 0..packets {
             let number = recovery.take_number(|| 0);
             recovery.record(SentFrame::Reset { connection: number });
-            let info = PacketInfo { number, size: 1200, is_mtu_probe: false };
+            let info = PacketInfo { number, size: 1200, is_mtu_probe: false, is_ect: false };
             recovery.on_sent(&mut path, Time::ZERO, info);
         }
         (recovery, path)
@@ -430,7 +451,7 @@ mod tests {
         let (mut bytes, mut outcomes) = ([0; 100], Vec::new());
         Ack::write(&mut Writer::new(&mut bytes), Duration::ZERO, std::iter::once(range));
         let Ok(Some(Frame::Ack(ack))) = Frame::next(&mut Reader(&bytes)) else { unreachable!() };
-        recovery.on_ack(path, Time::ZERO + RTT, &ack, &mut outcomes).map(|()| lost(outcomes))
+        recovery.on_ack(path, Time::ZERO + RTT, &ack, None, &mut outcomes).map(|()| lost(outcomes))
     }
 
     fn wait((recovery, path): &mut Sender) -> (Duration, Vec<u64>) {

@@ -30,6 +30,15 @@ pub(super) struct Reordering {
 impl Reordering {
     /// True if this loss starts an episode.
     pub fn on_lost(&mut self, now: Time, number: u64, sent_at: Time) -> bool {
+        if self.lost.len() == MAX_REMEMBERED_LOSSES {
+            self.lost.pop_front();
+        }
+        self.lost.push_back((number, sent_at));
+        self.on_congestion(now, number, sent_at)
+    }
+
+    /// For a loss or an ECN mark. Nothing explains a mark away, so its episode is never undone.
+    pub fn on_congestion(&mut self, now: Time, number: u64, sent_at: Time) -> bool {
         let starts_episode = sent_at >= self.episode_end;
         if starts_episode {
             (self.episode_end, self.episode_start, self.unexplained) =
@@ -37,10 +46,6 @@ impl Reordering {
             self.episodes_left = self.episodes_left.saturating_sub(1);
             self.window = self.window.filter(|_| self.episodes_left > 0);
         }
-        if self.lost.len() == MAX_REMEMBERED_LOSSES {
-            self.lost.pop_front();
-        }
-        self.lost.push_back((number, sent_at));
         self.unexplained += 1;
         starts_episode
     }

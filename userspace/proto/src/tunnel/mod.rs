@@ -18,7 +18,7 @@ use crate::rekey::{FirstKeys, KeyChain, OpenedBy};
 use crate::transport::{Acks, Outcome, Recovery, SentFrame, TunnelPath};
 use crate::wire::header::{GateKey, TunnelId};
 use crate::wire::schedule::Handle;
-use crate::{Path, Time, TunnelInfo};
+use crate::{Origin, Time, TunnelInfo};
 use affinity::Affinity;
 use connections::Connections;
 use liveness::Liveness;
@@ -39,14 +39,6 @@ pub(crate) enum CloseReason {
     Goodbye { highest_seen: u64 },
     /// The answer to a probe says that the server does not have it.
     Gone { quiet: Duration, full: bool },
-}
-
-/// Where a packet came from.
-#[derive(Debug, Clone, Copy)]
-pub(crate) struct Origin {
-    pub path: Path,
-    /// The worker that read it, if the tunnel should live on that one.
-    pub reader: Option<u8>,
 }
 
 /// What is known of an authentic packet, besides its plaintext.
@@ -154,6 +146,11 @@ impl Core {
             let limit = if cx.config.pad_packets { 0 } else { cx.host.platform.max_packet(path) };
             self.path.mtu.set_own_limit(limit);
         }
+    }
+
+    /// Under one-time IDs, marks would tell one flow's packets from another's.
+    fn may_use_ecn(&self, cx: &Context) -> bool {
+        cx.config.ecn && self.one_time.is_none()
     }
 
     pub fn close(&mut self, reason: &'static str) {
@@ -275,6 +272,7 @@ impl Tunnel {
             rtt: core.path.rtt.smoothed(),
             mtu: core.path.mtu.current(),
             congestion_window: core.path.congestion_window(),
+            ecn: core.path.uses_ecn(),
             packets_in_flight: core.recovery.packets_in_flight(),
             bytes_sent: core.bytes_sent,
             bytes_received: core.bytes_received,

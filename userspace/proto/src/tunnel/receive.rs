@@ -1,8 +1,7 @@
 //! Opens a tunnel's packets, and hands out their frames.
 
 use super::liveness::Liveness;
-use super::{Arrival, CloseReason, Origin, Side, Tunnel};
-use crate::Path;
+use super::{Arrival, CloseReason, Core, Side, Tunnel};
 use crate::context::Context;
 use crate::error::{Reject, Result};
 use crate::limits::{INVALID_PACKET_RATE, MAX_JUMBO_PACKET};
@@ -10,6 +9,7 @@ use crate::rekey::OpenedBy;
 use crate::wire::codec::Reader;
 use crate::wire::frame::Frame;
 use crate::wire::header::{Header, SHORT_HEADER};
+use crate::{Ecn, Origin, Path};
 use arrayvec::ArrayVec;
 
 impl Tunnel {
@@ -114,23 +114,28 @@ impl Tunnel {
             Side::Server(server) => server.on_packet(core, cx, arrival, number),
         }
 
-        let mut wants_ack = false;
+        let (mut wants_ack, mut ecn_counts, Origin { path, ecn, .. }) = (false, None, arrival.from);
         while let Some(frame) = Frame::next(&mut text)? {
             wants_ack |= frame.wants_ack();
-            self.on_frame(cx, arrival.from.path, frame)?;
+            match frame {
+                Frame::EcnCounts(counts) if self.core.may_use_ecn(cx) => ecn_counts = Some(counts),
+                Frame::Ack(ack) => {
+                    let Core { recovery, path, .. } = &mut self.core;
+                    recovery.on_ack(path, cx.now, &ack, ecn_counts, &mut cx.outcomes)?;
+                    self.dispatch_outcomes(cx);
+                }
+                _ => self.on_frame(cx, path, frame)?,
+            }
         }
-        self.core.acks.on_packet(cx.now, number, wants_ack);
+        cx.counters.congestion_marks += u64::from(ecn == Ecn::Ce);
+        self.core.acks.on_packet(cx.now, number, ecn, wants_ack);
         Ok(true)
     }
 
     fn on_frame(&mut self, cx: &mut Context, from: Path, frame: Frame) -> Result {
         let core = &mut self.core;
         match frame {
-            Frame::Ping => {}
-            Frame::Ack(ack) => {
-                core.recovery.on_ack(&mut core.path, cx.now, &ack, &mut cx.outcomes)?;
-                self.dispatch_outcomes(cx);
-            }
+            Frame::Ping | Frame::EcnCounts(_) => {}
             Frame::Data { connection, offset, bytes, end } => {
                 core.connections.on_data(cx, connection, offset, bytes, end)?;
                 match &mut self.side {
@@ -141,7 +146,7 @@ impl Tunnel {
             Frame::Datagram { connection, fragment, bytes } => {
                 core.connections.on_datagram(cx, connection, fragment, bytes)?;
                 if let Side::Client(client) = &mut self.side {
-                    client.shorten_keepalive(cx);
+                    client.on_datagram(cx);
                 }
             }
             Frame::Reset { connection, code } => core.connections.on_reset(cx, connection, code)?,

@@ -77,7 +77,7 @@ impl Server {
             if !arrival.by_token {
                 core.set_up_again(cx);
             }
-            // The new ID must never go to the old address, or an observer could core the two.
+            // The new ID must never go to the old address, or an observer could link the two.
             if core.path.active() != from {
                 cx.counters.moves += 1;
                 core.path.set_unvalidated(&mut cx.host, cx.now, from);

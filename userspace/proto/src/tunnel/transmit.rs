@@ -9,7 +9,7 @@ use crate::wire::codec::Writer;
 use crate::wire::frame::{Ack, Frame, MAX_SMALL_FRAME};
 use crate::wire::header::{FirstFields, Header, Kind, KnockKey, Role, SHORT_HEADER};
 use crate::wire::token::TOKEN_LEN;
-use crate::{PacketSink, Path};
+use crate::{Ecn, PacketSink, Path};
 
 /// A header, a trailer, a packet number, a challenge and an acknowledgment.
 const MIN_USEFUL_PACKET: usize = SHORT_HEADER + 16 + 8 + MAX_SMALL_FRAME + Ack::MIN_ROOM;
@@ -17,6 +17,8 @@ const MIN_USEFUL_PACKET: usize = SHORT_HEADER + 16 + 8 + MAX_SMALL_FRAME + Ack::
 const CHALLENGE_PACKET: usize = SHORT_HEADER + 16 + 8 + 28;
 /// A tunnel that has sent less has no use for larger packets.
 const BYTES_BEFORE_MTU_SEARCH: u64 = 8 * BASE_PACKET as u64;
+/// A peer that has sent less is no cause of congestion, and is not offered ECN.
+const BYTES_BEFORE_ECN: u64 = 8 * BASE_PACKET as u64;
 
 /// All about a packet except its frames.
 #[derive(Clone, Copy)]
@@ -25,6 +27,13 @@ struct Envelope {
     max_len: usize,
     padded: bool,
     first: Option<(FirstFields, KnockKey)>,
+    ecn: Ecn,
+}
+
+impl Envelope {
+    fn short(path: Path, max_len: usize, padded: bool) -> Self {
+        Self { path, max_len, padded, first: None, ecn: Ecn::NotEct }
+    }
 }
 
 impl Core {
@@ -65,17 +74,29 @@ impl Core {
             fields.write(packet, &knock);
         }
         self.keys.version.seal(&current.send, &mut packet[..len], header_len);
-        sink.commit(len);
+        sink.commit(len, envelope.ecn);
         self.path.on_sent(envelope.path, len);
         self.bytes_sent += len as u64;
         cx.counters.packets_sent += 1;
-        PacketInfo { number, size: len as u16, is_mtu_probe: false }
+        PacketInfo {
+            number,
+            size: len as u16,
+            is_mtu_probe: false,
+            is_ect: envelope.ecn == Ecn::Ect0,
+        }
     }
 
     /// Writes the frames that ask for no acknowledgment. Returns the ACK, if there is one.
     fn write_preamble(&mut self, cx: &mut Context, out: &mut Writer) -> Option<SentFrame> {
         if let Some(challenge) = self.path.challenge() {
             Frame::Puzzle(challenge).write(out);
+        }
+        if self.acks.has_news()
+            && self.bytes_received >= BYTES_BEFORE_ECN
+            && self.may_use_ecn(cx)
+            && out.room() >= MIN_USEFUL_PACKET
+        {
+            Frame::EcnCounts(self.acks.ecn_counts).write(out);
         }
         let below = self.acks.has_news().then(|| self.acks.write(cx.now, out));
         self.write_token_frames(cx, out);
@@ -98,7 +119,7 @@ impl Core {
         let searches = !cx.config.pad_packets && self.bytes_sent >= BYTES_BEFORE_MTU_SEARCH;
         let Some(path) = self.path.validated().filter(|_| searches) else { return false };
         let Some(max_len) = self.path.mtu.poll_probe(cx.now) else { return false };
-        let envelope = Envelope { path, max_len, padded: true, first: None };
+        let envelope = Envelope::short(path, max_len, true);
         let info = self.emit(cx, sink, envelope, |_, _, out| Frame::Ping.write(out));
         sink.end_batch();
         self.recovery.on_sent(&mut self.path, cx.now, PacketInfo { is_mtu_probe: true, ..info });
@@ -111,7 +132,7 @@ impl Core {
             && !self.is_out_of_tokens()
             && let Some((path, challenge)) = self.path.poll_challenge(cx.now, CHALLENGE_PACKET)
         {
-            let envelope = Envelope { path, max_len: CHALLENGE_PACKET, padded: false, first: None };
+            let envelope = Envelope::short(path, CHALLENGE_PACKET, false);
             self.emit(cx, sink, envelope, |_, _, out| Frame::Puzzle(challenge).write(out));
         }
     }
@@ -136,7 +157,7 @@ impl Tunnel {
             core.path.credit().min(if timed_out { BASE_PACKET } else { core.path.mtu.current() });
         // Padding would spend the credit that an answer needs.
         let padded = cx.config.pad_packets && core.path.validated().is_some();
-        let mut envelope = Envelope { path: core.path.active(), max_len, padded, first: None };
+        let mut envelope = Envelope::short(core.path.active(), max_len, padded);
         if let Side::Client(client) = &self.side {
             let is_first = !current.confirmed && !core.has_token();
             envelope.padded |= timed_out || is_first;
@@ -166,7 +187,7 @@ impl Tunnel {
 
     /// False if there is nothing that may be sent now.
     fn send_packet(&mut self, cx: &mut Context, sink: &mut dyn PacketSink) -> bool {
-        let Some(envelope) = self.envelope(cx) else { return false };
+        let Some(mut envelope) = self.envelope(cx) else { return false };
         let must_send = match self.core.token_supply(cx.now) {
             TokenSupply::Enough => self.core.recovery.owes_timeout_packet(),
             TokenSupply::Request => true,
@@ -184,8 +205,11 @@ impl Tunnel {
             }
             return ack_is_due;
         }
-        if !must_send && envelope.first.is_none() && core.send_mtu_probe(cx, sink) {
-            return true;
+        if !must_send && envelope.first.is_none() {
+            if core.send_mtu_probe(cx, sink) {
+                return true;
+            }
+            envelope.ecn = core.path.poll_ecn();
         }
         // Without a token the packet shows the tunnel's ID, so it carries no connection's frames.
         let shows_id = core.is_out_of_tokens();

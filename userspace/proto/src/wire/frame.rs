@@ -26,6 +26,7 @@ const DATAGRAM: u8 = 13;
 const TOKENS: u8 = 14;
 const WANT_TOKENS: u8 = 15;
 const MAX_PACKET: u8 = 16;
+const ECN_COUNTS: u8 = 17;
 
 /// No frame is longer, except for data, datagrams, tokens and acknowledgments.
 pub const MAX_SMALL_FRAME: usize = ELEMENT_HEADER + 8 + 32;
@@ -44,6 +45,13 @@ pub struct Epochs {
     pub own: u64,
     /// The last of the peer's whose limit this end keeps to.
     pub accepted: u64,
+}
+
+/// The packets that have arrived with each ECN mark, modulo 2³².
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct EcnCounts {
+    pub ect0: u32,
+    pub ce: u32,
 }
 
 /// Where a frame's bytes belong in a datagram.
@@ -74,6 +82,7 @@ pub enum Frame<'a> {
     Tokens { first: u64, tokens: &'a [[u8; TOKEN_LEN]] },
     WantTokens { up_to: u64, urgent: bool },
     MaxPacket { len: u64 },
+    EcnCounts(EcnCounts),
 }
 
 impl<'a> Frame<'a> {
@@ -123,6 +132,10 @@ impl<'a> Frame<'a> {
                     Self::WantTokens { up_to: body.varint()?, urgent: body.byte()? != 0 }
                 }
                 MAX_PACKET => Self::MaxPacket { len: body.varint()? },
+                ECN_COUNTS => {
+                    let (ect0, ce) = (body.varint()? as u32, body.varint()? as u32);
+                    Self::EcnCounts(EcnCounts { ect0, ce })
+                }
                 unknown => {
                     skip_unknown(unknown)?;
                     continue;
@@ -142,6 +155,7 @@ impl<'a> Frame<'a> {
                 | Tokens { .. }
                 | WantTokens { .. }
                 | MaxPacket { .. }
+                | EcnCounts(_)
         )
     }
 
@@ -187,6 +201,9 @@ impl<'a> Frame<'a> {
                 out.element(WANT_TOKENS, |body| body.varint(up_to).bytes(&[urgent.into()]))
             }
             Self::MaxPacket { len } => out.element(MAX_PACKET, |body| body.varint(len)),
+            Self::EcnCounts(EcnCounts { ect0, ce }) => {
+                out.element(ECN_COUNTS, |body| body.varint(ect0.into()).varint(ce.into()))
+            }
         }
     }
 }

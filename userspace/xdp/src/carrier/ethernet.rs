@@ -1,9 +1,9 @@
 //! The headers around a packet in an AF_XDP frame.
 
 use super::next_hops::NextHop;
-use etherparse::{EtherType, Ethernet2Header, IpNumber, Ipv4Header, Ipv6Header, UdpHeader};
-use minimalt_io::{Mark, Received, ip_and_udp_headers};
-use minimalt_proto::Path;
+use etherparse::{EtherType, Ethernet2Header, IpEcn, IpNumber, Ipv4Header, Ipv6Header, UdpHeader};
+use minimalt_io::{Batch, Mark, Received, ip_and_udp_headers};
+use minimalt_proto::{Ecn, Path};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6};
 
 const HOP_LIMIT: u8 = 64;
@@ -26,6 +26,7 @@ pub(super) fn read(frame: &mut [u8], interface: u32) -> Option<Received<'_>> {
     let ipv6 = number(IP - 2)? == EtherType::IPV6.0;
     let start = headers_len(ipv6);
     let (port, udp_len) = (number(start - 8)?, usize::from(number(start - 4)?));
+    let ecn = Ecn::from_bits((number(IP)? >> if ipv6 { 4 } else { 0 }) as u8);
     let path = if ipv6 {
         let address = |at| Some(Ipv6Addr::from(*bytes(at)?.first_chunk::<16>()?));
         let source = address(IP + 8)?;
@@ -39,7 +40,14 @@ pub(super) fn read(frame: &mut [u8], interface: u32) -> Option<Received<'_>> {
         Path { local: address(IP + 16)?, remote: SocketAddr::new(address(IP + 12)?, port) }
     };
     let bytes = frame.get_mut(tag + start..)?.get_mut(..udp_len.checked_sub(UdpHeader::LEN)?)?;
-    Some(Received { path, bytes, admitted: Some((owner, mark)), ingress: None, is_spread: false })
+    Some(Received {
+        path,
+        ecn,
+        bytes,
+        admitted: Some((owner, mark)),
+        ingress: None,
+        is_spread: false,
+    })
 }
 
 /// Writes the headers for a payload, with complete checksums. They are [`headers_len`] long.
@@ -47,8 +55,7 @@ pub(super) fn write(
     headers: &mut [u8],
     payload: &[u8],
     hop: &NextHop,
-    path: Path,
-    source_port: u16,
+    &Batch { path, source_port, ecn, .. }: &Batch,
 ) -> Option<()> {
     let (udp_len, port) = ((UdpHeader::LEN + payload.len()) as u16, path.remote.port());
     let (ethernet, rest) = headers.split_at_mut(IP);
@@ -58,12 +65,14 @@ pub(super) fn write(
             let mut header =
                 Ipv4Header::new(udp_len, HOP_LIMIT, IpNumber::UDP, from.octets(), to.octets())
                     .ok()?;
+            header.ecn = IpEcn::try_new(ecn as u8).ok()?;
             header.header_checksum = header.calc_header_checksum();
             ip.copy_from_slice(&header.to_bytes());
             (EtherType::IPV4, UdpHeader::with_ipv4_checksum(source_port, port, &header, payload))
         }
         (IpAddr::V6(from), IpAddr::V6(to)) => {
             let header = Ipv6Header {
+                traffic_class: ecn as u8,
                 payload_length: udp_len,
                 next_header: IpNumber::UDP,
                 hop_limit: HOP_LIMIT,

@@ -57,7 +57,7 @@ impl XdpCarrier {
             return None;
         }
         for packet in batch.packets() {
-            if ethernet::write(headers, packet, &hop, batch.path, batch.source_port).is_some() {
+            if ethernet::write(headers, packet, &hop, batch).is_some() {
                 xsk.send(headers, packet);
                 self.counters.sent_xdp += 1;
             } else {

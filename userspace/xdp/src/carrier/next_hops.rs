@@ -115,6 +115,7 @@ mod tests {
                 now,
                 2,
                 &Batch {
+                    ecn: minimalt_proto::Ecn::NotEct,
                     path,
                     source_port: 9,
                     ingress: None,

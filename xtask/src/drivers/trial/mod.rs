@@ -164,6 +164,8 @@ impl Trial<'_> {
         }
         let client = self.client()?;
         self.echo(&client, TRANSFER_BYTES).context("the transfer")?;
+        ensure!(client.status()["tunnels"][0]["ecn"] == true, "ECN marks did not reach the guest");
+        ensure!(self.status()?["tunnels"][0]["ecn"] == true, "ECN marks did not leave the guest");
         let packet = client.count("tunnels/0/mtu");
         ensure!(self.cell.mtu == 1500 || packet > STANDARD_PACKET, "packets stayed at {packet}");
         if self.cell.link == Link::Bond {

@@ -1,5 +1,6 @@
 //! BBR version 3, from draft-ietf-ccwg-bbr, with the draft's names. It departs from the draft in
-//! what [`loss`] takes for congestion, and in [`SHORTEST_RTT`].
+//! what [`loss`] takes for congestion, in [`Bbr::on_lossy_round`], in [`SHORTEST_RTT`], and in how
+//! seldom it probes a long round trip.
 
 mod loss;
 mod model;
@@ -19,6 +20,9 @@ const HEADROOM: f64 = 0.15;
 const MIN_PIPE_PACKETS: f64 = 4.0;
 const STARTUP_FULL_LOSS_COUNT: f64 = 6.0;
 const PROBE_RTT_DURATION: Duration = Duration::from_millis(200);
+/// A flow that still gets this share of its bandwidth has not seen the link itself slow down.
+const RATE_HOLDS: f64 = 0.6;
+const LOSSY_ROUNDS_TO_COMPETE: u8 = 4;
 const MAX_RENO_ROUNDS: f64 = 63.0;
 /// Timers and the scheduler delay a process by this much, so the window must cover it on a LAN.
 const SHORTEST_RTT: Duration = Duration::from_millis(1);
@@ -77,6 +81,7 @@ struct Round {
     acknowledged: f64,
     lost: f64,
     is_cwnd_limited: bool,
+    has_ecn_marks: bool,
 }
 
 /// One ProbeBW cycle, or the time before the first.
@@ -86,6 +91,7 @@ struct Cycle {
     rounds_in_state: u32,
     rounds: u32,
     probe_at: Time,
+    lossy_rounds: u8,
     /// Packets that were sent while probing may still be lost, and the flow has not yet reacted.
     awaits_probe_losses: bool,
 }
@@ -103,7 +109,7 @@ pub(super) struct Bbr {
     full_bw_reached: bool,
     bounds: Bounds,
     losses: LossFilter,
-    /// The smoothed round trip shows a queue.
+    /// The smoothed round trip or an ECN mark shows a queue.
     has_queue: bool,
     round: Round,
     round_count: u64,
@@ -116,11 +122,11 @@ pub(super) struct Bbr {
 }
 
 impl Bbr {
-    pub fn new(now: Time, rtt: Duration) -> Self {
+    pub fn new(now: Time, rtt: Duration, window: f64) -> Self {
         Self {
             state: State::Startup,
-            window: INITIAL_WINDOW as f64,
-            pacing_rate: STARTUP_PACING_GAIN * INITIAL_WINDOW as f64 / rtt.as_secs_f64().max(1e-6),
+            window,
+            pacing_rate: STARTUP_PACING_GAIN * window / rtt.as_secs_f64().max(1e-6),
             mtu: BASE_PACKET as f64,
             max_bw: MaxFilter::default(),
             min_rtt: MinRtt::new(now, rtt),
@@ -181,6 +187,7 @@ impl Bbr {
         let random = (now.as_nanos() / 1000 + sample.total_delivered) % 1000;
         (self.cycle.probe_at, self.cycle.rounds) =
             (now + Duration::from_millis(2000 + random), (random % 2) as u32);
+        self.cycle.lossy_rounds = 0;
         self.enter(State::Down, sample);
     }
 
@@ -217,11 +224,7 @@ impl Bbr {
             }
             State::Refill | State::Up => {}
             _ if self.losses.is_congestion(lost, sent, self.has_queue) => {
-                let bounds = &mut self.bounds;
-                bounds.bw_shortterm =
-                    round.bw_latest.max(BETA * bounds.bw_shortterm.min(self.max_bw.get()));
-                bounds.inflight_shortterm =
-                    round.inflight_latest.max(BETA * bounds.inflight_shortterm.min(self.window));
+                self.on_lossy_round(&round)
             }
             _ => {}
         }
@@ -237,6 +240,25 @@ impl Bbr {
             && (is_early || (self.state == State::Cruise && !self.cycle.awaits_probe_losses))
         {
             self.losses.learn(lost, sent);
+        }
+    }
+
+    /// One reduction drains a queue of this flow's own making. If the queue stays full, another
+    /// flow is ignoring loss, as BBR version 1 does, and would take whatever this one gave up.
+    fn on_lossy_round(&mut self, round: &Round) {
+        self.cycle.lossy_rounds = self.cycle.lossy_rounds.saturating_add(1);
+        let is_outside_cause = self.cycle.lossy_rounds > 1
+            && self.has_queue
+            && !round.has_ecn_marks
+            && round.bw_latest > RATE_HOLDS * self.bw();
+        let bounds = &mut self.bounds;
+        if !is_outside_cause {
+            bounds.bw_shortterm =
+                round.bw_latest.max(BETA * bounds.bw_shortterm.min(self.max_bw.get()));
+            bounds.inflight_shortterm =
+                round.inflight_latest.max(BETA * bounds.inflight_shortterm.min(self.window));
+        } else if self.cycle.lossy_rounds >= LOSSY_ROUNDS_TO_COMPETE {
+            *bounds = UNBOUNDED;
         }
     }
 
@@ -341,7 +363,8 @@ impl Controller for Bbr {
         self.mtu = ack.mtu as f64;
         let is_time_to_probe_rtt = self.min_rtt.update(now, now - sample.sent_at);
         let min_rtt = self.min_rtt.get();
-        self.has_queue = ack.smoothed_rtt > min_rtt + (min_rtt / 4).max(2 * SHORTEST_RTT);
+        self.has_queue = self.round.has_ecn_marks
+            || ack.smoothed_rtt > min_rtt + (min_rtt / 4).max(2 * SHORTEST_RTT);
         // An interval shorter than a round trip would overstate the rate.
         let rate = sample.delivered() as f64 / sample.interval.max(min_rtt).as_secs_f64().max(1e-6);
         if !sample.is_app_limited || rate >= self.max_bw.get() {
@@ -377,13 +400,18 @@ impl Controller for Bbr {
         if self.cycle.awaits_probe_losses && self.losses.is_too_high(lost, sent, self.has_queue) {
             self.cycle.awaits_probe_losses = false;
             if !sample.is_app_limited {
-                let before_loss = (sample.in_flight - size) as f64;
+                let before_loss = sample.in_flight.saturating_sub(size) as f64;
                 self.bounds.inflight_longterm = before_loss.max(BETA * self.target_inflight());
             }
             if self.state == State::Up {
                 self.start_down(now, sample);
             }
         }
+    }
+
+    fn on_marks(&mut self, now: Time, size: u64, sample: &Sample, starts_episode: bool) {
+        (self.has_queue, self.round.has_ecn_marks) = (true, true);
+        self.on_loss(now, size, sample, starts_episode);
     }
 
     fn on_spurious_episode(&mut self) {
@@ -404,6 +432,10 @@ impl Controller for Bbr {
     fn on_persistent_congestion(&mut self) {
         // After an outage the path may be another, so the search starts again.
         let (now, rtt) = (self.aggregation.started, self.min_rtt.get());
-        *self = Self { window: self.min_window(), mtu: self.mtu, ..Self::new(now, rtt) };
+        *self = Self {
+            window: self.min_window(),
+            mtu: self.mtu,
+            ..Self::new(now, rtt, INITIAL_WINDOW as f64)
+        };
     }
 }

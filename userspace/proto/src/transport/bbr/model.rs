@@ -3,8 +3,11 @@
 use crate::Time;
 use std::time::Duration;
 
-const MIN_RTT_FILTER_LEN: Duration = Duration::from_secs(10);
 const PROBE_RTT_INTERVAL: Duration = Duration::from_secs(5);
+/// ProbeRTT costs about one round trip of sending, so on a long path it comes less often, and
+/// still costs 2%.
+const ROUNDS_BETWEEN_PROBE_RTT: u32 = 50;
+const MAX_PROBE_RTT_INTERVAL: Duration = Duration::from_secs(30);
 /// Half of the draft's ExtraAckedFilterLen, for each of the filter's two slots.
 const EXTRA_ACKED_ROUNDS: u64 = 5;
 
@@ -31,7 +34,7 @@ impl MaxFilter {
 
 #[derive(Debug)]
 pub(super) struct MinRtt {
-    /// Each is a minimum with the time that it was seen: over ten seconds, and over five.
+    /// Each is a minimum with the time that it was seen: over two ProbeRTT intervals, and over one.
     long: (Duration, Time),
     short: (Duration, Time),
 }
@@ -48,13 +51,15 @@ impl MinRtt {
 
     /// True if it is time for ProbeRTT.
     pub fn update(&mut self, now: Time, rtt: Duration) -> bool {
-        let has_expired = now > self.short.1 + PROBE_RTT_INTERVAL;
+        let interval = (ROUNDS_BETWEEN_PROBE_RTT * self.get())
+            .clamp(PROBE_RTT_INTERVAL, MAX_PROBE_RTT_INTERVAL);
+        let has_expired = now > self.short.1 + interval;
         if rtt < self.short.0 || has_expired {
             self.short = (rtt, now);
         }
         if self.short.0 < self.long.0
             || self.long.1 == Time::NEVER
-            || now > self.long.1 + MIN_RTT_FILTER_LEN
+            || now > self.long.1 + 2 * interval
         {
             self.long = self.short;
         }

@@ -1,5 +1,6 @@
 //! The end that opened the tunnel: it announces IDs, rekeys, solves puzzles and sends keepalives.
 
+mod keepalive;
 mod puzzle;
 mod reconnect;
 
@@ -22,6 +23,7 @@ use crate::wire::record::FreshRecord;
 use crate::wire::rpc::{ACCEPT, GIVE_CERT};
 use crate::wire::schedule::ChainKey;
 use crate::{Failure, Path, Request, Target, Time};
+use keepalive::Keepalive;
 use puzzle::Solver;
 use std::sync::Arc;
 use std::time::Duration;
@@ -31,8 +33,6 @@ const IDS_AHEAD: usize = 2;
 /// Most tunnels that end sooner never need another ID. One that does announces it by a probe.
 const ANNOUNCE_AFTER: Duration = Duration::from_millis(250);
 const MIN_REKEY_GAP: Duration = Duration::from_millis(100);
-/// A client that only receives would not otherwise notice that its NAT has changed its address.
-const KEEPALIVE_AFTER_DATA: Duration = Duration::from_secs(1);
 
 pub(crate) struct Client {
     pub target: Arc<Target>,
@@ -49,7 +49,7 @@ pub(crate) struct Client {
     address_untried: bool,
     pub(super) rekey_wanted: bool,
     announce_at: Time,
-    keepalive_at: Time,
+    keepalive: Keepalive,
     /// When the first packet that is still unanswered was sent.
     silent_since: Option<Time>,
     probe: Option<Probe>,
@@ -96,7 +96,7 @@ impl Client {
             address_untried: cached.address != Some(path.remote),
             rekey_wanted: false,
             announce_at: cx.now + ANNOUNCE_AFTER,
-            keepalive_at: cx.now + cx.config.keepalive_interval,
+            keepalive: Keepalive::new(cx),
             silent_since: None,
             probe: None,
             probe_not_before: Time::ZERO,
@@ -137,6 +137,13 @@ impl Client {
                 self.rekey_wanted |= generation == core.keys.earliest()
             }
             Frame::Puzzle(puzzle) => {
+                // With no connection, it would be a check that an idle client is still there.
+                if puzzle.bits == 0
+                    && !self.solver.has_solved(puzzle)
+                    && core.connections.count() > 0
+                {
+                    self.keepalive.on_challenge(cx);
+                }
                 if !self.solver.on_puzzle(core, cx, puzzle) {
                     self.gate_puzzle.too_hard = Some(puzzle.bits);
                 }
@@ -146,13 +153,13 @@ impl Client {
         Ok(())
     }
 
-    pub(super) fn shorten_keepalive(&mut self, cx: &Context) {
-        self.keepalive_at = cx.now + KEEPALIVE_AFTER_DATA.min(cx.config.keepalive_interval);
+    pub(super) fn on_datagram(&mut self, cx: &Context) {
+        self.keepalive.on_data(cx);
     }
 
     /// Reads the control RPCs that have become whole.
     pub(super) fn on_data(&mut self, core: &mut Core, cx: &mut Context) -> Result {
-        self.shorten_keepalive(cx);
+        self.keepalive.on_data(cx);
         while let Some((id, key)) = core.connections.pop_unread() {
             if id == CONTROL {
                 while let Some((_, body)) = core.connections.take_control(cx, key, &[GIVE_CERT])? {
@@ -276,10 +283,7 @@ impl Client {
                 self.announce_at = cx.now + ANNOUNCE_AFTER;
             }
         }
-        if cx.now >= self.keepalive_at {
-            core.ping_due |= core.connections.count() > 0;
-            self.keepalive_at = cx.now + cx.config.keepalive_interval;
-        }
+        core.ping_due |= self.keepalive.poll(cx, core.connections.count() > 0);
         self.start_probe_if_due(core, cx);
     }
 
@@ -291,6 +295,6 @@ impl Client {
             self.next_announcement_at(core),
             self.probe_at(core),
         ];
-        timers.into_iter().fold(self.keepalive_at, Time::min)
+        timers.into_iter().fold(self.keepalive.due, Time::min)
     }
 }

@@ -30,7 +30,7 @@ impl Solver {
         } else if self.solution.is_none() {
             self.delayed_until = cx.now + VALIDATION_DELAY;
         }
-        if self.solution.is_some_and(|solution| solution.puzzle() == puzzle) {
+        if self.has_solved(puzzle) {
             self.solution_due = true;
         } else if puzzle.bits <= MAX_INLINE_BITS {
             self.queue(puzzle.solve());
@@ -41,6 +41,10 @@ impl Solver {
             cx.events.push_back(Event::Solve(job));
         }
         true
+    }
+
+    pub fn has_solved(&self, puzzle: Puzzle) -> bool {
+        self.solution.is_some_and(|solution| solution.puzzle() == puzzle)
     }
 
     pub fn queue(&mut self, solution: Option<Solution>) {

@@ -134,6 +134,7 @@ impl Client {
         let peer_changed = path.remote != core.path.peer();
         core.path.set_validated(path);
         core.on_new_path(cx);
+        self.keepalive.on_move();
         if core.keys.current.as_ref().is_some_and(|current| current.used) {
             cx.counters.moves += 1;
             core.keys.retire(&mut cx.host);

@@ -1,7 +1,7 @@
 //! Copies packets, still boxed, for `minimalt capture`.
 
 use crate::engine::Captured;
-use minimalt_proto::{PacketSink, Path};
+use minimalt_proto::{Ecn, PacketSink, Path};
 use std::time::SystemTime;
 use tokio::sync::mpsc::Sender;
 use tokio::sync::mpsc::error::TrySendError;
@@ -54,11 +54,11 @@ impl PacketSink for Tee<'_> {
         &mut self.buffer
     }
 
-    fn commit(&mut self, len: usize) {
+    fn commit(&mut self, len: usize, ecn: Ecn) {
         let (Some(path), packet) = (self.path, &self.buffer[..len]) else { return };
         self.capture.copy(path, true, packet);
         self.sink.reserve(path, len).copy_from_slice(packet);
-        self.sink.commit(len);
+        self.sink.commit(len, ecn);
     }
 
     fn end_batch(&mut self) {

@@ -69,9 +69,7 @@ impl<C> Inbound<C> {
             self.handshakes.defer(arrival, packet);
         } else if let Some(worker) = self.forwarder.new_home(endpoint, packet) {
             self.forwarder.forward(worker, arrival, packet);
-        } else if endpoint.receive_read_by(arrival.reader, arrival.path, packet)
-            == Received::IdCollision
-        {
+        } else if endpoint.receive(arrival.origin, packet) == Received::IdCollision {
             // The gate took it for a known tunnel's, and has charged nothing.
             self.handshakes.defer(Arrival { may_open: false, ..arrival }, packet);
         }
@@ -95,14 +93,13 @@ impl<C> Inbound<C> {
                     return self.forwarder.forward(home, arrival, packet);
                 }
                 if !arrival.may_open {
-                    return port.demand_puzzle(arrival.path, packet);
+                    return port.demand_puzzle(arrival.origin.path, packet);
                 }
             }
-            if endpoint.receive_read_by(arrival.reader, arrival.path, packet)
-                == Received::IdCollision
-                && port.admits_as_new(arrival.path, packet)
+            if endpoint.receive(arrival.origin, packet) == Received::IdCollision
+                && port.admits_as_new(arrival.origin.path, packet)
             {
-                endpoint.receive_first(arrival.reader, arrival.path, packet);
+                endpoint.receive_first(arrival.origin, packet);
             }
         })
     }

@@ -169,7 +169,7 @@ impl<A: Application> Worker<A> {
         let (Core { endpoint, inbound, index, now, .. }, mut received_bytes) = (&mut *core, 0);
         more |= self.port.receive(*now, |arrival, packet| {
             received_bytes += packet.len();
-            self.capture.copy(arrival.path, false, packet);
+            self.capture.copy(arrival.origin.path, false, packet);
             inbound.on_packet(endpoint, arrival, packet);
         });
         more |= inbound.run_handshakes(*index, endpoint, &mut self.port);
