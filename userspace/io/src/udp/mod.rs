@@ -59,6 +59,8 @@ impl Udp {
             socket.set_send_buffer_size(SOCKET_BUFFER)?;
         }
         let state = UdpSocketState::new((&socket).into())?;
+        // quinn-udp asks for timestamps, which leave no room for the ECN field of merged datagrams.
+        setsockopt(&socket, sockopt::ReceiveTimestampns, &false)?;
         Ok(Self {
             max_segments: state.max_gso_segments(),
             peers_without_gso: HashSet::default(),
@@ -226,7 +228,7 @@ mod tests {
         let batch = Batch {
             path,
             source_port: 0,
-            ecn: Ecn::NotEct,
+            ecn: Ecn::Ect0,
             ingress: None,
             segment_len: 1200,
             bytes,
@@ -248,6 +250,19 @@ mod tests {
                 assert!(port == 9 || receiver.recv(&mut [0; 99]).unwrap() == 50);
             }
             assert_eq!(Vec::from_iter(udp.take_closed_ports()), [(local, 9).into()]);
+        }
+    }
+
+    #[test]
+    fn merged_datagrams_keep_their_ecn_mark() {
+        for (listen, ip) in [("0.0.0.0:0", "127.0.0.1"), ("[::]:0", "127.0.0.1"), ("[::]:0", "::1")]
+        {
+            let lab = Lab::direct(Offloads::Wire, 1).unwrap();
+            let mut udp = lab.client.enter(|| Udp::bind(listen.parse().unwrap(), false)).unwrap();
+            let (port, mut marks) = (udp.address.port(), Vec::new());
+            send(&mut udp, ip.parse().unwrap(), port, 3600);
+            udp.receive(&mut |packet| marks.push(packet.ecn));
+            assert_eq!(marks, [Ecn::Ect0; 3], "{listen} from {ip}");
         }
     }
 
