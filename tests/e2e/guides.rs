@@ -1,12 +1,12 @@
-//! Runs the shell blocks of `docs/guides.md`, in order. All hosts share one folder.
+//! Runs the shell blocks of the guides, in order. All hosts share one folder.
 
+use crate::reach::World;
 use crate::stock::{nginx, sshd};
 use crate::support::*;
-use minimalt_lab::{INTERFACE, Process, SERVER, output, wait_for};
+use minimalt_lab::{INTERFACE, Lab, Namespace, Nat, Process, SERVER, output, wait_for};
 use std::path::Path;
 use std::process::Command;
 
-const GUIDES: &str = include_str!("../../docs/guides.md");
 /// Gives ssh the lab's key, and none of this machine's settings.
 const PRELUDE: &str = "ssh() { command ssh -F none -i ssh_user -l root -oBatchMode=yes \
                        -oStrictHostKeyChecking=no -oUserKnownHostsFile=/dev/null \"$@\"; }\n";
@@ -14,12 +14,30 @@ const PRELUDE: &str = "ssh() { command ssh -F none -i ssh_user -l root -oBatchMo
 #[test]
 fn every_command_in_the_guides_does_what_it_says() {
     let lab = direct();
-    let (mut running, mut checked) = (vec![nginx(&lab), sshd(&lab)], 0);
+    let (_servers, guides) = ([nginx(&lab), sshd(&lab)], include_str!("../../docs/guides.md"));
+    follow(&lab, &guides.replace("192.0.2.7", &SERVER.to_string()), |host| {
+        if ["laptop", "desk"].contains(&host) { &lab.client } else { &lab.server }
+    });
+}
+
+#[test]
+fn guide_leads_from_two_nats_and_a_relay_to_a_login() {
+    let world = World::new(Nat::KeepsPorts, Nat::KeepsPorts);
+    let (_sshd, guide) = (sshd(&world.lab), include_str!("../../docs/reach.md"));
+    follow(&world.lab, &guide.replace("192.0.2.7", "198.18.1.2"), |host| match host {
+        "server" => &world.relay_host,
+        "home" => &world.lab.server,
+        _ => &world.lab.client,
+    });
+}
+
+fn follow<'a>(lab: &Lab, guide: &str, namespace_of: impl Fn(&str) -> &'a Namespace) {
+    let (mut running, mut checked) = (Vec::new(), 0);
     let path = format!("{}:/usr/sbin:/usr/bin:/bin", Path::new(BINARY).parent().unwrap().display());
-    for block in GUIDES.split("```sh\n").skip(1).map(|rest| rest.split("```").next().unwrap()) {
-        let block = block.replace("192.0.2.7", &SERVER.to_string()).replace("eth0", INTERFACE);
+    for block in guide.split("```sh\n").skip(1).map(|rest| rest.split("```").next().unwrap()) {
+        let block = block.replace("eth0", INTERFACE);
         let host = block.lines().next().unwrap().strip_prefix("# on ").unwrap();
-        let namespace = if ["laptop", "desk"].contains(&host) { &lab.client } else { &lab.server };
+        let namespace = namespace_of(host);
         let shell = |script: &str| -> Command {
             let mut shell = namespace.command("sh");
             shell
@@ -42,6 +60,8 @@ fn every_command_in_the_guides_does_what_it_says() {
             let mut process = Process::spawn(&mut shell(&format!("exec {line}")), &log).unwrap();
             let ready = if line.contains("daemon") && block.contains("directory = ") {
                 "answers"
+            } else if line.contains("daemon") && block.contains("relay = ") {
+                "lends"
             } else {
                 "\n"
             };
@@ -50,5 +70,5 @@ fn every_command_in_the_guides_does_what_it_says() {
             running.push(process);
         }
     }
-    assert_eq!(checked, GUIDES.matches("# prints").count());
+    assert_eq!(checked, guide.matches("# prints").count());
 }

@@ -20,6 +20,7 @@ mod networks;
 mod nics;
 mod operations;
 mod proxies;
+mod reach;
 mod removal;
 mod resources;
 mod running;

@@ -37,8 +37,13 @@ fn records(ca: &SigningKey, host: &SigningKey, count: u32) -> Result<Vec<(Name, 
             authority::sign(ca, name.clone(), Identity::of(host), today, Date(today.0 + DAY))?;
         Ok((
             name,
-            ServiceRecord::sign(&certificate, keys.signed_record(), &[(SERVER, PORT).into()], host)
-                .into(),
+            ServiceRecord::sign(
+                &certificate,
+                keys.signed_record(),
+                &minimalt_proto::Target::new(certificate.identity, vec![(SERVER, PORT).into()]),
+                host,
+            )
+            .into(),
         ))
     };
     (0..count).map(record).collect()
@@ -76,7 +81,7 @@ fn ask_all(
         let header =
             [&[0][..], &function.to_be_bytes(), &(payload.len() as u32).to_be_bytes()].concat();
         waiting.push_back((
-            client.api([line.as_bytes(), &header, payload, &[1, 0, 0, 0, 0, 0, 0]].concat())?,
+            client.api([line.as_bytes(), &header, &payload, &[1, 0, 0, 0, 0, 0, 0]].concat())?,
             expected,
         ));
         if waiting.len() == AT_ONCE {

@@ -9,7 +9,7 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-fn released(program: &str) -> PathBuf {
+pub fn released(program: &str) -> PathBuf {
     let path =
         Path::new(env!("CARGO_MANIFEST_DIR")).join("../../target/released/debug").join(program);
     assert!(path.exists(), "{} is missing; run scripts/build-released", path.display());

@@ -5,6 +5,7 @@ use minimalt_lab::PORT;
 use minimalt_runtime::keyfile;
 use std::io::Write;
 
+const REQUEST_HOST: u16 = 6;
 const REQUEST_CERT: u16 = 1;
 const GIVE_CERT: u16 = 2;
 const FAILED: u16 = 5;
@@ -42,7 +43,12 @@ fn forge(world: &World, label: &str, certificate: &Certificate) -> Vec<u8> {
         Time::ZERO,
         span,
     );
-    ServiceRecord::sign(certificate, keys.signed_record(), &[(SERVER, PORT).into()], &key)
+    ServiceRecord::sign(
+        certificate,
+        keys.signed_record(),
+        &minimalt_proto::Target::new(certificate.identity, vec![(SERVER, PORT).into()]),
+        &key,
+    )
 }
 
 fn certificate(world: &World, ca: &str, name: &str, label: &str, from: Date) -> Certificate {
@@ -57,12 +63,18 @@ fn certificate(world: &World, ca: &str, name: &str, label: &str, from: Date) -> 
     .unwrap()
 }
 
+/// It answers as a directory of the first release does, which knows only the second question.
 fn answer_with(liar: &Daemon, record: &[u8]) {
-    let mut call = liar.api(format!("ACCEPT {SERVICE} mode=framed\n")).unwrap();
-    expect_ok(&mut call);
-    assert_eq!(read_frame(&mut call).1, REQUEST_CERT);
-    call.write_all(&[frame(0, GIVE_CERT, record), frame(1, 0, b"")].concat()).unwrap();
-    read_rest(call);
+    let unknown = minimalt_directory::UNKNOWN_QUESTION.as_bytes();
+    for (question, answer) in
+        [(REQUEST_HOST, frame(0, FAILED, unknown)), (REQUEST_CERT, frame(0, GIVE_CERT, record))]
+    {
+        let mut call = liar.api(format!("ACCEPT {SERVICE} mode=framed\n")).unwrap();
+        expect_ok(&mut call);
+        assert_eq!(read_frame(&mut call).1, question);
+        call.write_all(&[answer, frame(1, 0, b"")].concat()).unwrap();
+        read_rest(call);
+    }
 }
 
 #[test]

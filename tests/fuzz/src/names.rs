@@ -53,11 +53,15 @@ pub fn seeds() -> Vec<Vec<u8>> {
         Time::ZERO,
         wall,
     );
-    let record =
-        ServiceRecord::sign(&certificate, keys.signed_record(), &[minimalt_sim::SERVER], &HOST);
+    let record = ServiceRecord::sign(
+        &certificate,
+        keys.signed_record(),
+        &minimalt_proto::Target::new(certificate.identity, vec![minimalt_sim::SERVER]),
+        &HOST,
+    );
     let body = record[..record.len() - SIGNATURE_LEN].to_vec();
     assert!(TRUST.verify(&signed(&body), None, NOW).is_ok(), "the seed gets past no signature");
     let question = Question::RequestCert(certificate.name.clone());
     let (function, payload) = question.encode();
-    vec![body, certificate.to_text().into_bytes(), [&function.to_be_bytes(), payload].concat()]
+    vec![body, certificate.to_text().into_bytes(), [&function.to_be_bytes()[..], &payload].concat()]
 }

@@ -63,9 +63,7 @@ pub fn run(input: &[u8]) {
         }
         steering.gate().decide(0, Time::ZERO, VICTIM, &packet);
         sim.server.tick(Time::ZERO);
-        sim.server
-            .endpoint
-            .receive(Path { local: SERVER.ip(), remote: VICTIM }.into(), &mut packet);
+        sim.server.endpoint.receive(Path::udp(SERVER.ip(), VICTIM).into(), &mut packet);
         let mut sent = Collector::default();
         sim.server.endpoint.poll(&mut sent);
         assert!(

@@ -6,6 +6,7 @@
 mod daemon;
 mod frames;
 mod hop;
+mod internet;
 mod namespace;
 mod process;
 mod service;
@@ -15,6 +16,7 @@ mod topology;
 pub use daemon::{Daemon, Datapath};
 pub use frames::{Disguise, first_packet, shaped_packet, udp_frame};
 pub use hop::{Captured, Faults, Hop};
+pub use internet::{Internet, Nat, Site};
 pub use namespace::{Namespace, is_privileged};
 pub use nix::sys::signal::Signal;
 pub use process::{Process, output, pin_thread};

@@ -32,7 +32,7 @@ pub struct Lab {
     folder: TempDir,
 }
 
-fn cable(ends: [(&Namespace, &str); 2], queues: u32, offloads: &str) -> Result<()> {
+pub(crate) fn cable(ends: [(&Namespace, &str); 2], queues: u32, offloads: &str) -> Result<()> {
     let [(near, near_name), (far, far_name)] = ends;
     let queues = format!("numrxqueues {queues} numtxqueues {queues}");
     near.run(&format!(
@@ -62,10 +62,11 @@ fn assign(namespace: &Namespace, link: &str, subnet: u8, host: u8) -> Result<()>
 }
 
 const BPF_RETURN: u16 = 6;
-const WIRE: &str = "tso off gso off tx-udp-segmentation off gro on";
+pub(crate) const WIRE: &str = "tso off gso off tx-udp-segmentation off gro on";
 
 impl Lab {
-    fn with(client: Namespace, server: Namespace) -> Result<Self> {
+    /// On namespaces that the caller joins.
+    pub fn between(client: Namespace, server: Namespace) -> Result<Self> {
         let folder = tempfile::Builder::new()
             .prefix("minimalt-")
             .permissions(Permissions::from_mode(0o755))
@@ -75,12 +76,12 @@ impl Lab {
 
     /// Both ends on this host's loopback, which needs no root.
     pub fn loopback() -> Result<Self> {
-        Self::with(Namespace::host(), Namespace::host())
+        Self::between(Namespace::host(), Namespace::host())
     }
 
     /// The client and server on one veth pair. Every address of the lab is on that link.
     pub fn direct(offloads: Offloads, queues: u32) -> Result<Self> {
-        let lab = Self::with(Namespace::new()?, Namespace::new()?)?;
+        let lab = Self::between(Namespace::new()?, Namespace::new()?)?;
         let offloads = if offloads == Offloads::Wire { WIRE } else { "" };
         cable([(&lab.client, INTERFACE), (&lab.server, INTERFACE)], queues, offloads)?;
         lab.address_one_link().map(|()| lab)
@@ -88,7 +89,7 @@ impl Lab {
 
     /// As [`Self::direct`], on two taps with this many queues each.
     pub fn tapped(queues: usize) -> Result<(Self, Taps)> {
-        let lab = Self::with(Namespace::new()?, Namespace::new()?)?;
+        let lab = Self::between(Namespace::new()?, Namespace::new()?)?;
         let taps = Taps::start([&lab.client, &lab.server], queues)?;
         lab.address_one_link().map(|()| (lab, taps))
     }
@@ -106,7 +107,7 @@ impl Lab {
     /// client ═ router ─ hop ─ server. The client's second link, `lab1`, is 10.79.0.2. The router is
     /// host 9 of each subnet, and calls its links `near0`, `near1` and `far`.
     pub fn routed(queues: u32) -> Result<Self> {
-        let mut lab = Self::with(Namespace::new()?, Namespace::new()?)?;
+        let mut lab = Self::between(Namespace::new()?, Namespace::new()?)?;
         let (router, middle) = (Namespace::new()?, Namespace::new()?);
         middle.sysctl("ipv6/conf/default/disable_ipv6", "1")?;
         // The hop copies frames through user space, so they must be whole, checksums and all.

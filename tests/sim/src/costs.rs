@@ -1,7 +1,7 @@
 //! Whatever its peer sends, an endpoint's real memory, IDs and work stay within what it is charged.
 
 use minimalt_proto::limits::{
-    INITIAL_WINDOW, MAX_IDS_PER_TUNNEL, MAX_UNVALIDATED_USERS, NEW_USER_RATE,
+    INITIAL_WINDOW, MAX_IDS_PER_TUNNEL, MAX_PROBE_IDS, MAX_UNVALIDATED_USERS, NEW_USER_RATE,
 };
 use minimalt_proto::{Config, Endpoint, Time};
 use minimalt_sodium::Secret;
@@ -61,8 +61,10 @@ impl Costs {
         self.has_validated_peer |= endpoint.tunnels().any(|tunnel| tunnel.validated);
         self.check_memory(endpoint, config);
         self.check_work(endpoint, now);
-        let per_tunnel = MAX_IDS_PER_TUNNEL + usize::from(config.uses_one_time_ids());
-        let allowed = endpoint.tunnel_count() * per_tunnel + endpoint.lookup_count();
+        let per_tunnel =
+            MAX_IDS_PER_TUNNEL - 1 + MAX_PROBE_IDS + usize::from(config.uses_one_time_ids());
+        let allowed =
+            endpoint.tunnel_count() * per_tunnel + endpoint.lookup_count() * MAX_PROBE_IDS;
         assert!(claimed_ids <= allowed, "too many IDs");
     }
 

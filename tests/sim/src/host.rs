@@ -42,12 +42,20 @@ impl PacketSink for Collector {
         bytes.truncate(len);
         *mark = ecn;
     }
+
+    fn punch(&mut self, path: Path, packet: &[u8], _: bool) {
+        // An empty one only opens a NAT, and there is none here.
+        if !packet.is_empty() {
+            uncounted(|| self.packets.push((path, packet.into(), Ecn::NotEct)));
+        }
+    }
 }
 
 struct HostState {
     rng: fastrand::Rng,
     keys: Option<Arc<HostKeys>>,
     addresses: Vec<IpAddr>,
+    port: u16,
     /// With the peer of each.
     ids: HashMap<GateKey, SocketAddr>,
     unpublished: bool,
@@ -79,6 +87,15 @@ impl Platform for SimPlatform {
 
     fn source_for(&mut self, remote: SocketAddr) -> Option<IpAddr> {
         self.lock().addresses.iter().copied().find(|own| own.is_ipv6() == remote.is_ipv6())
+    }
+
+    fn port(&self) -> u16 {
+        self.lock().port
+    }
+
+    fn direct_addresses(&self) -> Vec<SocketAddr> {
+        let state = self.lock();
+        state.addresses.iter().map(|ip| SocketAddr::new(*ip, state.port)).collect()
     }
 
     fn claim(&mut self, key: GateKey, peer: SocketAddr) -> bool {
@@ -159,6 +176,7 @@ impl Host {
             rng,
             keys: None,
             addresses: vec![address.ip()],
+            port: address.port(),
             ids: HashMap::new(),
             unpublished: false,
             max_packet: MAX_PACKET,
@@ -264,6 +282,11 @@ impl Host {
         self.endpoint_at(now).network_changed(false);
     }
 
+    pub(crate) fn set_addresses(&mut self, addresses: &[SocketAddr], now: Time) {
+        self.platform.lock().addresses = addresses.iter().map(SocketAddr::ip).collect();
+        self.endpoint_at(now).network_changed(false);
+    }
+
     pub fn move_to(&mut self, address: SocketAddr, now: Time) {
         self.address = address;
         self.platform.lock().addresses = vec![address.ip()];
@@ -314,8 +337,7 @@ impl Host {
         if !self.tick(now) || !self.platform.lock().admits(packet) {
             return None;
         }
-        let (path, mut bytes) =
-            (Path { local: packet.to.ip(), remote: packet.from }, packet.bytes.clone());
+        let (path, mut bytes) = (packet.path(), packet.bytes.clone());
         let from = Origin { path, ecn: packet.ecn, reader: self.migrates.then_some(1) };
         let mut is_new = self.endpoint.needs_key_agreement(&bytes);
         if !is_new {
@@ -333,6 +355,7 @@ impl Host {
                     to: packet.from,
                     bytes,
                     ecn: Ecn::NotEct,
+                    by_tcp: packet.by_tcp,
                     sent: now,
                 });
             }

@@ -6,6 +6,7 @@ mod flows;
 mod host;
 mod network;
 mod promises;
+mod routes;
 pub mod scenario;
 mod spy;
 mod tokens;
@@ -13,6 +14,7 @@ mod tokens;
 pub use flows::{Flow, FlowId, Outcome, Plan};
 pub use host::{Collector, Host};
 pub use network::{Conditions, EcnFault, Packet};
+pub use routes::Routes;
 pub use spy::Spy;
 
 use costs::heap_growth;
@@ -34,6 +36,8 @@ pub const DEAD: [SocketAddr; 2] = [
     SocketAddr::new(IpAddr::V4(Ipv4Addr::new(10, 0, 0, 2)), 7400),
     SocketAddr::new(IpAddr::V4(Ipv4Addr::new(10, 0, 0, 3)), 7400),
 ];
+/// The port that a relay has lent the server.
+pub const RELAY: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::new(10, 0, 0, 9)), 20_000);
 /// An address that forged packets name, and that never answers.
 pub const VICTIM: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::new(10, 9, 9, 9)), 53);
 
@@ -51,6 +55,8 @@ pub struct Sim {
     promises: Promises,
     now: Time,
     moves: u16,
+    /// The client looks a silent server up again.
+    follows_moves: bool,
 }
 
 fn signing_key(rng: &mut fastrand::Rng) -> SigningKey {
@@ -71,7 +77,7 @@ impl Sim {
         costs::fill_secret_pool();
         let mut rng = fastrand::Rng::with_seed(seed);
         let key = signing_key(&mut rng);
-        let target = Target { identity: Identity::of(&key), addresses: vec![SERVER, SERVER_V6] };
+        let target = Target::new(Identity::of(&key), vec![SERVER, SERVER_V6]);
         Self {
             client: Host::new(client, client_address(0, false), None, rng.fork()),
             server: Host::new(server, SERVER, Some((key, versions.to_vec())), rng.fork()),
@@ -83,6 +89,7 @@ impl Sim {
             promises: Promises::default(),
             now: Time::ZERO,
             moves: 0,
+            follows_moves: false,
         }
     }
 
@@ -166,7 +173,13 @@ impl Sim {
                 continue;
             }
             let mut sent = host.collector();
+            let looks_up = !is_server && self.follows_moves;
             let heap = heap_growth(|| {
+                if looks_up
+                    && host.endpoint.silent_servers(Duration::from_millis(400)).next().is_some()
+                {
+                    host.endpoint.redirect(&self.target);
+                }
                 while let Some(event) = host.endpoint.next_event() {
                     match event {
                         Event::Solve(job) => host.endpoint.solved(&job, job.puzzle.solve()),
@@ -180,8 +193,12 @@ impl Sim {
             self.promises.check_erasure(host, now);
             host.check_costs(heap, now);
             for (path, bytes, ecn) in sent.packets {
-                let from = host.source(path.local);
-                let packet = Packet { from, to: path.remote, bytes, ecn, sent: now };
+                let (from, by_tcp) = routes::source(path, host.source(path.local));
+                // Where nothing listens, no connection is made, and so no packet is sent.
+                if by_tcp && !self.network.routes.tcp {
+                    continue;
+                }
+                let packet = Packet { from, to: path.remote, bytes, ecn, by_tcp, sent: now };
                 self.promises.on_sent(&packet, host.endpoint.counters().rekeys);
                 self.network.send(packet);
             }
@@ -189,7 +206,8 @@ impl Sim {
     }
 
     fn arrive(&mut self, packet: Packet) {
-        if DEAD.contains(&packet.to) {
+        if DEAD.contains(&packet.to) && !self.network.routes.server_addresses().contains(&packet.to)
+        {
             return;
         }
         if packet.is_to_server() && self.server.port_is_closed {
@@ -228,6 +246,22 @@ impl Sim {
     /// A NAT gives the client another port, unknown to it.
     pub fn rebind_nat(&mut self) {
         self.client.address.set_port(self.client.address.port().wrapping_add(1));
+    }
+
+    /// The server takes other addresses, and the client is told, as by a directory.
+    pub fn move_server(&mut self) {
+        self.follows_moves = true;
+        self.network.routes.has_moved ^= true;
+        let addresses = self.network.routes.server_addresses();
+        self.server.set_addresses(addresses, self.now);
+        let relay = self.target.addresses.iter().filter(|address| **address == RELAY);
+        self.target =
+            Target::new(self.target.identity, relay.chain(addresses).copied().collect()).into();
+    }
+
+    /// The client is given the relay's port, and no other address.
+    pub fn hide_server(&mut self) {
+        self.target = Target::new(self.target.identity, vec![RELAY]).into();
     }
 
     /// Kills the server, and starts it again after `downtime`.

@@ -1,6 +1,6 @@
 //! What happens to packets between the hosts.
 
-use crate::{DEAD, SERVER, SERVER_V6, VICTIM};
+use crate::{DEAD, RELAY, Routes, SERVER, SERVER_V6, VICTIM};
 use minimalt_proto::wire::header::Header;
 use minimalt_proto::wire::token::Token;
 use minimalt_proto::{Ecn, Time};
@@ -14,6 +14,7 @@ pub struct Packet {
     pub to: SocketAddr,
     pub bytes: Vec<u8>,
     pub ecn: Ecn,
+    pub by_tcp: bool,
     pub sent: Time,
 }
 
@@ -27,7 +28,8 @@ impl Packet {
     }
 
     pub fn is_to_server(&self) -> bool {
-        [SERVER, SERVER_V6].contains(&self.to) || DEAD.contains(&self.to)
+        [SERVER, SERVER_V6, RELAY].contains(&self.to)
+            || DEAD.iter().any(|dead| dead.ip() == self.to.ip())
     }
 }
 
@@ -95,6 +97,7 @@ impl Conditions {
 
 pub struct Network {
     pub conditions: Conditions,
+    pub routes: Routes,
     /// Every packet sent, whatever became of it.
     pub capture: Vec<Packet>,
     in_flight: BTreeMap<(Time, u64), Packet>,
@@ -107,6 +110,7 @@ impl Network {
     pub(crate) fn new(rng: fastrand::Rng) -> Self {
         Self {
             conditions: Conditions::default(),
+            routes: Routes::default(),
             capture: Vec::new(),
             in_flight: BTreeMap::new(),
             serial: 0,
@@ -129,7 +133,11 @@ impl Network {
         let (conditions, to_server) = (self.conditions, packet.is_to_server());
         let blocked =
             if to_server { conditions.to_server_blocked } else { conditions.to_client_blocked };
-        if blocked || packet.bytes.len() > conditions.max_packet || self.happens(conditions.loss) {
+        if blocked
+            || !self.routes.carry(&packet)
+            || packet.bytes.len() > conditions.max_packet
+            || self.happens(conditions.loss)
+        {
             return;
         }
         match conditions.ecn_fault.filter(|_| packet.ecn != Ecn::NotEct) {

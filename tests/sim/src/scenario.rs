@@ -1,6 +1,6 @@
 //! Random scenarios, each drawn from a seed.
 
-use crate::{Conditions, EcnFault, Outcome, Packet, Plan, SERVER, Sim, VICTIM};
+use crate::{Conditions, EcnFault, Outcome, Packet, Plan, Routes, SERVER, Sim, VICTIM};
 use minimalt_proto::wire::boxing::Version;
 use minimalt_proto::{Algorithm, Config, Ecn, Failure, ResetCode, Time};
 use std::time::Duration;
@@ -99,13 +99,22 @@ pub fn run(seed: u64) -> Sim {
         sim.server.set_max_packet(8973, Time::ZERO);
     }
     sim.network.conditions = conditions(&mut rng);
-    let may_crash = rng.bool();
+    // The relay has only IPv4, and so has a server that has moved.
+    let (may_crash, changes_paths) = (rng.bool(), seed % 11 < 4);
+    if changes_paths && rng.bool() {
+        sim.hide_server();
+    }
     for _ in 0..rng.u8(4..40) {
-        disturb(&mut sim, &mut rng, may_crash);
+        if changes_paths && rng.u8(..3) == 0 {
+            change_paths(&mut sim, &mut rng);
+        }
+        disturb(&mut sim, &mut rng, may_crash, !changes_paths);
         sim.run_for(span(&mut rng, 0.05, 3000.0));
     }
 
     sim.network.conditions = Conditions::default();
+    sim.network.routes =
+        Routes { has_moved: sim.network.routes.has_moved, tcp: changes_paths, ..Routes::default() };
     let all_ended = |sim: &Sim| sim.flows.iter().all(|flow| flow.outcome.is_some());
     let ended = sim.run_until(Duration::from_secs(200), all_ended);
     let hung = Vec::from_iter(sim.flows.iter().filter(|flow| flow.outcome.is_none()));
@@ -136,7 +145,18 @@ pub fn run(seed: u64) -> Sim {
     sim
 }
 
-fn disturb(sim: &mut Sim, rng: &mut fastrand::Rng, may_crash: bool) {
+fn change_paths(sim: &mut Sim, rng: &mut fastrand::Rng) {
+    let routes = &mut sim.network.routes;
+    match rng.u8(..9) {
+        0..3 => routes.direct ^= true,
+        3..5 => (routes.udp, routes.tcp) = (!routes.udp, true),
+        5 => routes.relay ^= true,
+        6 | 7 => routes.tcp ^= true,
+        _ => sim.move_server(),
+    }
+}
+
+fn disturb(sim: &mut Sim, rng: &mut fastrand::Rng, may_crash: bool, may_use_ipv6: bool) {
     let now = sim.now();
     let client_awake = now >= sim.client.asleep_until;
     match rng.u8(..24) {
@@ -152,7 +172,7 @@ fn disturb(sim: &mut Sim, rng: &mut fastrand::Rng, may_crash: bool) {
                 sim.network.conditions = before;
             }
         }
-        12..15 if client_awake => sim.move_client(rng.u8(..4) == 0),
+        12..15 if client_awake => sim.move_client(rng.u8(..4) == 0 && may_use_ipv6),
         15 => sim.rebind_nat(),
         16 | 17 if may_crash => sim.crash_server(span(rng, 0.01, 2000.0)),
         18 if client_awake => sim.client.asleep_until = now + span(rng, 100.0, 30_000.0),

@@ -64,11 +64,11 @@ impl Spy {
         Header { kind, id: self.first.header().id, nonce: self.next_number }.write(&mut bytes);
         Writer::new(&mut bytes[SHORT_HEADER..]).varint(self.next_number).bytes(frames);
         self.version.seal(&self.keys[usize::from(to_server)], &mut bytes, SHORT_HEADER);
-        let Packet { from, to, ecn, sent, .. } = self.first;
+        let Packet { from, to, ecn, by_tcp, sent, .. } = self.first;
         if to_server {
-            Packet { from, to, bytes, ecn, sent }
+            Packet { from, to, bytes, ecn, by_tcp, sent }
         } else {
-            Packet { from: to, to: from, bytes, ecn, sent }
+            Packet { from: to, to: from, bytes, ecn, by_tcp, sent }
         }
     }
 

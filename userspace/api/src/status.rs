@@ -22,7 +22,14 @@ objects! {
         format: u32,
         version: String,
         key: Option<String>,
+        /// The best `KEY@ADDRESS:PORT` to give to a caller.
+        address: Option<String>,
         listen: String,
+        tcp_port: Option<u16>,
+        tcp_connections: u64,
+        relays: Vec<Relay>,
+        /// Set on a relay.
+        relay: Option<OwnRelay>,
         uptime_s: u64,
         datapath: String,
         fallback_reason: Option<String>,
@@ -73,6 +80,8 @@ objects! {
         id: Option<String>,
         server: Option<String>,
         peer: String,
+        /// `direct`, `relay` or `tcp`.
+        path: String,
         validated: bool,
         worker: usize,
         box_version: u8,
@@ -99,6 +108,9 @@ objects! {
     }
     Directory { address: String, problem: Option<String>, }
     OwnDirectory { registered: u64, requests: u64, unpublished: u64, }
+    Relay { relay: String, address: Option<String>, problem: Option<String>, }
+    OwnRelay { hosts: Vec<RelayedHost>, }
+    RelayedHost { key: String, label: Option<String>, port: u16, }
     Worker { tunnels: usize, handshakes: u64, }
     Puzzle { mode: String, active: bool, bits: u8, }
     Block { prefix: String, remaining_s: Option<u64>, }

@@ -133,7 +133,7 @@ enum ClientCommand {
         #[arg(long, value_name = "FILE")]
         key: Option<PathBuf>,
         /// With --key, the UDP address to listen on [default: :7400]
-        #[arg(long, value_name = "ADDRESS:PORT", requires = "key", value_parser = |text: &str| text.parse::<Listener>().map(|at| at.0))]
+        #[arg(long, value_name = "ADDRESS:PORT", requires = "key", value_parser = listen_address)]
         listen: Option<SocketAddr>,
         #[command(flatten)]
         delay: Delay,
@@ -291,4 +291,9 @@ impl ClientCommand {
             }
         }
     }
+}
+
+fn listen_address(text: &str) -> Result<std::net::SocketAddr, String> {
+    let Listener(place) = text.parse::<Listener>()?;
+    place.resolve_one_blocking().map_err(|error| format!("cannot resolve {place}: {error}"))
 }

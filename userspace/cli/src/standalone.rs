@@ -5,7 +5,7 @@ use anyhow::Result;
 use minimalt_client::Client;
 use minimalt_daemon::config::file::{File, Parsed, User};
 use minimalt_daemon::config::{Config, Listener, Uid};
-use minimalt_directory::DEFAULT_PORT;
+use minimalt_directory::{DEFAULT_PORT, Place};
 use minimalt_proto::Identity;
 use minimalt_runtime::engine::wildcard;
 use minimalt_runtime::keyfile;
@@ -100,7 +100,7 @@ pub async fn serve(
     });
     let key = absolute(key)?;
     let edit = |file: &mut File| {
-        (file.key, file.listen) = (Some(key), Some(Parsed(Listener(listen))));
+        (file.key, file.listen) = (Some(key), Some(Parsed(Listener(Place::Address(listen)))));
         (file.user, file.host) = Default::default();
     };
     run(edit, async |client, address| command(client, identity, address).await).await

@@ -7,6 +7,7 @@ pub mod config;
 mod control;
 mod descriptors;
 mod helper;
+mod listeners;
 pub mod logging;
 mod offers;
 mod privileges;
@@ -15,6 +16,7 @@ mod server;
 mod service;
 mod session;
 mod shared;
+mod targets;
 
 pub use control::Daemon;
 pub use helper::run_helper;

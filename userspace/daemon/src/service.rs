@@ -2,6 +2,7 @@
 
 use crate::config::Config;
 use crate::control::{Daemon, notify};
+use crate::listeners::{self, LateListener};
 use crate::{logging, privileges, process};
 use anyhow::Result;
 use minimalt_io::Datapath;
@@ -13,20 +14,27 @@ use tokio::signal::unix::{SignalKind, signal};
 /// Runs until it is told to stop. It must be inside a tokio `LocalSet`.
 pub async fn run(config: Option<PathBuf>, socket: Option<PathBuf>) -> Result<()> {
     process::harden()?;
-    let config = Config::load(config, socket)?;
+    let mut config = Config::load(config, socket)?;
     logging::init(config.log_format);
+    // Signals still have their usual effect, so they end this wait.
+    config.datapath.listen = listeners::wait_for_address("listen", &config.listen).await;
     let (mut terminate, mut interrupt) =
         (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let mut hangup = signal(SignalKind::hangup())?;
     let (listener, socket_file) =
         process::bind_api(&config.socket, config.socket_group.as_deref())?;
-    let metrics = config.metrics.map(crate::control::bind_metrics).transpose()?;
+    let bind = |key, place: &Option<_>| {
+        place.clone().map(|place| LateListener::bind(key, place)).transpose()
+    };
+    let (metrics, tcp) =
+        (bind("metrics", &config.metrics)?, bind("listen_tcp", &config.listen_tcp)?);
     let datapath = minimalt_xdp::open(&config.datapath, &config.xdp)?;
     // Capabilities belong to a thread, so this comes before any other starts.
     privileges::drop_all(config.run_as.as_ref())?;
     logging::write_in_background()?;
     let daemon = Daemon::start(config, datapath, listener, false)?;
     metrics.into_iter().for_each(|listener| daemon.serve_metrics(listener));
+    tcp.into_iter().for_each(|listener| daemon.serve_tcp(listener));
     daemon.log_ready(&socket_file.0);
     logging::flush();
     notify(&[NotifyState::Ready]);

@@ -1,8 +1,9 @@
 //! The one cache of where hosts are: verified records, the DNS's addresses, and failed lookups.
 
 use crate::{Date, Host, Route, Verified};
+use foldhash::HashSet;
 use hashlink::LinkedHashMap;
-use minimalt_proto::Time;
+use minimalt_proto::{Identity, Time};
 use minimalt_rpc::Refusal;
 use std::time::Duration;
 
@@ -134,6 +135,19 @@ impl Cache {
         self.0.iter().filter(move |(_, entry)| is_due(entry)).map(|(host, _)| host)
     }
 
+    /// The key that a host had when it was last found.
+    pub fn identity_of(&self, host: &Host) -> Option<Identity> {
+        Some(self.0.get(host)?.outcome.as_ref().ok()?.target().identity)
+    }
+
+    /// The hosts that have one of these keys.
+    pub fn with_keys(&self, keys: &HashSet<Identity>) -> impl Iterator<Item = (Host, Identity)> {
+        self.0.iter().filter_map(|(host, entry)| {
+            let key = keys.get(&entry.outcome.as_ref().ok()?.target().identity)?;
+            Some((host.clone(), *key))
+        })
+    }
+
     pub fn entries(&self) -> Vec<(Host, Outcome)> {
         self.0.iter().map(|(host, entry)| (host.clone(), entry.outcome.clone())).collect()
     }
@@ -146,13 +160,13 @@ impl Cache {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use minimalt_proto::{Identity, Target};
+    use minimalt_proto::Target;
 
     #[test]
     fn unknown_names_do_not_push_out_a_known_one() {
         let (mut cache, identity, now) = (Cache::default(), Identity([1; 32]), Time::ZERO);
         let known: Host = format!("{identity}@vm.example").parse().unwrap();
-        let target = Target { identity, addresses: Vec::new() };
+        let target = Target::new(identity, Vec::new());
         cache.put(known.clone(), Ok(Route::Bare(target.into())), now);
         for unknown in
             (0..2 * MAX_HOSTS).map(|index| format!("host{index}").parse::<Host>().unwrap())
@@ -169,7 +183,7 @@ mod tests {
     fn dns_failure_neither_sticks_nor_erases_a_good_answer() {
         let (mut cache, identity, now) = (Cache::default(), Identity([1; 32]), Time::ZERO);
         let host: Host = format!("{identity}@vm.example").parse().unwrap();
-        let target = Target { identity, addresses: vec![([10, 0, 0, 1], 7400).into()] };
+        let target = Target::new(identity, vec![([10, 0, 0, 1], 7400).into()]);
         let failure = || Err(Refusal::overloaded().into());
         cache.put(host.clone(), failure(), now);
         assert!(matches!(cache.get(&host, now), Cached::Absent));

@@ -1,9 +1,9 @@
 //! How users write hosts.
 
-use crate::Name;
+use crate::{Name, Place};
+use minimalt_proto::wire::address::is_unicast;
 use minimalt_proto::{Identity, Target};
 use std::fmt;
-use std::net::{IpAddr, SocketAddr};
 use std::str::FromStr;
 use std::sync::Arc;
 
@@ -59,30 +59,18 @@ impl FromStr for HostAddress {
         let (key, place) = text.split_once('@').ok_or("a host's address is KEY@ADDRESS:PORT")?;
         let identity =
             key.parse().map_err(|error| format!("the key before the @ is wrong: {error}"))?;
-        let place = &with_numeric_zone(place);
-        let bare = || place.trim_matches(['[', ']']).parse::<IpAddr>();
-        if let Ok(mut address) =
-            place.parse().or_else(|_| bare().map(|ip| SocketAddr::new(ip, DEFAULT_PORT)))
-        {
-            address.set_ip(address.ip().to_canonical());
-            if address.port() == 0 || address.ip().is_unspecified() || address.ip().is_multicast() {
-                return Err(format!("{address} is no host's address"));
+        match Place::parse(&with_numeric_zone(place), Some(DEFAULT_PORT)) {
+            Some(Place::Address(mut address)) => {
+                address.set_ip(address.ip().to_canonical());
+                if !is_unicast(&address) {
+                    return Err(format!("{address} is no host's address"));
+                }
+                Ok(Self::Numeric(Arc::new(Target::new(identity, vec![address]))))
             }
-            return Ok(Self::Numeric(Arc::new(Target { identity, addresses: vec![address] })));
-        }
-        let (name, port) = match place.rsplit_once(':') {
-            Some((name, port)) => (name, port.parse().ok().filter(|port| *port != 0)),
-            None => (place.as_str(), Some(DEFAULT_PORT)),
-        };
-        let is_name = !name.is_empty()
-            && name.bytes().all(|b| b.is_ascii_alphanumeric() || b".-_".contains(&b));
-        match port.filter(|_| is_name) {
-            Some(port) => {
-                Ok(Self::Named(NamedHost { identity, name: name.to_ascii_lowercase(), port }))
+            Some(Place::Name(name, port @ 1..)) => {
+                Ok(Self::Named(NamedHost { identity, name, port }))
             }
-            None => {
-                Err(format!("{place:?} is not ADDRESS:PORT; an IPv6 address goes in [brackets]"))
-            }
+            _ => Err(format!("{place:?} is not ADDRESS:PORT; an IPv6 address goes in [brackets]")),
         }
     }
 }

@@ -1,12 +1,15 @@
 //! The directory's RPCs (§4.1). A connection carries one question and its answer.
 
 use crate::{MAX_RECORD, Name};
+use minimalt_proto::Identity;
 use minimalt_proto::wire::Malformed;
 use std::sync::Arc;
 
 pub const SERVICE: &str = "minimalt.directory";
 /// A call to it sets up a tunnel and a user's secret, and is then refused like any unknown service.
 pub const WARM: &str = "minimalt.warm";
+/// The reason with which every directory answers a question that it does not know.
+pub const UNKNOWN_QUESTION: &str = "that is no directory's RPC";
 pub const MAX_MESSAGE: usize = MAX_RECORD;
 const MAX_REASON: usize = 400;
 
@@ -15,10 +18,14 @@ const GIVE_CERT: u16 = 2;
 const OK: u16 = 3;
 const NO_CERT: u16 = 4;
 const FAILED: u16 = 5;
+const REQUEST_HOST: u16 = 6;
+const GIVE_SHARED: u16 = 7;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Question {
     RequestCert(Name),
+    /// Of the hosts that have the name, the first whose key is at least this, or else the least.
+    RequestHost(Name, Identity),
     /// A registration.
     GiveCert(Arc<[u8]>),
 }
@@ -26,6 +33,8 @@ pub enum Question {
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Answer {
     GiveCert(Arc<[u8]>),
+    /// To [`Question::RequestHost`], if other hosts have the name too.
+    GiveShared(Arc<[u8]>),
     Ok,
     /// It is not `certain` while a directory that has just started waits for hosts to register.
     NoCert {
@@ -36,16 +45,26 @@ pub enum Answer {
 
 impl Question {
     /// The function and the payload.
-    pub fn encode(&self) -> (u16, &[u8]) {
+    pub fn encode(&self) -> (u16, Vec<u8>) {
         match self {
-            Self::RequestCert(name) => (REQUEST_CERT, name.as_str().as_bytes()),
-            Self::GiveCert(record) => (GIVE_CERT, record),
+            Self::RequestCert(name) => (REQUEST_CERT, name.as_str().into()),
+            Self::RequestHost(name, from) => {
+                (REQUEST_HOST, [&from.0, name.as_str().as_bytes()].concat())
+            }
+            Self::GiveCert(record) => (GIVE_CERT, record.to_vec()),
         }
     }
 
     pub fn parse(function: u16, payload: &[u8]) -> Result<Self, Malformed> {
         match function {
             REQUEST_CERT => Name::from_bytes(payload).map(Self::RequestCert).map_err(|_| Malformed),
+            REQUEST_HOST => {
+                let (from, name) = payload.split_first_chunk().ok_or(Malformed)?;
+                Ok(Self::RequestHost(
+                    Name::from_bytes(name).map_err(|_| Malformed)?,
+                    Identity(*from),
+                ))
+            }
             GIVE_CERT => Ok(Self::GiveCert(payload.into())),
             _ => Err(Malformed),
         }
@@ -56,6 +75,7 @@ impl Answer {
     pub fn encode(&self) -> (u16, &[u8]) {
         match self {
             Self::GiveCert(record) => (GIVE_CERT, record),
+            Self::GiveShared(record) => (GIVE_SHARED, record),
             Self::Ok => (OK, &[]),
             Self::NoCert { certain } => (NO_CERT, if *certain { &[1] } else { &[0] }),
             Self::Failed(reason) => (FAILED, reason.as_bytes()),
@@ -66,6 +86,7 @@ impl Answer {
     pub fn parse(function: u16, payload: &[u8]) -> Self {
         match function {
             GIVE_CERT => Self::GiveCert(payload.into()),
+            GIVE_SHARED => Self::GiveShared(payload.into()),
             OK => Self::Ok,
             NO_CERT => Self::NoCert { certain: payload.first() == Some(&1) },
             FAILED => {

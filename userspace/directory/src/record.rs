@@ -1,11 +1,12 @@
 //! The service record: both certificates and the addresses, signed by the host's identity.
 
 use crate::{Certificate, Date, Distrust};
-use minimalt_proto::wire::Malformed;
+use minimalt_proto::Target;
 use minimalt_proto::wire::codec::{CRITICAL, Reader, Writer, skip_unknown};
 use minimalt_proto::wire::record::Record;
+use minimalt_proto::wire::{Malformed, address};
 use minimalt_sodium::{SIGNATURE_LEN, SigningKey, hash, verify};
-use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+use std::net::SocketAddr;
 use std::time::Duration;
 
 pub const MAX_RECORD: usize = 16 * 1024;
@@ -14,6 +15,8 @@ const FORMAT: u8 = 0;
 const CERTIFICATE: u8 = CRITICAL | 1;
 const EPHEMERAL: u8 = CRITICAL | 2;
 const ADDRESS: u8 = CRITICAL | 3;
+const TCP_PORT: u8 = 4;
+const MAX_TCP_PORTS: usize = 4;
 /// No daemon's setting gives a key a longer life.
 const MAX_LIFETIME: u64 = 2 * 86_400;
 
@@ -25,6 +28,8 @@ pub struct ServiceRecord {
     pub ephemeral: Record,
     /// In order of preference. Never empty.
     pub addresses: Vec<SocketAddr>,
+    /// As in [`Target`].
+    pub tcp_ports: Vec<(SocketAddr, u16)>,
 }
 
 fn signed_digest(body: &[u8]) -> [u8; 64] {
@@ -36,7 +41,7 @@ impl ServiceRecord {
     pub fn sign(
         certificate: &Certificate,
         ephemeral: &[u8],
-        addresses: &[SocketAddr],
+        target: &Target,
         key: &SigningKey,
     ) -> Vec<u8> {
         let mut bytes = vec![0; MAX_RECORD];
@@ -44,14 +49,14 @@ impl ServiceRecord {
         out.bytes(&[FORMAT]);
         out.element(CERTIFICATE, |out| out.bytes(&certificate.encode()));
         out.element(EPHEMERAL, |out| out.bytes(ephemeral));
-        for address in addresses.iter().take(MAX_ADDRESSES) {
-            let ip = match address.ip() {
-                IpAddr::V4(ip) => ip.to_ipv6_mapped(),
-                IpAddr::V6(ip) => ip,
-            };
-            out.element(ADDRESS, |out| {
-                out.bytes(&ip.octets()).bytes(&address.port().to_be_bytes())
-            });
+        let addresses = &target.addresses[..target.addresses.len().min(MAX_ADDRESSES)];
+        for address in addresses {
+            out.element(ADDRESS, |out| out.bytes(&address::encode(*address)));
+        }
+        for (address, port) in target.tcp_ports.iter().take(MAX_TCP_PORTS) {
+            if let Some(index) = addresses.iter().position(|listed| listed == address) {
+                out.element(TCP_PORT, |out| out.bytes(&[index as u8]).bytes(&port.to_be_bytes()));
+            }
         }
         let body = ..out.written();
         [&bytes[body], &key.sign(&signed_digest(&bytes[body]))].concat()
@@ -68,15 +73,16 @@ impl ServiceRecord {
     fn read(bytes: &[u8]) -> Result<Self, Malformed> {
         let (signed, signature) = bytes.split_last_chunk::<SIGNATURE_LEN>().ok_or(Malformed)?;
         let (mut body, mut certificate, mut ephemeral) = (Reader(signed), None, None);
-        let mut addresses = Vec::new();
+        let (mut addresses, mut tcp_ports) = (Vec::new(), Vec::new());
         body.byte()?;
         while let Some((kind, mut value)) = body.element()? {
             match kind {
                 CERTIFICATE => certificate = Some(value.0),
                 EPHEMERAL => ephemeral = Some(value.0),
-                ADDRESS => {
-                    let ip = Ipv6Addr::from(value.array::<16>()?).to_canonical();
-                    addresses.push(SocketAddr::new(ip, u16::from_be_bytes(value.array()?)));
+                ADDRESS => addresses.push(address::decode(value.array()?)),
+                TCP_PORT if tcp_ports.len() < MAX_TCP_PORTS => {
+                    let address = addresses.get(usize::from(value.byte()?)).ok_or(Malformed)?;
+                    tcp_ports.push((*address, u16::from_be_bytes(value.array()?)));
                 }
                 other => skip_unknown(other)?,
             }
@@ -85,15 +91,14 @@ impl ServiceRecord {
         verify(&certificate.identity.0, &signed_digest(signed), signature)
             .map_err(|_| Malformed)?;
         let ephemeral = Record::verify(ephemeral.ok_or(Malformed)?)?;
-        let is_host = |to: &SocketAddr| {
-            to.port() != 0 && !to.ip().is_unspecified() && !to.ip().is_multicast()
-        };
         let sound = bytes.len() <= MAX_RECORD
             && ephemeral.identity == certificate.identity
             && (1..=MAX_ADDRESSES).contains(&addresses.len())
-            && addresses.iter().all(is_host);
+            && addresses.iter().all(address::is_unicast);
         let expires = certificate.expiry().map_err(|_| Malformed)?;
-        sound.then_some(Self { certificate, expires, ephemeral, addresses }).ok_or(Malformed)
+        sound
+            .then_some(Self { certificate, expires, ephemeral, addresses, tcp_ports })
+            .ok_or(Malformed)
     }
 
     /// How long the ephemeral key is advertised for.

@@ -102,6 +102,11 @@ impl Registration {
 
     /// Either keeps the lookup tunnel (the paper's T2) open.
     async fn register_or_warm(&self, source: Source) -> Result<(), String> {
+        let has_no_address =
+            || self.resolver.transport.own_target().is_some_and(|own| own.addresses.is_empty());
+        if self.resolver.settings.load().certificate.is_some() && has_no_address() {
+            return Err("this host has no address to register yet".into());
+        }
         let Some((record, key)) = self.own_record() else {
             let Source::Remote(host) = source else { return Ok(()) };
             return self
@@ -122,12 +127,9 @@ impl Registration {
     fn own_record(&self) -> Option<(Arc<[u8]>, Arc<SigningKey>)> {
         let (settings, transport) = (self.resolver.settings.load(), &self.resolver.transport);
         let (certificate, keys) = (settings.certificate.as_ref()?, transport.host_keys()?);
-        let addresses = match &settings.advertise[..] {
-            [] => transport.addresses(),
-            listed => listed.to_vec(),
-        };
+        let target = transport.own_target()?;
         let record =
-            ServiceRecord::sign(certificate, keys.signed_record(), &addresses, keys.long_term());
+            ServiceRecord::sign(certificate, keys.signed_record(), &target, keys.long_term());
         Some((record.into(), Arc::new(keys.long_term().clone())))
     }
 }

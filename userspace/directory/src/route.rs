@@ -39,24 +39,28 @@ pub struct Verified {
     pub usable_until: Time,
     /// The directory that gave it.
     pub source: String,
+    /// Other hosts have the same name.
+    pub(crate) is_shared: bool,
     pub(crate) lifetime: Duration,
     confirmed_at: Time,
     verified_on: Date,
 }
 
 impl Verified {
-    pub(crate) fn new(record: ServiceRecord, source: String, now: Time) -> Self {
+    pub(crate) fn new(record: ServiceRecord, source: String, is_shared: bool, now: Time) -> Self {
         Self {
             lifetime: record.lifetime(),
             usable_until: now + record.remaining(wall_clock()),
             target: Arc::new(Target {
                 identity: record.certificate.identity,
                 addresses: record.addresses,
+                tcp_ports: record.tcp_ports,
             }),
             certificate: record.certificate,
             expires: record.expires,
             ephemeral: record.ephemeral,
             source,
+            is_shared,
             confirmed_at: now,
             verified_on: Date::now(),
         }

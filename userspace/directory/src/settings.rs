@@ -1,19 +1,19 @@
 //! What finding and registering names needs from its host.
 
-use crate::{Answer, Certificate, HostAddress, Question, Route, Trust};
+use crate::{Answer, Certificate, HostAddress, Place, Question, Route, Trust};
 use futures_util::future::BoxFuture;
-use minimalt_proto::{HostKeys, Identity, Time};
+use minimalt_proto::{HostKeys, Identity, Target, Time};
 use minimalt_rpc::Refusal;
 use minimalt_sodium::SigningKey;
-use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 pub struct Settings {
     /// This host's own, which it registers.
     pub certificate: Option<Certificate>,
-    /// The addresses to register. With none, the transport's.
-    pub advertise: Vec<SocketAddr>,
+    /// Where callers are to look for this host, in place of its own addresses.
+    pub advertise: Vec<Place>,
+    pub relays: Vec<HostAddress>,
     pub trust: Trust,
     pub directories: Vec<HostAddress>,
     pub register_interval: Duration,
@@ -24,6 +24,7 @@ impl Default for Settings {
         Self {
             certificate: None,
             advertise: Vec::new(),
+            relays: Vec::new(),
             trust: Trust::default(),
             directories: Vec::new(),
             register_interval: Duration::from_secs(20),
@@ -38,8 +39,17 @@ pub trait Transport: Send + Sync {
     /// `None` on a host that only connects.
     fn host_keys(&self) -> Option<Arc<HostKeys>>;
 
-    /// Where others may reach this host.
-    fn addresses(&self) -> Vec<SocketAddr>;
+    /// Where others may reach this host, if it has a key.
+    fn own_target(&self) -> Option<Target>;
+
+    /// Ends with true once the host has answered a probe.
+    fn is_alive(&self, target: &Arc<Target>) -> BoxFuture<'static, bool>;
+
+    /// A host that has gone silent may be here.
+    fn redirect(&self, target: &Arc<Target>);
+
+    /// Another host has taken the place of this silent one.
+    fn give_up_on(&self, host: Identity);
 
     /// With no question it calls [`crate::WARM`], which only keeps the tunnel open.
     fn call(

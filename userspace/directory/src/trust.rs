@@ -131,7 +131,15 @@ mod tests {
         let keys =
             HostKeys::new(host.clone(), &Version::ALL, span, Secret::random(), Time::ZERO, span);
         let address = "10.0.0.1:7400".parse().unwrap();
-        (trust, ServiceRecord::sign(&certificate, keys.signed_record(), &[address], &host))
+        (
+            trust,
+            ServiceRecord::sign(
+                &certificate,
+                keys.signed_record(),
+                &minimalt_proto::Target::new(certificate.identity, vec![address]),
+                &host,
+            ),
+        )
     }
 
     #[test]

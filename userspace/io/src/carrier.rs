@@ -28,7 +28,7 @@ pub trait Carrier: Send {
         false
     }
 
-    /// False if it only receives, so that the port need not offer it batches.
+    /// False if it takes no batches for UDP paths, so that the port need not offer it those.
     fn can_send(&self) -> bool {
         true
     }
@@ -109,6 +109,11 @@ port_counters! {
     dropped_overflow,
     /// Frames in an AF_XDP socket that lack the gate's mark or valid headers.
     dropped_unreadable,
+    received_tcp,
+    sent_tcp,
+    /// Through this host's relays.
+    received_relayed,
+    sent_relayed,
     send_errors,
     /// Those of the send errors that the firewall caused.
     send_refused,

@@ -30,3 +30,4 @@ pub use port::{Arrival, CarrierId, Port, PortHandle};
 pub use routes::{Route, Routes, ip_and_udp_headers};
 pub use steering::{KernelGate, KernelTable, MAX_BLOCKED_PREFIXES, Steering, TunnelTable};
 pub use sys::{is_signal_ignored, now, raise_with_default_action, set_busy_poll, trim_heap};
+pub use udp::{Udp, allow_absent_address};

@@ -11,7 +11,7 @@ fn packets_cause_no_allocations_even_when_another_worker_owns_them() {
     let options = Options::new(([127, 0, 0, 1], 0).into(), &Config::default(), None);
     let mut client = Datapath::bind(&options).unwrap();
     let mut server = Datapath::bind(&Options { workers: Some(2), ..options }).unwrap();
-    let path = Path { local: client.address.ip(), remote: server.address };
+    let path = Path::udp(client.address.ip(), server.address);
     // One socket reads both IDs, so one of them is handed over.
     let packets = [0, 1].map(|worker| {
         let id = TunnelId::from_bits(worker as u64);

@@ -16,6 +16,10 @@ pub struct Config {
     pub congestion: Algorithm,
     /// Use ECN where the peer and the path support it.
     pub ecn: bool,
+    /// A client tries TCP when UDP gets no answer.
+    pub tcp_fallback: bool,
+    /// A tunnel through a relay looks for a direct path, which shows each end the other's addresses.
+    pub hole_punching: bool,
     pub rekey_interval: Duration,
     pub ephemeral_interval: Duration,
     /// How long a connection or lookup waits for the server's answer.
@@ -80,6 +84,8 @@ impl Default for Config {
         Self {
             congestion: Algorithm::default(),
             ecn: true,
+            tcp_fallback: true,
+            hole_punching: true,
             rekey_interval: Duration::from_secs(120),
             ephemeral_interval: Duration::from_secs(300),
             connect_timeout: Duration::from_secs(15),

@@ -4,6 +4,7 @@ use crate::connection::{AppRef, Connection, Stage};
 use crate::host::Host;
 use crate::memory::{Account, Memory};
 use crate::records::Records;
+use crate::searches::Searches;
 use crate::stream::Datagrams;
 use crate::transport::{Outcome, TimeoutPacer};
 use crate::users::UserSecrets;
@@ -21,6 +22,7 @@ pub(crate) struct Context {
     /// Who holds the incoming connections, while memory for them is short.
     pub holdings: Holdings<ConnectionKey>,
     pub records: Records,
+    pub searches: Searches,
     pub users: UserSecrets,
     pub events: VecDeque<Event>,
     pub counters: Counters,
@@ -44,6 +46,7 @@ impl Context {
             connections: SlotMap::default(),
             holdings: Holdings::default(),
             records: Records::new(),
+            searches: Searches::default(),
             users: UserSecrets::new(),
             events: VecDeque::new(),
             counters: Counters::default(),

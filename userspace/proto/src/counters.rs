@@ -38,6 +38,9 @@ counters! {
     datagrams_dropped,
     rekeys,
     moves,
+    /// Tunnels that left a relay or TCP for a better path.
+    path_upgrades,
+    punches_sent,
     /// Tunnels that came to this worker because it reads their packets.
     tunnels_migrated,
     /// Ended to make room for a caller that held less.

@@ -70,6 +70,7 @@ pub struct Found {
     pub record: Record,
     pub remaining: Duration,
     pub address: SocketAddr,
+    pub by_tcp: bool,
     pub rtt: Duration,
 }
 
@@ -81,6 +82,14 @@ pub struct PuzzleJob {
     pub(crate) posed_for: Option<TunnelId>,
 }
 
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum PathKind {
+    Direct,
+    Relay,
+    /// The client uses TCP, to the server or to its relay.
+    Tcp,
+}
+
 #[derive(Debug, Clone)]
 pub struct TunnelInfo {
     pub role: Role,
@@ -89,6 +98,7 @@ pub struct TunnelInfo {
     /// `None` on the server's side, where clients are anonymous.
     pub server: Option<Identity>,
     pub peer: SocketAddr,
+    pub path: PathKind,
     pub validated: bool,
     pub version: Version,
     pub generation: u64,

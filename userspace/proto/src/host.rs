@@ -1,6 +1,7 @@
 //! The platform, and the IDs that this endpoint has claimed from its gate.
 
 use crate::handles::Owner;
+use crate::platform::Remote;
 use crate::wire::header::{ClientKey, GateKey};
 use crate::{PacketSink, Path, Platform};
 use foldhash::HashMap;
@@ -33,9 +34,10 @@ impl Host {
         (secret, public)
     }
 
-    /// The path to the first of these addresses that has a route.
-    pub fn route(&mut self, remotes: impl IntoIterator<Item = SocketAddr>) -> Option<Path> {
-        let path = |remote| Some(Path { local: self.platform.source_for(remote)?, remote });
+    /// The path to the first of these that has a route.
+    pub fn route(&mut self, remotes: impl IntoIterator<Item = Remote>) -> Option<Path> {
+        let path =
+            |(remote, via)| Some(Path { local: self.platform.source_for(remote)?, remote, via });
         remotes.into_iter().find_map(path)
     }
 

@@ -64,6 +64,14 @@ impl fmt::Debug for Identity {
 pub struct Target {
     pub identity: Identity,
     pub addresses: Vec<SocketAddr>,
+    /// For some of those addresses, a TCP port other than their own that leads to the server too.
+    pub tcp_ports: Vec<(SocketAddr, u16)>,
+}
+
+impl Target {
+    pub fn new(identity: Identity, addresses: Vec<SocketAddr>) -> Self {
+        Self { identity, addresses, tcp_ports: Vec::new() }
+    }
 }
 
 /// Lower case, and safe to print wherever it came from.

@@ -25,6 +25,7 @@ mod ranges;
 mod rate_limiter;
 mod records;
 mod rekey;
+mod searches;
 mod stream;
 mod time;
 mod timers;
@@ -39,13 +40,16 @@ pub use connection::{Request, SendState, Status};
 pub use counters::Counters;
 pub use endpoint::{Delivery, Endpoint, MovedTunnel, Received, SharedState};
 pub use error::Failure;
-pub use event::{Event, Found, Incoming, LookupId, MoveHint, PendingProbe, PuzzleJob, TunnelInfo};
+pub use event::{
+    Event, Found, Incoming, LookupId, MoveHint, PathKind, PendingProbe, PuzzleJob, TunnelInfo,
+};
 pub use handles::ConnectionKey;
 pub use holdings::{Admission, Holder, Holdings};
 pub use host_keys::HostKeys;
 pub use identity::{Identity, IdentityError, ServiceName, ServiceNameError, SessionId, Target};
-pub use platform::{Ecn, Origin, PacketSink, Path, Platform};
+pub use platform::{Ecn, Origin, PacketSink, Path, Platform, Via};
 pub use rate_limiter::RateLimiter;
+pub use searches::{Attempt, Seen};
 pub use stream::Framing;
 pub use time::Time;
 pub use wire::rpc::ResetCode;

@@ -20,6 +20,9 @@ pub const MAX_DATAGRAM: usize = 16 * 1024;
 pub const MAX_CONTROL_RPC: usize = 16 * 1024;
 pub const MAX_ACK_RANGES: usize = 32;
 pub const MAX_ACK_DELAY: Duration = Duration::from_millis(5);
+/// In an `addresses` frame, and in a `punch` frame.
+pub const MAX_DIRECT_ADDRESSES: usize = 8;
+pub const MAX_PUNCH_ADDRESSES: usize = 4;
 pub const MAX_SERVICE_NAME: usize = 64;
 /// How far past the server's chain key an announced generation may lie.
 pub const MAX_GENERATION_LEAP: u64 = 64;
@@ -46,7 +49,9 @@ pub const REASSEMBLY_TIMEOUT: Duration = Duration::from_secs(2);
 pub const MAX_DATAGRAM_GAPS: usize = 64;
 pub const MAX_PACKETS_IN_FLIGHT: usize = 32_768;
 pub const MAX_ANNOUNCED_IDS: usize = 4;
-/// A server's current and announced IDs. A client has two in use, two announced, and a probe's.
+/// A probe has an ID for each local address that it is sent from.
+pub const MAX_PROBE_IDS: usize = 3;
+/// A server's current and announced IDs. A client has two in use, two announced, and its probe's.
 pub const MAX_IDS_PER_TUNNEL: usize = 1 + MAX_ANNOUNCED_IDS;
 /// Key agreements for users, after which new connections wait until an address is validated.
 pub const MAX_UNVALIDATED_USERS: u8 = 2;
@@ -61,6 +66,7 @@ pub const TOMBSTONE_LIFETIME: Duration = Duration::from_secs(60);
 /// How long a tunnel outlives a silent peer whose host says that its port is closed.
 pub const CLOSED_PORT_TIMEOUT: Duration = Duration::from_secs(60);
 pub const ANNOUNCEMENT_RATE: RateLimiter = RateLimiter::per_second(20, 40);
+pub const PUNCH_RATE: RateLimiter = RateLimiter::per_second(1, 8);
 /// Key agreements for users not seen before. Above this rate, the client must solve a puzzle.
 pub const NEW_USER_RATE: RateLimiter = RateLimiter::per_second(50, 100);
 /// Forged or replayed packets from a tunnel's own address. Above this rate, the ID is

@@ -8,12 +8,36 @@ use std::any::Any;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
+/// What carries a path's packets.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
+pub enum Via {
+    /// To a client, a relay's port is such an address too.
+    #[default]
+    Udp,
+    /// A connection that this host makes to this TCP port. The path has the server's UDP port.
+    TcpClient { port: u16 },
+    /// A connection that this host has accepted.
+    TcpServer,
+    /// One of this host's relays. The path has the caller's address, as the relay sees it.
+    Relay { link: u16, by_tcp: bool },
+}
+
+/// An address, and the way to it.
+pub(crate) type Remote = (SocketAddr, Via);
+
 /// A packet's two addresses. The local one is explicit, so that the kernel cannot change a
 /// tunnel's source address or answer from another.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Path {
     pub local: IpAddr,
     pub remote: SocketAddr,
+    pub via: Via,
+}
+
+impl Path {
+    pub const fn udp(local: IpAddr, remote: SocketAddr) -> Self {
+        Self { local, remote, via: Via::Udp }
+    }
 }
 
 /// The ECN field of a packet's IP header, RFC 3168.
@@ -58,6 +82,14 @@ pub trait Platform: Any + Send {
     /// The local address that reaches `remote`, if any does.
     fn source_for(&mut self, remote: SocketAddr) -> Option<IpAddr>;
 
+    /// The port that this host's UDP packets come from.
+    fn port(&self) -> u16;
+
+    /// Where a caller that has come through a relay might reach this host directly, the likeliest first.
+    fn direct_addresses(&self) -> Vec<SocketAddr> {
+        Vec::new()
+    }
+
     /// Has the gate steer an ID to this endpoint. False if it is taken or the table is full.
     fn claim(&mut self, key: GateKey, peer: SocketAddr) -> bool;
 
@@ -92,6 +124,10 @@ pub trait PacketSink {
 
     /// Sends the first `len` bytes of the last reservation.
     fn commit(&mut self, len: usize, ecn: Ecn);
+
+    /// Sends a packet through this host's firewall and NAT, to open them for answers. One that is
+    /// `short_lived` should expire just beyond the first router.
+    fn punch(&mut self, path: Path, packet: &[u8], short_lived: bool);
 
     /// The last packet may be too long for the path, and a router would drop a batch with it.
     fn end_batch(&mut self) {}

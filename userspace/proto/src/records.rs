@@ -1,13 +1,13 @@
 //! The servers' records that a client knows, from the servers themselves or from a directory.
 
 use crate::limits::MAX_CACHED_RECORDS;
+use crate::platform::Remote;
 use crate::transport::INITIAL_RTT;
 use crate::wire::Malformed;
 use crate::wire::record::{FreshRecord, Record};
 use crate::{Identity, Time};
 use arrayvec::ArrayVec;
 use hashlink::LruCache;
-use std::net::SocketAddr;
 use std::time::Duration;
 
 /// How long a server's last address and stale keys are kept after its records expire.
@@ -20,7 +20,7 @@ pub(crate) struct CachedRecord {
     pub record: Record,
     pub usable_until: Time,
     /// Where the server last answered, if it has, and how quickly.
-    pub address: Option<SocketAddr>,
+    pub address: Option<Remote>,
     pub rtt: Duration,
 }
 
@@ -32,7 +32,7 @@ pub(crate) struct Entry {
     /// Ephemeral keys that a directory may go on offering, though the server may have lost them.
     stale: ArrayVec<[u8; 32], STALE_KEYS>,
     /// Where the server last answered, and the round trip.
-    answered: Option<(SocketAddr, Duration)>,
+    answered: Option<(Remote, Duration)>,
     kept_until: Time,
 }
 
@@ -95,7 +95,7 @@ impl Records {
         now: Time,
         server: Identity,
         fresh: FreshRecord,
-        address: SocketAddr,
+        address: Remote,
         rtt: Duration,
     ) -> Result<CachedRecord, Malformed> {
         let record = Record::verify(fresh.signed)?;

@@ -1,6 +1,7 @@
 //! Pins the wire format to `tests/vectors.txt`. A change that alters that file breaks compatibility.
 
 use data_encoding::HEXLOWER;
+use minimalt_proto::wire::address;
 use minimalt_proto::wire::boxing::Version;
 use minimalt_proto::wire::codec::Writer;
 use minimalt_proto::wire::frame::{Ack, Announcement, EcnCounts, Fragment, Frame};
@@ -192,6 +193,11 @@ fn compute() -> Vec<(String, Vec<u8>)> {
     add("token_and_datagram_frames", &frames);
     add("v0_token_packet", &by_token);
     add("max_packet_frame", &written(|out| Frame::MaxPacket { len: 8973 }.write(out)));
+    let addresses = [address::encode(SOURCE.parse().unwrap())];
+    add("addresses_frame", &written(|out| Frame::Addresses(&addresses).write(out)));
+    let punch =
+        Frame::Punch { probe: TunnelId::from_bits(7), is_first: true, addresses: &addresses };
+    add("punch_frame", &written(|out| punch.write(out)));
     add(
         "ecn_counts_frame",
         &written(|out| Frame::EcnCounts(EcnCounts { ect0: 1000, ce: 3 }).write(out)),
@@ -230,6 +236,10 @@ impl Platform for Fixed {
     fn source_for(&mut self, _: SocketAddr) -> Option<IpAddr> {
         None
     }
+    fn port(&self) -> u16 {
+        0
+    }
+
     fn claim(&mut self, _: GateKey, _: SocketAddr) -> bool {
         true
     }
@@ -246,7 +256,7 @@ fn server_delivers_the_request_in_each_stored_first_packet() {
             HostKeys::new(host, &Version::ALL, interval, secret(2), Time::ZERO, Duration::ZERO);
         let mut server =
             Endpoint::new(Config::default(), Box::new(Fixed(Arc::new(keys))), Time::ZERO);
-        let path = Path { local: [192, 0, 2, 1].into(), remote: SOURCE.parse().unwrap() };
+        let path = Path::udp([192, 0, 2, 1].into(), SOURCE.parse().unwrap());
         server.receive(path.into(), &mut vector(format!("v{version}_first_packet")));
 
         let Some(Event::Incoming(incoming)) = server.next_event() else { panic!("no connection") };

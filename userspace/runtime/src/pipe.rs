@@ -1,7 +1,7 @@
 //! Joins a [`Connection`] to the worker. It speaks the frames of the daemon's socket, in memory.
 
 use crate::driver::Driver;
-use crate::engine::{Core, FrameWriter, Plaintext, refusal_for};
+use crate::engine::{Core, FrameWriter, Plaintext, explained_refusal, refusal_for};
 use crate::handles::{Handle, Handles};
 use minimalt_proto::{ConnectionKey, Delivery, Endpoint, Framing, Identity, ResetCode, SendState};
 use minimalt_rpc::frame::{HEADER_LEN, Header, Kind, MAX_PAYLOAD};
@@ -175,7 +175,9 @@ impl Output {
         if let Some(server) = self.calling {
             let accepted =
                 status.session.map(|session| Fields::connected(server, session).to_line());
-            if let Some(line) = accepted.or_else(|| Some(refusal_for(status.failure?).to_line())) {
+            if let Some(line) = accepted.or_else(|| {
+                Some(explained_refusal(endpoint, status.failure?, Some(server)).to_line())
+            }) {
                 (self.calling, self.pending) = (None, line.into_bytes().into());
             }
             return;

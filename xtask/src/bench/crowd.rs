@@ -31,8 +31,7 @@ const QUEUE_ALLOWANCE: Duration = Duration::from_millis(20);
 /// A cohort with no timer this near has nothing more to say.
 const SETTLED: Duration = Duration::from_secs(2);
 const LONG: Duration = Duration::from_secs(3600);
-const PATH: Path =
-    Path { local: IpAddr::V4(CLIENT), remote: SocketAddr::new(IpAddr::V4(SERVER), PORT) };
+const PATH: Path = Path::udp(IpAddr::V4(CLIENT), SocketAddr::new(IpAddr::V4(SERVER), PORT));
 
 /// A host with no gate.
 struct Bare;
@@ -48,6 +47,10 @@ impl Platform for Bare {
 
     fn source_for(&mut self, remote: SocketAddr) -> Option<IpAddr> {
         (remote == PATH.remote).then_some(PATH.local)
+    }
+
+    fn port(&self) -> u16 {
+        0
     }
 
     fn claim(&mut self, _: GateKey, _: SocketAddr) -> bool {
@@ -69,6 +72,10 @@ impl PacketSink for Outbox {
     fn reserve(&mut self, _: Path, len: usize) -> &mut [u8] {
         self.next = vec![0; len];
         &mut self.next
+    }
+
+    fn punch(&mut self, _: Path, _: &[u8], _: bool) {
+        unreachable!("only a server with a relay punches");
     }
 
     fn commit(&mut self, len: usize, _: Ecn) {
@@ -118,13 +125,13 @@ impl Errand {
             unanswered: COHORT,
             expects_refusal: self.service.as_str() == NO_SERVICE,
         };
-        cohort.learn_record(Target { identity: self.server, addresses: vec![PATH.remote] })?;
+        cohort.learn_record(Target::new(self.server, vec![PATH.remote]))?;
         for client in 0..COHORT as u16 {
             // Requests share a tunnel if their targets are equal. `Bare` has no route to this one.
             let distinct = self.lasting.then(|| SocketAddr::new(PATH.local, client));
             let addresses = [PATH.remote].into_iter().chain(distinct).collect();
             let connection = cohort.endpoint.connect(Request {
-                target: Arc::new(Target { identity: self.server, addresses }),
+                target: Arc::new(Target::new(self.server, addresses)),
                 service: self.service,
                 user: self.user.clone(),
                 own_tunnel: !self.lasting,

@@ -6,6 +6,7 @@ mod directory;
 mod hostile;
 mod networks;
 mod opening;
+mod paths;
 mod rekeying;
 mod restarts;
 mod seeds;

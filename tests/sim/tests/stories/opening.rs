@@ -154,7 +154,7 @@ fn lookups_of_servers_that_never_answer_are_evicted_for_a_new_one() {
     let real = sim.target.clone();
     for port in 0..minimalt_proto::limits::MAX_LOOKUPS as u16 {
         let addresses = vec![minimalt_sim::DEAD[0], (minimalt_sim::DEAD[1].ip(), port).into()];
-        sim.target = minimalt_proto::Target { addresses, ..*real }.into();
+        sim.target = minimalt_proto::Target::new(real.identity, addresses).into();
         sim.start(Plan::exchange());
     }
     sim.target = real;
@@ -167,7 +167,7 @@ fn idle_tunnels_of_a_full_client_are_evicted_for_a_new_one() {
     let mut sim = Sim::new(0, client, Config::default(), &Version::ALL);
     for port in 0..200 {
         let addresses = vec![minimalt_sim::SERVER, (minimalt_sim::DEAD[1].ip(), port).into()];
-        sim.target = minimalt_proto::Target { addresses, ..*sim.target }.into();
+        sim.target = minimalt_proto::Target::new(sim.target.identity, addresses).into();
         assert_eq!(sim.complete(Plan::exchange()).outcome, Some(Outcome::Clean));
         sim.run_for(ms(200));
     }

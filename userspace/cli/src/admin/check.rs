@@ -1,4 +1,4 @@
-//! `check`. It attaches nothing and sends nothing, so it is safe beside a running daemon.
+//! `check`. It attaches nothing and calls no host, so it is safe beside a running daemon.
 
 use super::finding::Finding;
 use super::{firewall, interface};
@@ -8,11 +8,12 @@ use caps::{CapSet, Capability};
 use minimalt_api::{ApiCommand, Status};
 use minimalt_client::Client;
 use minimalt_daemon::config::Config;
-use minimalt_directory::{Date, Distrust};
-use minimalt_io::{Options, SetupError};
+use minimalt_directory::{Date, Distrust, Place};
+use minimalt_io::SetupError;
 use minimalt_xdp::{AttachMode, Link, Program, Socket};
 use nix::sys::resource::{Resource, getrlimit};
-use std::net::UdpSocket;
+use std::io;
+use std::net::{SocketAddr, TcpListener, UdpSocket};
 use std::path::PathBuf;
 
 const NEEDED: [Capability; 4] = [
@@ -53,10 +54,24 @@ fn certificate(config: &Config) -> Vec<Finding> {
     vec![finding]
 }
 
-fn port(options: &Options) -> Option<Finding> {
-    let error = UdpSocket::bind(options.listen).err()?;
-    let SetupError { problem, fix, .. } = SetupError::cannot_listen(options.listen, &error);
+fn port(place: &Place, bind: fn(SocketAddr) -> io::Result<()>) -> Option<Finding> {
+    let address = place.resolve_one_blocking().ok()?;
+    let SetupError { problem, fix, .. } = SetupError::cannot_listen(address, &bind(address).err()?);
     Some(Finding::obstacle(problem, fix))
+}
+
+/// The daemon starts all the same, and looks these up again.
+fn unresolved_names(config: &Config) -> impl Iterator<Item = Finding> {
+    let targets =
+        config.policy.services.values().filter_map(|service| service.to.as_ref()?.place());
+    let own = [&config.listen].into_iter().chain(&config.listen_tcp).chain(&config.metrics);
+    own.chain(&config.policy.names.advertise).chain(targets).filter_map(|place| {
+        let error = place.resolve_blocking().err()?;
+        Some(Finding::warning(
+            format!("cannot resolve {place}: {error}"),
+            "check the name; the daemon keeps trying it",
+        ))
+    })
 }
 
 /// Loads the gate, which puts it through this kernel's verifier.
@@ -99,11 +114,31 @@ async fn examine(config: &Config) -> Result<Vec<Finding>> {
     found.extend(config.policy.warnings.iter().map(|one| Finding::warning(&one.problem, one.fix)));
     match &running {
         Some(status) => print(format!("ok: a daemon is running, on {}", status.datapath))?,
-        None => found.extend(port(options)),
+        None => {
+            found.extend(port(&config.listen, |address| UdpSocket::bind(address).map(drop)));
+            let tcp = config.listen_tcp.as_ref();
+            found.extend(
+                tcp.and_then(|place| port(place, |address| TcpListener::bind(address).map(drop))),
+            );
+        }
     }
+    found.extend(unresolved_names(config));
     let running = running.unwrap_or_default();
     let names = config.xdp.gated();
-    if options.knock.is_some() && options.listen.port() != 0 {
+    for relay in &running.relays {
+        let warn = |why| {
+            Finding::warning(
+                format!("the relay {}: {why}", relay.relay),
+                "check `relay`, and the relay's own log",
+            )
+        };
+        found.extend(relay.problem.as_ref().map(warn));
+    }
+    // A host with a relay is reached over tunnels that it opens itself.
+    if options.knock.is_some()
+        && options.listen.port() != 0
+        && (config.policy.names.relays.is_empty() || !names.is_empty())
+    {
         found.extend(firewall::findings(options.listen.port(), !names.is_empty()));
     }
     if names.is_empty() {

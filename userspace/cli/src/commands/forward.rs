@@ -3,7 +3,7 @@
 use super::local::LocalListener;
 use super::running::{spawn, until_stopped, warn};
 use super::udp;
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use minimalt_api::{ApiCommand, Connect};
 use minimalt_client::{Client, Dial};
 use minimalt_daemon::config::StreamAddress;
@@ -47,8 +47,10 @@ pub async fn forward(
     idle_timeout: Option<Duration>,
 ) -> Result<()> {
     check_destination(&dial.host, Some(&dial.service))?;
-    if let StreamAddress::Udp(address) = listen {
-        return until_stopped(udp::forward(client, *address, dial, idle_timeout)).await;
+    if let StreamAddress::Udp(place) = listen {
+        let address =
+            place.resolve_one().await.with_context(|| format!("cannot listen on {listen}"))?;
+        return until_stopped(udp::forward(client, address, dial, idle_timeout)).await;
     }
     ensure!(idle_timeout.is_none(), "--idle-timeout is only for a udp: listener");
     let way = Arc::new((client, dial));

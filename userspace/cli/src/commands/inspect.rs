@@ -4,10 +4,14 @@ use super::print;
 use anyhow::Result;
 use minimalt_api::ApiCommand;
 use minimalt_api::reply::{Certified, Found};
-use minimalt_client::Client;
+use minimalt_client::{Client, Fields};
 use std::time::Duration;
 
 const PING_INTERVAL: Duration = Duration::from_millis(200);
+
+fn transport(fields: &Fields) -> &'static str {
+    if fields.get("transport") == Some("tcp") { ", by TCP" } else { "" }
+}
 
 pub async fn ping(client: &Client, host: &str, count: u32) -> Result<()> {
     for index in 0..count {
@@ -16,7 +20,11 @@ pub async fn ping(client: &Client, host: &str, count: u32) -> Result<()> {
         }
         let (fields, _) = client.command(&ApiCommand::Lookup { host: host.into() }).await?;
         let Found { address, rtt_us, .. } = Found::parse(&fields)?;
-        print(format!("answer from {address}: time={:.3} ms", rtt_us as f64 / 1000.0))?;
+        print(format!(
+            "answer from {address}{}: time={:.3} ms",
+            transport(&fields),
+            rtt_us as f64 / 1000.0
+        ))?;
     }
     Ok(())
 }
@@ -34,11 +42,12 @@ pub async fn lookup(client: &Client, host: &str) -> Result<()> {
     }
     print(format!(
         "key:           {server}\n\
-         address:       {address}\n\
+         address:       {address}{}\n\
          source:        {source}, signed by the key, in {:.3} ms\n\
          ephemeral key: {ephemeral} (slot {slot})\n\
          good for:      {}\n\
          box versions:  {versions}",
+        transport(&fields),
         rtt_us as f64 / 1000.0,
         humantime::format_duration(Duration::from_secs(remaining_ms / 1000)),
     ))

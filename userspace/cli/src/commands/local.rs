@@ -6,6 +6,7 @@ use anyhow::{Context, Result, bail};
 use minimalt_client::{Client, Connection, Dial};
 use minimalt_daemon::SocketFile;
 use minimalt_daemon::config::StreamAddress;
+use minimalt_directory::Place;
 use socket2::SockRef;
 use std::io::{self, Read};
 use std::net::SocketAddr;
@@ -123,9 +124,11 @@ impl LocalListener {
             socket.listen(BACKLOG)
         };
         match listen {
-            StreamAddress::Tcp(address) => {
-                tcp(*address).map(Self::Tcp).with_context(|| format!("cannot listen on {listen}"))
-            }
+            StreamAddress::Tcp(place) => place
+                .resolve_one_blocking()
+                .and_then(tcp)
+                .map(Self::Tcp)
+                .with_context(|| format!("cannot listen on {listen}")),
             StreamAddress::Unix(path) => {
                 let (socket, file) = SocketFile::bind(path)?;
                 Ok(Self::Unix { listener: UnixListener::from_std(socket.into())?, file })
@@ -139,7 +142,9 @@ impl LocalListener {
     /// With the port that the kernel chose, if it was left to choose.
     pub fn address(&self) -> io::Result<StreamAddress> {
         match self {
-            Self::Tcp(listener) => listener.local_addr().map(StreamAddress::Tcp),
+            Self::Tcp(listener) => {
+                listener.local_addr().map(Place::Address).map(StreamAddress::Tcp)
+            }
             Self::Unix { file, .. } => Ok(StreamAddress::Unix(file.0.clone())),
         }
     }

@@ -8,6 +8,7 @@ use super::udp;
 use anyhow::{Context, Result, bail};
 use minimalt_client::{Client, Connection, Error, Fields, Listener};
 use minimalt_daemon::config::StreamAddress;
+use minimalt_directory::Place;
 use minimalt_proto::Identity;
 use std::net::SocketAddr;
 use std::time::Duration;
@@ -98,10 +99,14 @@ pub async fn serve(
 }
 
 async fn relay(connection: Connection, target: StreamAddress) -> Result<()> {
+    let resolve = async |place: &Place| {
+        place.resolve_one().await.with_context(|| format!("cannot resolve {place}"))
+    };
     let dialled = match &target {
-        StreamAddress::Udp(address) => return udp::relay(connection, *address).await,
-        StreamAddress::Tcp(address) => {
-            tcp_socket(*address)?.connect(*address).await.map(Local::Tcp)
+        StreamAddress::Udp(place) => return udp::relay(connection, resolve(place).await?).await,
+        StreamAddress::Tcp(place) => {
+            let address = resolve(place).await?;
+            tcp_socket(address)?.connect(address).await.map(Local::Tcp)
         }
         StreamAddress::Unix(path) => UnixStream::connect(path).await.map(Local::Unix),
     };

@@ -69,10 +69,13 @@ fn datapath(one: &Interface) -> String {
 
 fn tunnel(tunnel: &Tunnel) -> String {
     let Tunnel { peer, connections, box_version, generation, mtu, .. } = tunnel;
+    // Version 0 of the daemon has only direct paths.
+    let path = if tunnel.path.is_empty() { "direct" } else { &tunnel.path };
+    let ecn = if tunnel.ecn { ", ECN" } else { "" };
     format!(
         "\ntunnel {} {peer}{}\n  \
          connections: {connections}, box version {box_version}, generation {generation}\n  \
-         path: {:.3} ms, packets of {mtu} bytes\n  \
+         path: {path}, {:.3} ms, packets of {mtu} bytes{ecn}\n  \
          transfer: {} received, {} sent",
         if tunnel.role == "client" { "to" } else { "from" },
         tunnel.server.as_ref().map(|key| format!("\n  server: {key}")).unwrap_or_default(),
@@ -101,10 +104,15 @@ fn render(status: &Status) -> Vec<String> {
         .directory
         .as_ref()
         .map(|own| format!("{} names, {} requests answered", own.registered, own.requests));
-    let address = status
-        .key
-        .as_ref()
-        .map_or(format!("{listen} (client only)"), |key| format!("{key}@{listen}"));
+    let address = status.key.as_ref().map_or(format!("{listen} (client only)"), |key| {
+        status.address.clone().unwrap_or(format!("{key}@{listen}"))
+    });
+    let tcp = status.tcp_port.map(|port| format!(", TCP port {port}")).unwrap_or_default();
+    let listening = status.key.as_ref().map(|_| format!("{listen}{tcp}"));
+    let relays = join(&status.relays, ", ", |one| {
+        format!("{} ({})", one.relay, one.problem.as_deref().unwrap_or("ok"))
+    });
+    let lent = status.relay.as_ref().map(|own| format!("{} hosts", own.hosts.len()));
     let directories = join(&names.directories, ", ", |one| {
         format!("{} ({})", one.address, one.problem.as_deref().unwrap_or("ok"))
     });
@@ -117,6 +125,9 @@ fn render(status: &Status) -> Vec<String> {
     let demanded = if puzzle.active { "demanded" } else { "not demanded" };
     let facts = [
         ("address", address),
+        ("listening", listening.unwrap_or_default()),
+        ("relays", relays),
+        ("as a relay", lent.unwrap_or_default()),
         ("name", name.unwrap_or_default()),
         ("directories", directories),
         ("as a directory", holding.unwrap_or_default()),

@@ -2,7 +2,7 @@
 
 use super::locate;
 use anyhow::{Context, Result, ensure};
-use foldhash::HashMap;
+use hashlink::LinkedHashMap;
 use minimalt_proto::Identity;
 use minimalt_runtime::{keyfile, text};
 use std::path::Path;
@@ -16,8 +16,8 @@ const COPY_AGAIN: &str = "copy it again from `minimalt pubkey`";
 pub struct Allow {
     anyone: bool,
     any_key: bool,
-    /// With their labels.
-    keys: HashMap<Identity, String>,
+    /// With their labels, in the order written.
+    keys: LinkedHashMap<Identity, String>,
     pub warnings: Vec<Warning>,
 }
 
@@ -74,6 +74,10 @@ impl Allow {
         let mut entries: Vec<_> = words.chain(self.keys.keys().map(Identity::to_string)).collect();
         entries.sort();
         entries
+    }
+
+    pub fn keys(&self) -> impl Iterator<Item = Identity> {
+        self.keys.keys().copied()
     }
 
     pub fn label(&self, user: &Identity) -> Option<&str> {

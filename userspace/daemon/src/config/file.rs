@@ -1,7 +1,7 @@
 //! The configuration file, as written. `docs/configuration.md` explains each key.
 
 use super::StreamAddress;
-use super::forms::{Listener, Numeric, Uid, name_or_number};
+use super::forms::{Advertised, Listener, Numeric, Ports, Uid, name_or_number};
 use super::lists::{list, optional_list};
 use crate::logging::LogFormat;
 use minimalt_directory::{HostAddress, Name};
@@ -106,10 +106,12 @@ impl Keyword for LogFormat {
 pub enum Role {
     Directory,
     Names,
+    Relay,
 }
 
 impl Keyword for Role {
-    const WORDS: &[(&str, Self)] = &[("directory", Self::Directory), ("names", Self::Names)];
+    const WORDS: &[(&str, Self)] =
+        &[("directory", Self::Directory), ("names", Self::Names), ("relay", Self::Relay)];
 }
 
 impl FromStr for Role {
@@ -137,6 +139,15 @@ pub struct File {
     pub format: u32,
     pub key: Option<PathBuf>,
     pub listen: Option<Parsed<Listener>>,
+    pub listen_tcp: Option<Parsed<Listener>>,
+    pub tcp_fallback: bool,
+    pub hole_punching: bool,
+    #[serde(deserialize_with = "list")]
+    pub relay: Vec<Parsed<HostAddress>>,
+    #[serde(deserialize_with = "list")]
+    pub relay_allow: Vec<String>,
+    pub relay_ports: Parsed<Ports>,
+    pub relay_packets_per_second: u32,
     #[serde(deserialize_with = "list")]
     pub interface: Vec<String>,
     #[serde(deserialize_with = "keyword")]
@@ -184,7 +195,7 @@ pub struct File {
     pub name: Option<Parsed<Name>>,
     pub certificate: Option<PathBuf>,
     #[serde(deserialize_with = "list")]
-    pub advertise: Vec<Parsed<Numeric>>,
+    pub advertise: Vec<Parsed<Advertised>>,
     #[serde(deserialize_with = "list")]
     pub trust: Vec<PathBuf>,
     pub revoked: Option<PathBuf>,
@@ -209,6 +220,14 @@ impl Default for File {
             format: 0,
             key: None,
             listen: None,
+            listen_tcp: None,
+            tcp_fallback: protocol.tcp_fallback,
+            hole_punching: protocol.hole_punching,
+            relay: Vec::new(),
+            relay_allow: Vec::new(),
+            // Below the ports that Linux gives to clients.
+            relay_ports: Parsed(Ports(20_000..=29_999)),
+            relay_packets_per_second: 50_000,
             interface: Vec::new(),
             datapath: Preference::Auto,
             socket: None,
@@ -255,11 +274,20 @@ impl Default for File {
 }
 
 impl File {
+    pub fn has_role(&self, role: Role) -> bool {
+        self.roles.iter().any(|own| own.0 == role)
+    }
+
+    pub fn is_directory(&self) -> bool {
+        self.has_role(Role::Directory) || self.has_role(Role::Names)
+    }
+
     /// Leaves what a client needs, on one UDP socket of its own.
     pub fn clear_server_settings(&mut self) {
         (self.key, self.listen, self.metrics, self.run_as) = (None, None, None, None);
         (self.name, self.certificate, self.admin_uids) = (None, None, None);
         (self.datapath, self.workers, self.dns) = (Preference::Udp, None, Dns::default());
+        (self.listen_tcp, self.relay, self.relay_allow) = Default::default();
         self.advertise.clear();
         self.roles.clear();
         self.service.clear();

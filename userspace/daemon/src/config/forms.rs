@@ -1,11 +1,13 @@
 //! The forms in which people write addresses, accounts and paths.
 
-use minimalt_directory::DEFAULT_PORT;
+use minimalt_directory::{DEFAULT_PORT, Place};
+use minimalt_proto::wire::address::is_unicast;
 use minimalt_runtime::engine::wildcard;
 use nix::unistd::User;
 use serde::de::Error;
 use serde::{Deserialize, Deserializer};
-use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
+use std::net::{IpAddr, SocketAddr};
+use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
@@ -35,24 +37,51 @@ impl<const PORT: u16> FromStr for Numeric<PORT> {
     }
 }
 
-/// As [`Numeric`], or `:PORT` for every address, or `NAME[:PORT]`, which is resolved once.
+/// As [`Numeric`], or `NAME[:PORT]`.
 #[derive(Debug)]
-pub struct Listener<const PORT: u16 = DEFAULT_PORT>(pub SocketAddr);
+pub struct Advertised(pub Place);
+
+impl FromStr for Advertised {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match Place::parse(text, Some(DEFAULT_PORT)) {
+            Some(Place::Address(address)) if !is_unicast(&address) => {
+                Err(format!("{address} is no host's address"))
+            }
+            Some(place) if place.port() != 0 => Ok(Self(place)),
+            _ => Err(format!("it is no address or name, such as \"192.0.2.7:{DEFAULT_PORT}\"")),
+        }
+    }
+}
+
+/// As [`Numeric`], or `:PORT` for every address, or `NAME[:PORT]`.
+#[derive(Debug)]
+pub struct Listener<const PORT: u16 = DEFAULT_PORT>(pub Place);
 
 impl<const PORT: u16> FromStr for Listener<PORT> {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let numeric = text.parse().ok().map(|Numeric::<PORT>(address)| address);
-        let everywhere = || text.strip_prefix(':')?.parse().ok().map(wildcard);
-        let named = || {
-            // A resolver would take a bare port for an IPv4 address.
-            let is_name = text.starts_with(char::is_alphabetic);
-            let bare = || is_name.then(|| (text, PORT).to_socket_addrs().ok())?;
-            text.to_socket_addrs().ok().or_else(bare)?.min_by_key(SocketAddr::is_ipv6)
-        };
-        let address = numeric.or_else(everywhere).or_else(named).map(Self);
-        address.ok_or_else(|| format!("invalid socket address; write one such as \"127.0.0.1:{PORT}\", or \":{PORT}\" for all"))
+        let everywhere = || text.strip_prefix(':')?.parse().ok().map(wildcard).map(Place::Address);
+        let place = everywhere().or_else(|| Place::parse(text, Some(PORT))).map(Self);
+        place.ok_or_else(|| format!("invalid socket address; write one such as \"127.0.0.1:{PORT}\", or \":{PORT}\" for all"))
+    }
+}
+
+/// `FIRST-LAST`, or one port.
+#[derive(Debug)]
+pub struct Ports(pub RangeInclusive<u16>);
+
+impl FromStr for Ports {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let (first, last) = text.split_once('-').unwrap_or((text, text));
+        match (first.trim().parse(), last.trim().parse()) {
+            (Ok(first @ 1024..), Ok(last)) if first <= last => Ok(Self(first..=last)),
+            _ => Err("write a range of ports from 1024 up, such as \"20000-29999\"".into()),
+        }
     }
 }
 
@@ -105,10 +134,15 @@ pub(super) fn hint(line: &str) -> Option<String> {
         _ if is_time => Some(
             "write a time in quotes, with its unit in lower case, such as \"30s\" or \"5m\"".into(),
         ),
-        "listen" if !is_quoted => Some("write one address in quotes, such as \":7400\"".into()),
+        "listen" | "listen_tcp" if !is_quoted => {
+            Some("write one address in quotes, such as \":7400\"".into())
+        }
         "metrics" if !is_quoted => Some("write one address in quotes, such as \":9740\"".into()),
         "to" if !is_quoted => {
             Some("write one target in quotes, such as \"tcp:127.0.0.1:22\"".into())
+        }
+        "relay_ports" if !is_quoted => {
+            Some("write one range in quotes, such as \"20000-29999\"".into())
         }
         "revoked" if is_list => Some("write the name of one file, which lists the keys".into()),
         _ => None,

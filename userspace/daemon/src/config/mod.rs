@@ -7,6 +7,7 @@ mod forms;
 mod lists;
 mod naming;
 mod policy;
+mod relay;
 mod transport;
 
 pub use access::{Allow, Warning, key_file, public_key};
@@ -19,7 +20,7 @@ use crate::logging::LogFormat;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use file::File;
 use minimalt_api::path_from_env;
-use minimalt_directory::DEFAULT_PORT;
+use minimalt_directory::{DEFAULT_PORT, Place};
 use minimalt_io::{MAX_WORKERS, Options};
 use minimalt_proto::Identity;
 use minimalt_proto::wire::boxing::Version;
@@ -29,7 +30,6 @@ use minimalt_runtime::engine::wildcard;
 use minimalt_runtime::{keyfile, text};
 use minimalt_sodium::SigningKey;
 use minimalt_xdp::Preference;
-use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -47,6 +47,10 @@ const RELOADABLE: &[&str] = &[
     "host",
     "name",
     "register_interval",
+    "relay",
+    "relay_allow",
+    "relay_packets_per_second",
+    "relay_ports",
     "revoked",
     "roles",
     "service",
@@ -57,6 +61,9 @@ const RELOADABLE: &[&str] = &[
 pub struct Config {
     pub host_key: Option<SigningKey>,
     pub versions: Vec<Version>,
+    pub listen: Place,
+    pub listen_tcp: Option<Place>,
+    /// If `listen` is a name, its address is still to be set here.
     pub datapath: Options,
     pub xdp: minimalt_xdp::Options,
     /// Nobody expects this daemon at its port, so it may take another when it moves.
@@ -69,7 +76,7 @@ pub struct Config {
     pub drain_timeout: Duration,
     pub spin: Duration,
     pub run_as: Option<nix::unistd::User>,
-    pub metrics: Option<SocketAddr>,
+    pub metrics: Option<Place>,
     pub log_format: LogFormat,
     pub policy: Policy,
     /// The file that was read, if any.
@@ -182,16 +189,24 @@ impl Config {
         let versions =
             versions.filter(|known| !known.is_empty()).context("`versions` lists 0, 1 or both")?;
         let listen = match &file.listen {
-            Some(listen) => listen.0.0,
-            None => wildcard(if host_key.is_some() { DEFAULT_PORT } else { 0 }),
+            Some(listen) => listen.0.0.clone(),
+            None => Place::Address(wildcard(if host_key.is_some() { DEFAULT_PORT } else { 0 })),
         };
+        let address =
+            if let Place::Address(address) = listen { address } else { wildcard(listen.port()) };
+        ensure!(
+            host_key.is_some() || file.listen_tcp.is_none(),
+            "`listen_tcp` needs `key`\n  fix: remove it; a caller falls back to TCP by itself"
+        );
         let (protocol, datapath, xdp) =
-            transport::settings(&file, &versions, listen, host_key.as_ref())?;
+            transport::settings(&file, &versions, address, host_key.as_ref())?;
         let default_socket = || minimalt_api::user_socket().filter(|_| !is_root());
         Ok(Self {
             datapath,
             xdp,
             port_is_random: listen.port() == 0 && host_key.is_none(),
+            listen,
+            listen_tcp: file.listen_tcp.as_ref().map(|place| place.0.0.clone()),
             versions,
             protocol,
             puzzle: file.puzzle,
@@ -206,7 +221,7 @@ impl Config {
             drain_timeout: file.drain_timeout,
             spin: file.spin,
             run_as: file.run_as.as_deref().map(account).transpose()?,
-            metrics: file.metrics.as_ref().map(|address| address.0.0),
+            metrics: file.metrics.as_ref().map(|place| place.0.0.clone()),
             log_format: file.log_format,
             policy: Policy::new(file, folder, host_key.as_ref().map(Identity::of))?,
             host_key,

@@ -13,6 +13,7 @@ use std::path::Path;
 
 pub const MAX_PEM_FILE: u64 = 4 << 20;
 const MAX_DIRECTORIES: usize = 16;
+const MAX_RELAYS: usize = 4;
 
 /// `tool` is the openssl command for what the file should hold.
 pub fn read_pem(path: &Path, tool: &str) -> Result<String> {
@@ -62,10 +63,7 @@ fn read_trust(file: &File, folder: &Path, warnings: &mut Vec<Warning>) -> Result
 
 fn read_publisher(file: &File, folder: &Path) -> Result<Option<Publisher>> {
     let Some(update) = &file.dns.update else { return Ok(None) };
-    ensure!(
-        file.roles.iter().any(|role| role.0 == Role::Names),
-        "[dns.update] needs \"names\" in `roles`"
-    );
+    ensure!(file.has_role(Role::Names), "[dns.update] needs \"names\" in `roles`");
     let path = locate(folder, &update.key);
     ensure!(
         path.exists(),
@@ -81,14 +79,11 @@ fn read_publisher(file: &File, folder: &Path) -> Result<Option<Publisher>> {
 pub(super) fn roles(file: &File, folder: &Path) -> Result<Option<Roles>> {
     let servers: Option<Vec<_>> =
         file.dns.resolvers.as_ref().map(|list| list.iter().map(|server| server.0.0).collect());
-    let resolves = file.roles.iter().any(|role| role.0 == Role::Directory)
-        && servers.as_ref().is_none_or(|list| !list.is_empty());
-    let resolver = resolves.then(|| Resolver::new(&servers.unwrap_or_default())).transpose();
-    let roles = Roles {
-        resolver: resolver.context("set `dns.resolvers`, to an empty list for no DNS")?,
-        publisher: read_publisher(file, folder)?,
-    };
-    Ok((!file.roles.is_empty()).then_some(roles))
+    let resolves =
+        file.has_role(Role::Directory) && servers.as_ref().is_none_or(|list| !list.is_empty());
+    let resolver = resolves.then(|| Resolver::new(servers.unwrap_or_default()));
+    let roles = Roles { resolver, publisher: read_publisher(file, folder)? };
+    Ok(file.is_directory().then_some(roles))
 }
 
 pub(super) fn settings(
@@ -101,21 +96,22 @@ pub(super) fn settings(
         file.certificate.as_ref().map(|path| read_certificate(file, &locate(folder, path), own));
     let names = Settings {
         certificate: certificate.transpose()?,
-        advertise: file.advertise.iter().map(|address| address.0.0).collect(),
+        advertise: file.advertise.iter().map(|place| place.0.0.clone()).collect(),
+        relays: file.relay.iter().map(|host| host.0.clone()).collect(),
         trust: read_trust(file, folder, warnings)?,
         directories: file.directory.iter().map(|host| host.0.clone()).collect(),
         register_interval: file.register_interval,
     };
     ensure!(
-        names.certificate.is_some() || (file.name.is_none() && file.advertise.is_empty()),
-        "`name` and `advertise` need `certificate`\n  fix: make one with `minimalt ca sign`"
+        names.certificate.is_some() || file.name.is_none(),
+        "`name` needs `certificate`\n  fix: make one with `minimalt ca sign`"
     );
     ensure!(
-        names.certificate.is_none() || !file.roles.is_empty() || !file.directory.is_empty(),
+        names.certificate.is_none() || file.is_directory() || !file.directory.is_empty(),
         "a certificate needs a directory to register at\n  fix: set `directory`, or `roles`"
     );
     ensure!(
-        names.trust.has_authorities() || file.roles.is_empty(),
+        names.trust.has_authorities() || !file.is_directory(),
         "a directory checks what registers, so `roles` needs `trust`"
     );
     ensure!(
@@ -123,12 +119,10 @@ pub(super) fn settings(
         "`directory` lists at most {MAX_DIRECTORIES}"
     );
     ensure!(names.advertise.len() <= MAX_ADDRESSES, "`advertise` lists at most {MAX_ADDRESSES}");
-    for address in &names.advertise {
-        let ip = address.ip();
-        ensure!(
-            address.port() != 0 && !ip.is_unspecified() && !ip.is_multicast(),
-            "`advertise`: {address} is no host's address"
-        );
-    }
+    ensure!(names.relays.len() <= MAX_RELAYS, "`relay` lists at most {MAX_RELAYS}");
+    ensure!(
+        own.is_some() || (names.relays.is_empty() && names.advertise.is_empty()),
+        "`relay` and `advertise` are for a host that others call, so they need `key`\n  fix: a caller needs neither; it uses the address that the host's `status` prints"
+    );
     Ok(names)
 }

@@ -2,7 +2,8 @@
 
 use super::file::File;
 use super::forms::Uid;
-use super::{Allow, StreamAddress, Warning, locate, naming};
+use super::relay::RelayPolicy;
+use super::{Allow, StreamAddress, Warning, locate, naming, relay};
 use anyhow::{Context, Result, ensure};
 use foldhash::HashMap;
 use minimalt_directory::server::Roles;
@@ -37,6 +38,8 @@ pub struct Policy {
     pub names: Arc<Settings>,
     /// `None` unless this host is a directory.
     pub directory: Option<Arc<Roles>>,
+    /// `None` unless this host is a relay.
+    pub relay: Option<RelayPolicy>,
     pub services: HashMap<ServiceName, Service>,
     /// Where relative paths start.
     pub folder: PathBuf,
@@ -86,6 +89,7 @@ impl Policy {
         let mut warnings = Vec::new();
         let names = Arc::new(naming::settings(&file, folder, own, &mut warnings)?);
         let directory = naming::roles(&file, folder)?.map(Arc::new);
+        let relay = relay::policy(&file, folder, &mut warnings)?;
         let users = by_name("user", file.user, |user| {
             Ok(User {
                 key: Arc::new(super::read_key(&locate(folder, user.key))?),
@@ -129,6 +133,7 @@ impl Policy {
         Ok(Self {
             names,
             directory,
+            relay,
             services: services.into_iter().map(named).collect::<Result<_>>()?,
             folder: folder.to_owned(),
             warnings,
@@ -162,6 +167,10 @@ impl Policy {
             Some(service) if !service.allow.admits(user) => Err(ResetCode::NotAllowed),
             _ => Ok(()),
         }
+    }
+
+    pub fn relays_for(&self, host: &Identity) -> bool {
+        !self.is_revoked(host) && self.relay.as_ref().is_some_and(|it| it.allow.admits(Some(host)))
     }
 
     pub fn may_offer(&self, service: &ServiceName, uid: u32) -> bool {

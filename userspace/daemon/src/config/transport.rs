@@ -17,6 +17,8 @@ pub(super) fn settings(
     let mut protocol = minimalt_proto::Config {
         congestion: file.congestion,
         ecn: file.ecn,
+        tcp_fallback: file.tcp_fallback,
+        hole_punching: file.hole_punching,
         rekey_interval: file.rekey_interval,
         ephemeral_interval: file.ephemeral_interval,
         connect_timeout: file.connect_timeout,

@@ -4,7 +4,7 @@ use crate::server::Node;
 use crate::shared::Shared;
 use data_encoding::HEXLOWER;
 use minimalt_api::reply::{Certified, Found};
-use minimalt_directory::{Host, Name};
+use minimalt_directory::{Host, Name, Verified};
 use minimalt_proto::wire::boxing::Version;
 use minimalt_rpc::{Code, Refusal};
 use std::net::IpAddr;
@@ -36,7 +36,14 @@ pub(super) async fn is_known(shared: &Shared, text: &str) -> Result<bool, Refusa
 pub(super) async fn lookup(node: &Node, shared: &Shared, text: &str) -> Result<String, Refusal> {
     let host = shared.policy.load().host(text)?.0;
     let route = shared.resolver.find(&host).await.map_err(|miss| miss.refusal)?;
-    let found = node.probe(route.target()).await?;
+    let found = node.probe(route.target()).await.map_err(|refusal| {
+        let Some(record) = route.record() else { return refusal };
+        let Verified { certificate, source, target, .. } = &**record;
+        let (name, key, addresses) =
+            (&certificate.name, target.identity, with_commas(target.addresses.iter().take(4)));
+        let given = format!("the directory {source} has {name} as {key} at {addresses}");
+        refusal.code.because(format!("{given}, but: {}", refusal.explanation))
+    })?;
     let versions =
         Version::ALL.into_iter().filter(|version| found.record.versions & version.bit() != 0);
     let reply = Found {
@@ -49,7 +56,8 @@ pub(super) async fn lookup(node: &Node, shared: &Shared, text: &str) -> Result<S
         remaining_ms: found.remaining.as_millis() as u64,
         rtt_us: found.rtt.as_micros() as u64,
     };
-    let Some(record) = route.record() else { return Ok(reply.to_string()) };
+    let reply = format!("{reply} transport={}", if found.by_tcp { "tcp" } else { "udp" });
+    let Some(record) = route.record() else { return Ok(reply) };
     let certified = Certified {
         directory: record.source.clone(),
         name: record.certificate.name.to_string(),

@@ -1,7 +1,7 @@
 //! The status, for Prometheus. No name or label comes from a peer.
 
 use super::status::StatusSource;
-use anyhow::{Context, Result};
+use anyhow::Result;
 use hyper::body::Incoming;
 use hyper::header::CONTENT_TYPE;
 use hyper::server::conn::http1;
@@ -14,7 +14,6 @@ use prometheus_client::metrics::counter::{ConstCounter, Counter};
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::ConstGauge;
 use prometheus_client::registry::Registry;
-use std::net::SocketAddr;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
@@ -41,6 +40,17 @@ fn registry(status: &Status) -> Registry {
         ("puzzle_bits", "The puzzles' difficulty", Some(status.puzzle.bits.into())),
         ("certificate_expiry_seconds", "Time until our certificate expires", names.expires_in_s),
         ("cached_names", "Verified names that this host holds", Some(names.cached)),
+        (
+            "relay_hosts",
+            "Hosts that have a port here",
+            status.relay.as_ref().map(|own| own.hosts.len() as u64),
+        ),
+        (
+            "relays_down",
+            "This host's relays that do not answer",
+            Some(status.relays.iter().filter(|it| it.problem.is_some()).count() as u64),
+        ),
+        ("tcp_connections", "Connections to listen_tcp", Some(status.tcp_connections)),
         ("directory_names", "Names registered here", directory.map(|own| own.registered)),
     ] {
         value.into_iter().for_each(|value| registry.register(name, help, ConstGauge::new(value)));
@@ -60,15 +70,6 @@ fn registry(status: &Status) -> Registry {
     }
     registry.register("gate_packets", "Packets by the gate's verdict", gate);
     registry
-}
-
-pub(crate) fn bind(address: SocketAddr) -> Result<TcpListener> {
-    let bind = || {
-        let listener = std::net::TcpListener::bind(address)?;
-        listener.set_nonblocking(true)?;
-        TcpListener::from_std(listener)
-    };
-    bind().with_context(|| format!("metrics: cannot listen on {address}"))
 }
 
 async fn scrape(source: &StatusSource, request: Request<Incoming>) -> Result<Response<String>> {

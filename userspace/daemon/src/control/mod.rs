@@ -12,18 +12,19 @@ mod reload;
 mod requests;
 mod status;
 
-pub(crate) use metrics::bind as bind_metrics;
 pub(crate) use reload::notify;
 
 use crate::config::Config;
 use crate::descriptors::Descriptors;
+use crate::listeners::LateListener;
 use crate::server::{ApiListener, ApiServer, Command, LISTENING_WORKER, Node};
 use crate::shared::{ControlRequest, Shared};
 use anyhow::{Context, Result};
 use minimalt_directory::server::Server;
 use minimalt_io::{Datapath, now};
 use minimalt_proto::Time;
-use minimalt_runtime::engine::{Maintenance, NodeConfig, Worker, WorkerCommand};
+use minimalt_runtime::engine::relay::Relay;
+use minimalt_runtime::engine::{Maintenance, NodeConfig, TcpAcceptor, Worker, WorkerCommand};
 use minimalt_xdp::XdpHandle;
 use reload::{Origin, Reloader};
 use requests::Requests;
@@ -43,6 +44,9 @@ use tokio::task::spawn_local;
 const DRAIN_CHECK: Duration = Duration::from_millis(20);
 const MAX_WAITING_REQUESTS: usize = 8192;
 const MAX_OPEN_QUESTIONS: usize = 1024;
+const MAX_WAITING_FOR_TARGETS: usize = 4096;
+/// For goodbyes to pass from the workers that made them to the tunnels of the relays.
+const RELAY_FLUSH: Duration = Duration::from_millis(50);
 
 pub struct Daemon {
     requests: Rc<Requests>,
@@ -77,12 +81,17 @@ impl Daemon {
         node.defence().set_mode(puzzle.mode, Some(puzzle.bits))?;
         let maintenance = Maintenance::new(node.clone()).context("cannot open a netlink socket")?;
         let ((control, inbox), policy) = (mpsc::channel(MAX_WAITING_REQUESTS), Arc::new(policy));
+        let tcp = TcpAcceptor::new();
         let shared = Arc::new(Shared {
             policy: policy.clone().into(),
             resolver: maintenance.resolver.clone(),
             directory: Server::new(now),
             lookup_permits: Semaphore::new(MAX_OPEN_QUESTIONS).into(),
             registration_permits: Semaphore::new(MAX_OPEN_QUESTIONS).into(),
+            target_permits: Semaphore::new(MAX_WAITING_FOR_TARGETS).into(),
+            relay: Relay::new(node.address().ip(), tcp.clone(), node.whereabouts.clone()),
+            tcp,
+            targets: Arc::default(),
             offers: Default::default(),
             descriptors: Descriptors::new(parts.len()),
             control,
@@ -124,8 +133,24 @@ impl Daemon {
         self.requests.reloader.clone()
     }
 
-    pub(crate) fn serve_metrics(&self, listener: tokio::net::TcpListener) {
-        spawn_local(metrics::serve(listener, self.requests.status.clone()));
+    pub(crate) fn serve_metrics(&self, listener: LateListener) {
+        let status = self.requests.status.clone();
+        spawn_local(async { metrics::serve(listener.ready().await, status).await });
+    }
+
+    pub(crate) fn serve_tcp(&self, listener: LateListener) {
+        let (node, shared) = (self.requests.node.clone(), self.requests.shared.clone());
+        spawn_local(async move {
+            let listener = listener.ready().await;
+            let port = listener.local_addr().ok().map(|address| address.port());
+            node.change_whereabouts(|own| own.tcp_port = port);
+            let (relay, own) = (shared.relay.clone(), Arc::downgrade(&node.bridge));
+            shared
+                .tcp
+                .clone()
+                .serve(listener, move |port| relay.terminal(port).unwrap_or_else(|| own.clone()))
+                .await
+        });
     }
 
     pub(crate) fn log_ready(&self, socket: &Path) {
@@ -172,10 +197,15 @@ impl Daemon {
             () = answer => Ok(()),
             Err(error) = maintain(maintenance, &requests, &is_draining) => Err(error),
         };
+        if !requests.shared.policy.load().names.relays.is_empty() {
+            requests.node.broadcast(|| WorkerCommand::CloseRelayed);
+            tokio::time::sleep(RELAY_FLUSH).await;
+        }
         requests.node.broadcast(|| WorkerCommand::Stop);
         for worker in workers {
             worker.join().ok().context("a worker panicked")?;
         }
+        requests.node.bridge.flush().await;
         requests.status.xdp.close();
         result
     }

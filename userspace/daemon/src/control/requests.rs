@@ -91,6 +91,10 @@ impl Requests {
                     Err(miss) => caller.refuse(&miss.refusal),
                 }
             }
+            ControlRequest::Target { worker, incoming, place, permit: _permit } => {
+                let address = self.shared.targets.resolve(&place).await;
+                self.node.send(worker, Command::Resolved(incoming, place, address));
+            }
             ControlRequest::Question { worker, connection, asker, question, permit: _permit } => {
                 let answer = self.shared.directory.clone().answer(asker, question).await;
                 self.node.send(worker, Command::Answer(connection, answer));

@@ -7,8 +7,9 @@ use minimalt_api::status::{self, Counts, Status};
 use minimalt_directory::{Certificate, Date, Registration};
 use minimalt_io::{Counter, GateStats, SetupError, now};
 use minimalt_proto::wire::header::Role;
-use minimalt_proto::{Time, TunnelInfo};
+use minimalt_proto::{PathKind, Time, TunnelInfo};
 use minimalt_runtime::engine::Report;
+use minimalt_runtime::engine::relay::RelayCounts;
 use minimalt_xdp::{InterfaceReport, Losses, XdpHandle};
 use std::cell::RefCell;
 use std::collections::VecDeque;
@@ -62,6 +63,12 @@ fn tunnel(worker: usize, tunnel: &TunnelInfo) -> status::Tunnel {
         id: tunnel.id.map(|id| format!("{id:?}")),
         server: tunnel.server.map(|server| server.to_string()),
         peer: tunnel.peer.to_string(),
+        path: match tunnel.path {
+            PathKind::Direct => "direct",
+            PathKind::Relay => "relay",
+            PathKind::Tcp => "tcp",
+        }
+        .into(),
         validated: tunnel.validated,
         worker,
         box_version: tunnel.version as u8,
@@ -78,8 +85,11 @@ fn tunnel(worker: usize, tunnel: &TunnelInfo) -> status::Tunnel {
     }
 }
 
-fn counters(reports: &[Report], losses: &Losses) -> Counts {
+fn counters(reports: &[Report], losses: &Losses, relay: &RelayCounts, tcp_refused: u64) -> Counts {
     let own = [
+        ("relay_forwarded", relay.forwarded),
+        ("relay_dropped", relay.dropped),
+        ("tcp_refused", tcp_refused),
         ("dropped_overflow", losses.overflow),
         ("dropped_undelivered", losses.undelivered),
         ("log_lines_dropped", crate::logging::dropped_lines()),
@@ -146,6 +156,29 @@ impl StatusSource {
         }
     }
 
+    fn relays(&self) -> Vec<status::Relay> {
+        let (own, key) = (self.node.whereabouts.load(), self.node.identity());
+        let each = own.relays.values().map(|state| status::Relay {
+            relay: state.relay.clone(),
+            address: key
+                .zip(state.lent.as_ref())
+                .map(|(key, lent)| format!("{key}@{}", lent.place)),
+            problem: state.problem.clone(),
+        });
+        each.collect()
+    }
+
+    fn own_relay(&self, counts: &RelayCounts) -> Option<status::OwnRelay> {
+        let policy = self.shared.policy.load();
+        let allow = &policy.relay.as_ref()?.allow;
+        let hosts = counts.hosts.iter().map(|(key, port)| status::RelayedHost {
+            key: key.to_string(),
+            label: allow.label(key).map(Into::into),
+            port: *port,
+        });
+        Some(status::OwnRelay { hosts: hosts.collect() })
+    }
+
     fn services(&self) -> Vec<String> {
         let (policy, mut names) = (self.shared.policy.load(), self.shared.offers.names());
         names.extend(
@@ -178,10 +211,17 @@ impl StatusSource {
             remaining_s: (*until != Time::NEVER).then(|| (*until - now).as_secs()),
         };
         let sources = steering.top_sources(now, TOP_SOURCES).into_iter();
+        let (relay, (tcp_connections, tcp_refused)) =
+            (self.shared.relay.counts(), self.shared.tcp.counts());
         Status {
             format: status::FORMAT,
             version: env!("CARGO_PKG_VERSION").into(),
             key: self.node.identity().map(|key| key.to_string()),
+            address: self.node.public_address(),
+            tcp_port: self.node.whereabouts.load().tcp_port,
+            tcp_connections,
+            relays: self.relays(),
+            relay: self.own_relay(&relay),
             listen: self.node.address().to_string(),
             uptime_s: (now - self.started).as_secs(),
             datapath: if on_xdp.is_some() { "xdp" } else { "udp" }.into(),
@@ -198,7 +238,7 @@ impl StatusSource {
             secrets_locked: minimalt_sodium::all_secrets_locked(),
             rekeys: total(|report| report.protocol.rekeys),
             handshakes: total(|report| report.protocol.handshakes),
-            counters: counters(&reports, &xdp.losses),
+            counters: counters(&reports, &xdp.losses, &relay, tcp_refused),
             names: self.names(),
             gate: named(gate),
             gate_in_daemon: named(in_daemon),

@@ -4,9 +4,10 @@ use crate::caller::{Caller, ConnectOptions, Forward};
 use crate::config::Policy;
 use crate::descriptors::Victim;
 use crate::session::Session;
-use minimalt_directory::{Answer, Route};
-use minimalt_proto::{ConnectionKey, MovedTunnel, ServiceName};
+use minimalt_directory::{Answer, Place, Route};
+use minimalt_proto::{ConnectionKey, Incoming, MovedTunnel, ServiceName};
 use socket2::Socket;
+use std::net::SocketAddr;
 use std::sync::Arc;
 use tokio::sync::oneshot;
 
@@ -18,6 +19,8 @@ pub enum Command {
     Withdrawn(ConnectionKey),
     /// To a [`crate::shared::ControlRequest::Question`].
     Answer(ConnectionKey, Answer),
+    /// To a [`crate::shared::ControlRequest::Target`], with the address if there is one.
+    Resolved(Incoming, Place, Option<SocketAddr>),
     /// There is a new policy. Answered with the number of connections reset.
     Reloaded(oneshot::Sender<usize>),
     Forward(Socket, Arc<Forward>),

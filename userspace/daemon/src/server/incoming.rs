@@ -6,22 +6,38 @@ use crate::caller::{Caller, send_line};
 use crate::config::StreamAddress;
 use crate::offers::Queued;
 use crate::session::Session;
-use minimalt_directory::{SERVICE, WARM};
+use crate::shared::ControlRequest;
+use minimalt_directory::{Place, SERVICE, WARM};
 use minimalt_proto::{ConnectionKey, Failure, Holder, Incoming, ResetCode, ServiceName};
-use minimalt_rpc::Fields;
+use minimalt_rpc::{Code, Fields};
+use minimalt_runtime::engine::relay;
 use socket2::{SockAddr, Socket, Type};
 use std::io;
+use std::net::SocketAddr;
 use std::time::Duration;
+
+/// A target's name, and what the control plane has found for it.
+type Resolved = Option<(Place, Option<SocketAddr>)>;
+
+enum Routed {
+    Done,
+    /// It comes back as a [`Command::Resolved`].
+    AwaitsDns,
+}
 
 fn holder(Incoming { peer, user, service, .. }: &Incoming) -> Holder {
     Holder::remote(peer.ip()).calling(user.as_ref(), service)
 }
 
 /// `admit` may refuse the socket before the target hears of it.
-fn dial(target: &StreamAddress, admit: impl FnOnce(&mut Socket) -> bool) -> io::Result<Socket> {
+fn dial(
+    target: &StreamAddress,
+    address: Option<SocketAddr>,
+    admit: impl FnOnce(&mut Socket) -> bool,
+) -> io::Result<Socket> {
     let address = match target {
-        StreamAddress::Tcp(address) | StreamAddress::Udp(address) => SockAddr::from(*address),
         StreamAddress::Unix(path) => SockAddr::unix(path)?,
+        _ => address.ok_or(io::ErrorKind::NotFound)?.into(),
     };
     let kind = if matches!(target, StreamAddress::Udp(_)) { Type::DGRAM } else { Type::STREAM };
     let mut socket = Socket::new(address.domain(), kind.nonblocking(), None)?;
@@ -40,10 +56,17 @@ fn dial(target: &StreamAddress, admit: impl FnOnce(&mut Socket) -> bool) -> io::
 }
 
 impl ApiServer {
-    pub(super) fn admit_incoming(&mut self, core: &mut Core, incoming: Incoming) {
+    pub(super) fn admit_incoming(
+        &mut self,
+        core: &mut Core,
+        incoming: Incoming,
+        resolved: Resolved,
+    ) {
         let Incoming { connection, service, peer, user, .. } = incoming;
-        let verdict =
-            self.route(core, incoming).inspect_err(|code| core.endpoint.refuse(connection, *code));
+        let verdict = match self.route(core, incoming, resolved) {
+            Ok(Routed::AwaitsDns) => return,
+            routed => routed.map(drop).inspect_err(|code| core.endpoint.refuse(connection, *code)),
+        };
         // The daemons' own calls come every few seconds, and would fill the log.
         let is_routine = service.as_str() == if verdict.is_ok() { SERVICE } else { WARM };
         if !is_routine && core.may_log() {
@@ -57,7 +80,45 @@ impl ApiServer {
         }
     }
 
-    fn route(&mut self, core: &mut Core, incoming: Incoming) -> Result<(), ResetCode> {
+    fn lend_port(&self, core: &mut Core, incoming: &Incoming) -> Result<(), ResetCode> {
+        let host = incoming
+            .user
+            .filter(|host| self.policy.relays_for(host))
+            .ok_or(ResetCode::NotAllowed)?;
+        let settings = &self.policy.relay.as_ref().ok_or(ResetCode::NoSuchService)?.settings;
+        let (link, on_datagram) = self.shared.relay.lend(settings, host).map_err(|error| {
+            if core.may_log() {
+                tracing::warn!("cannot lend {host} a port: {error}");
+            }
+            ResetCode::Busy
+        })?;
+        core.endpoint.accept(incoming.connection);
+        core.attach_link(incoming.connection, link.clone(), on_datagram, None);
+        // A reload may have reviewed the leases before this one was among them.
+        if !self.shared.policy.load().relays_for(&host) {
+            link.end(Code::Denied.because("it is no longer allowed"));
+        }
+        Ok(())
+    }
+
+    fn ask_dns(&self, core: &Core, incoming: Incoming, place: &Place) -> Result<Routed, ResetCode> {
+        let permit =
+            self.shared.target_permits.clone().try_acquire_owned().map_err(|_| ResetCode::Busy)?;
+        let request =
+            ControlRequest::Target { worker: core.index, incoming, place: place.clone(), permit };
+        self.shared
+            .control
+            .try_send(request)
+            .map(|()| Routed::AwaitsDns)
+            .map_err(|_| ResetCode::Busy)
+    }
+
+    fn route(
+        &mut self,
+        core: &mut Core,
+        incoming: Incoming,
+        resolved: Resolved,
+    ) -> Result<Routed, ResetCode> {
         let (Incoming { connection, service: name, user, .. }, policy) =
             (incoming, self.policy.clone());
         if core.endpoint.status(connection).failure.is_some() {
@@ -66,34 +127,46 @@ impl ApiServer {
         policy.admits(&name, user.as_ref())?;
         if name.as_str() == SERVICE && policy.directory.is_some() {
             self.accept_question(core, &incoming);
-            return Ok(());
+            return Ok(Routed::Done);
+        }
+        if name.as_str() == relay::SERVICE && policy.relay.is_some() {
+            return self.lend_port(core, &incoming).map(|()| Routed::Done);
         }
         if let Some(service) = policy.services.get(&name)
             && let Some(target) = &service.to
         {
+            let address = match (target.place(), resolved) {
+                (None, _) => None,
+                (Some(place), Some((asked, found))) if *place == asked => found,
+                (Some(place), _) => match self.shared.targets.fresh(place, core.now) {
+                    None => return self.ask_dns(core, incoming, place),
+                    known => known,
+                },
+            };
             let holder = holder(&incoming);
             let admit = |socket: &mut _| self.admit_socket(core, socket, holder).is_ok();
-            let socket = dial(target, admit).map_err(|error| match error.raw_os_error() {
-                Some(libc::EAGAIN | libc::EMFILE | libc::ENFILE | libc::EADDRNOTAVAIL) => {
-                    ResetCode::Busy
-                }
-                _ => ResetCode::ServiceDown,
-            })?;
+            let socket =
+                dial(target, address, admit).map_err(|error| match error.raw_os_error() {
+                    Some(libc::EAGAIN | libc::EMFILE | libc::ENFILE | libc::EADDRNOTAVAIL) => {
+                        ResetCode::Busy
+                    }
+                    _ => ResetCode::ServiceDown,
+                })?;
             self.add_session(
                 core,
                 connection,
                 Session::for_target(socket, target, service, &incoming, holder),
             );
-            return Ok(());
+            return Ok(Routed::Done);
         }
         loop {
             let (uid, caller) = self.shared.offers.on_incoming(&policy, core.index, &incoming)?;
             let Some(caller) = caller else {
                 self.backlog.insert(connection, (incoming, uid));
-                return Ok(());
+                return Ok(Routed::Done);
             };
             if self.hand_over(core, caller, &incoming, uid) {
-                return Ok(());
+                return Ok(Routed::Done);
             }
         }
     }
@@ -144,7 +217,7 @@ impl ApiServer {
             return self.on_accept(core, caller, service);
         };
         if !self.hand_over(core, caller, &incoming, uid)
-            && let Err(code) = self.route(core, incoming)
+            && let Err(code) = self.route(core, incoming, None)
         {
             core.endpoint.refuse(key, code);
         }

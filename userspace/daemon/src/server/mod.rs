@@ -147,6 +147,9 @@ impl Application for ApiServer {
             }
             Command::Withdrawn(key) => self.on_withdrawn(core, key),
             Command::Answer(key, answer) => questions::answer(core, key, &answer),
+            Command::Resolved(incoming, place, address) => {
+                self.admit_incoming(core, incoming, Some((place, address)))
+            }
             Command::Reloaded(reply) => {
                 let old = std::mem::replace(&mut self.policy, self.shared.policy.load_full());
                 let _ = reply.send(self.enforce(core, &old, &self.policy.clone()));
@@ -183,7 +186,7 @@ impl Application for ApiServer {
     }
 
     fn on_incoming(&mut self, core: &mut Core, incoming: Incoming) {
-        self.admit_incoming(core, incoming);
+        self.admit_incoming(core, incoming, None);
     }
 
     fn on_changed(&mut self, core: &mut Core, key: ConnectionKey) {

@@ -2,7 +2,7 @@
 
 use super::{ApiServer, Core};
 use crate::shared::ControlRequest;
-use minimalt_directory::{Answer, Question};
+use minimalt_directory::{Answer, Question, UNKNOWN_QUESTION};
 use minimalt_proto::{ConnectionKey, Identity, Incoming};
 use minimalt_runtime::engine::{Exchanges, send_last};
 
@@ -26,7 +26,7 @@ impl ApiServer {
         let Some((asker, outcome)) = arrived else { return };
         let Ok((function, payload)) = outcome else { return core.endpoint.release(connection) };
         let Ok(question) = Question::parse(function, &payload) else {
-            return answer(core, connection, &Answer::Failed("that is no directory's RPC".into()));
+            return answer(core, connection, &Answer::Failed(UNKNOWN_QUESTION.into()));
         };
         if let Some(ready) = shared.directory.answer_at_once(asker, &question) {
             return answer(core, connection, &ready);

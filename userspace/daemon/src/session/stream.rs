@@ -9,7 +9,7 @@ use minimalt_api::Mode;
 use minimalt_proto::{ConnectionKey, Endpoint, Failure, Identity, ResetCode, SendState};
 use minimalt_rpc::frame::Header;
 use minimalt_rpc::{Code, Fields};
-use minimalt_runtime::engine::{Plaintext, refusal_for};
+use minimalt_runtime::engine::{Plaintext, explained_refusal};
 use std::net::Shutdown;
 use std::sync::Arc;
 use std::time::Duration;
@@ -161,16 +161,20 @@ impl Stream {
         endpoint.reset(key, ResetCode::Aborted);
         let failure = endpoint.status(key).failure.unwrap_or(Failure::Timeout);
         match (&self.peer, self.phase) {
-            (Peer::Forwarded(forward), Phase::Calling(_)) => forward.report(refusal_for(failure)),
+            (Peer::Forwarded(forward), Phase::Calling(server)) => {
+                forward.report(explained_refusal(endpoint, failure, Some(server)))
+            }
             (Peer::Forwarded(forward), _) => forward.report(failure),
-            (_, Phase::Calling(_)) => {
+            (_, Phase::Calling(server)) => {
                 let code = if failure.may_have_delivered() {
                     Code::UnknownOutcome
                 } else {
                     Code::BadRequest
                 };
-                let refusal =
-                    input_error.map_or_else(|| refusal_for(failure), |why| code.because(why));
+                let refusal = input_error.map_or_else(
+                    || explained_refusal(endpoint, failure, Some(server)),
+                    |why| code.because(why),
+                );
                 socket.pending = refusal.to_line().into_bytes().into();
             }
             (_, Phase::Open) if self.output.mode.framed && endpoint.is_between_messages(key) => {

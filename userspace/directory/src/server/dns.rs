@@ -2,6 +2,7 @@
 
 use crate::Name;
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use arc_swap::ArcSwapOption;
 use data_encoding::BASE64;
 use hickory_proto::op::{Message, ResponseCode, UpdateMessage, update_message};
 use hickory_proto::rr::rdata::TXT;
@@ -12,6 +13,7 @@ use hickory_resolver::config::{NameServerConfig, ResolveHosts, ResolverConfig};
 use hickory_resolver::net::runtime::TokioRuntimeProvider;
 use hickory_resolver::net::{DnsError, NetError};
 use std::net::SocketAddr;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
@@ -33,11 +35,20 @@ fn text_record(name: &Name, record: &[u8], ttl: Duration) -> Result<Record> {
     Ok(Record::from_rdata(owner(name)?, ttl.as_secs() as u32, text))
 }
 
-pub struct Resolver(TokioResolver);
+pub struct Resolver {
+    servers: Vec<SocketAddr>,
+    /// It is made when it is needed, and again after a failure, since the system's settings may
+    /// come late or change.
+    inner: ArcSwapOption<TokioResolver>,
+}
 
 impl Resolver {
     /// With no `servers`, it asks the system's.
-    pub fn new(servers: &[SocketAddr]) -> Result<Self> {
+    pub fn new(servers: Vec<SocketAddr>) -> Self {
+        Self { servers, inner: ArcSwapOption::empty() }
+    }
+
+    fn build(servers: &[SocketAddr]) -> Result<TokioResolver> {
         let server = |address: &SocketAddr| {
             let mut server = NameServerConfig::udp_and_tcp(address.ip());
             server.connections.iter_mut().for_each(|way| way.port = address.port());
@@ -55,12 +66,20 @@ impl Resolver {
         // The directory has its own cache, and a zone's negative TTL would hide a new host for long.
         (options.cache_size, options.negative_max_ttl) = (0, Some(Duration::ZERO));
         (options.timeout, options.use_hosts_file) = (TIMEOUT / 3, ResolveHosts::Never);
-        Ok(Self(builder.build()?))
+        Ok(builder.build()?)
     }
 
     /// The record, unverified, and how long it may be kept. `None` if the DNS says that there is none.
     pub async fn resolve(&self, name: &Name) -> Result<Option<(Vec<u8>, Duration)>> {
-        let lookup = tokio::time::timeout(TIMEOUT, self.0.lookup(owner(name)?, RecordType::TXT));
+        let inner =
+            self.inner.load_full().map_or_else(|| Self::build(&self.servers).map(Arc::new), Ok)?;
+        let found = Self::look_up(&inner, name).await;
+        self.inner.store(found.is_ok().then_some(inner));
+        found
+    }
+
+    async fn look_up(resolver: &TokioResolver, name: &Name) -> Result<Option<(Vec<u8>, Duration)>> {
+        let lookup = tokio::time::timeout(TIMEOUT, resolver.lookup(owner(name)?, RecordType::TXT));
         let found = match lookup.await.context("no answer")? {
             Err(NetError::Dns(DnsError::NoRecordsFound(absence))) => {
                 // Otherwise it is a referral, from a server that does not recurse.

@@ -46,6 +46,7 @@ struct Registered {
     certificate: [u8; 16],
     /// How long the DNS may keep the record.
     ttl: Duration,
+    renewed_at: Time,
 }
 
 struct Records {
@@ -82,6 +83,10 @@ impl LocalDirectory for Server {
         Box::pin(async move {
             let refused = match question {
                 Question::RequestCert(name) => return self.give_cert(name).await,
+                Question::RequestHost(name, from) => match self.find_shared(&name, from) {
+                    Some(answer) => return answer,
+                    None => return self.give_cert(name).await,
+                },
                 Question::GiveCert(record) => self.register(asker, record).err(),
             };
             if let Some(why) = refused.as_ref().filter(|_| self.may_log()) {
@@ -143,15 +148,31 @@ impl Server {
         registered.or_else(|| Some(records.resolved.get(name, now)?.0)).cloned()
     }
 
+    /// `None` unless several hosts have lately registered the name.
+    fn find_shared(&self, name: &Name, from: Identity) -> Option<Answer> {
+        let (records, now) = (self.records.read(), (self.now)());
+        // A host that has missed two renewals no longer counts.
+        let lately = 3 * self.settings.load().register_interval;
+        let hosts =
+            records.registered.all(name, now).filter(|(_, it)| now - it.renewed_at < lately);
+        hosts.clone().nth(1)?;
+        let (record, _) = hosts.min_by_key(|(_, host)| (host.identity < from, host.identity))?;
+        Some(Answer::GiveShared(record.clone()))
+    }
+
     /// Counts a peer's question, and answers it if that takes no waiting.
     pub fn answer_at_once(&self, asker: Option<Identity>, question: &Question) -> Option<Answer> {
-        let Question::RequestCert(name) = question else {
-            return asker
-                .is_none()
-                .then(|| Answer::Failed("only the key that is certified may register".into()));
+        let (name, shared) = match question {
+            Question::RequestCert(name) => (name, None),
+            Question::RequestHost(name, from) => (name, self.find_shared(name, *from)),
+            Question::GiveCert(_) => {
+                let refusal =
+                    || Answer::Failed("only the key that is certified may register".into());
+                return asker.is_none().then(refusal);
+            }
         };
         self.requests.fetch_add(1, Relaxed);
-        self.find(name).filter(|record| !record.is_empty()).map(Answer::GiveCert)
+        shared.or_else(|| self.find(name).filter(|record| !record.is_empty()).map(Answer::GiveCert))
     }
 
     /// What comes from the DNS is passed on unchecked: the client may trust other CAs than we do.
@@ -172,12 +193,8 @@ impl Server {
                 ));
             }
             let found = record.insert(found.into()).clone();
-            self.records.write().resolved.put(
-                name,
-                found,
-                (self.now)() + life.min(MAX_DNS_LIFE),
-                (),
-            );
+            let until = (self.now)() + life.min(MAX_DNS_LIFE);
+            self.records.write().resolved.put(name, (found, until, ()), |()| true);
         }
         // Until every host has had time to register, a name's absence proves nothing.
         let open_for = (self.now)() - self.timers.lock().open_since;
@@ -195,13 +212,13 @@ impl Server {
             return Err(format!("only the key that is certified for {name} may register it"));
         }
         let (certificate, today, now) = (record.certificate.digest(), Date::now(), (self.now)());
-        let held = self
-            .records
-            .read()
-            .registered
-            .get(&name, now)
-            .map(|(held, note)| (*held == bytes, note.certificate));
-        if held.is_none_or(|(_, checked)| checked != certificate) || record.expires < today {
+        let records = self.records.read();
+        let is_checked =
+            records.registered.all(&name, now).any(|(_, held)| held.certificate == certificate);
+        let is_published =
+            records.registered.get(&name, now).is_some_and(|(held, _)| *held == bytes);
+        drop(records);
+        if !is_checked || record.expires < today {
             // A stranger can make a chain costly to refuse, so refusals are rationed.
             let mut repaid_at = self.timers.lock().refusals_repaid_at;
             if !REFUSAL_RATE.take(&mut repaid_at, now) {
@@ -214,14 +231,20 @@ impl Server {
             }
         }
         // A copy made just before the next record comes out is still good when its TTL ends.
-        let note = Registered { identity, certificate, ttl: record.lifetime() / 8 };
+        let note =
+            Registered { identity, certificate, ttl: record.lifetime() / 8, renewed_at: now };
         // By then another name service that still hears from the host has published its next record.
         let until = now + REGISTRATION_LIFE.max(record.remaining(wall_clock()));
-        if !self.records.write().registered.put(name.clone(), bytes, until, note) {
+        if !self
+            .records
+            .write()
+            .registered
+            .put(name.clone(), (bytes, until, note), |old| old.identity == identity)
+        {
             self.may_have_missed_hosts();
             return Err("the directory is full".into());
         }
-        if held.is_none_or(|(same, _)| !same) {
+        if !is_published {
             self.publish(name, None);
         }
         Ok(())

@@ -51,6 +51,11 @@ impl PortHandle {
         // Either fails only once the worker has gone.
         let _ = self.changes.send((id, carrier)).map(|()| self.waker.wake());
     }
+
+    /// For a carrier that has packets, and no socket to say so.
+    pub fn wake(&self) {
+        let _ = self.waker.wake();
+    }
 }
 
 pub struct Port {

@@ -3,7 +3,7 @@
 use super::Port;
 use crate::carrier::{Batch, Carrier};
 use minimalt_proto::limits::MAX_JUMBO_PACKET;
-use minimalt_proto::{Ecn, PacketSink, Path};
+use minimalt_proto::{Ecn, PacketSink, Path, Via};
 
 /// Below the size limit of one IP packet in either family, which applies to a GSO batch too.
 const MAX_BATCH_BYTES: usize = 65_000;
@@ -64,6 +64,13 @@ impl PacketSink for Port {
         self.outgoing.len += len;
     }
 
+    fn punch(&mut self, path: Path, packet: &[u8], short_lived: bool) {
+        match short_lived {
+            true => self.udp.send_short_lived(path, packet),
+            false => self.udp.send_one(path, packet),
+        }
+    }
+
     fn end_batch(&mut self) {
         let Some((path, ecn, segment_len)) = self.outgoing.batch.take() else { return };
         let bytes = &self.outgoing.bytes[..std::mem::take(&mut self.outgoing.len)];
@@ -77,6 +84,10 @@ impl PacketSink for Port {
             bytes,
             udp_is_busy: &|| false,
         };
+        if path.via != Via::Udp {
+            self.carriers.iter_mut().any(|(_, carrier)| carrier.send(self.now, &batch));
+            return;
+        }
         if let Some(cache) = &self.ingress {
             let udp_is_busy = &|| self.udp.has_queued();
             let batch = Batch { ingress: cache.get(path), udp_is_busy, ..batch };

@@ -15,15 +15,17 @@ use socket2::{Domain, Socket, Type};
 use std::cell::Cell;
 use std::io::{self, IoSliceMut};
 use std::net::{IpAddr, SocketAddr};
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 
 const SOCKET_BUFFER: usize = 8 << 20;
 const RECEIVE_BUFFERS: usize = 16;
 /// The longest that GRO merges to.
 const RECEIVE_BUFFER_LEN: usize = 65_536;
+/// Enough to pass one router.
+const SHORT_HOP_LIMIT: u32 = 2;
 const MAX_PEERS_WITHOUT_GSO: usize = 4096;
 
-pub(crate) struct Udp {
+pub struct Udp {
     socket: Socket,
     state: UdpSocketState,
     address: SocketAddr,
@@ -43,12 +45,30 @@ fn canonical(mut address: SocketAddr) -> SocketAddr {
     address
 }
 
+impl AsFd for Udp {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
+    }
+}
+
+/// Lets a socket bind to an address that this host does not have yet.
+pub fn allow_absent_address(socket: &Socket, address: SocketAddr) -> io::Result<()> {
+    match address {
+        // It would also let a wildcard socket send from an address that the host has lost.
+        _ if address.ip().is_unspecified() => Ok(()),
+        SocketAddr::V4(_) => socket.set_freebind_v4(true),
+        SocketAddr::V6(_) => socket.set_freebind_v6(true),
+    }
+}
+
 impl Udp {
+    /// The address may be one that this host gets only later.
     pub fn bind(address: SocketAddr, reuse_port: bool) -> io::Result<Self> {
         let socket = Socket::new(Domain::for_address(address), Type::DGRAM, None)?;
         if address.is_ipv6() {
             socket.set_only_v6(false)?;
         }
+        allow_absent_address(&socket, address)?;
         socket.set_reuse_port(reuse_port)?;
         socket.bind(&address.into())?;
         // Without privilege the system's maximum applies.
@@ -102,9 +122,27 @@ impl Udp {
         self.peers_without_gso.clear();
     }
 
+    /// Sends one packet, which may be empty. An error is as a loss.
+    pub fn send_one(&mut self, path: Path, packet: &[u8]) {
+        let _ = self.transmit((path, Ecn::NotEct), packet, None);
+    }
+
+    /// As [`Self::send_one`], for a packet that is to expire at the second router.
+    pub(crate) fn send_short_lived(&mut self, path: Path, packet: &[u8]) {
+        let set_limit = |socket: &Socket, limit| match path.remote {
+            SocketAddr::V4(_) => socket.set_ttl_v4(limit),
+            SocketAddr::V6(_) => socket.set_unicast_hops_v6(limit),
+        };
+        if set_limit(&self.socket, SHORT_HOP_LIMIT).is_ok() {
+            self.send_one(path, packet);
+            // As an int this is -1, which restores the route's default.
+            let _ = set_limit(&self.socket, u32::MAX);
+        }
+    }
+
     fn transmit(
         &mut self,
-        &Batch { path, ecn, .. }: &Batch,
+        (path, ecn): (Path, Ecn),
         contents: &[u8],
         segment_size: Option<usize>,
     ) -> io::Result<()> {
@@ -154,7 +192,7 @@ impl Carrier for Udp {
         };
         for (buffer, meta) in buffers.iter_mut().zip(&metas[..count]) {
             let local = meta.dst_ip.unwrap_or(self.address.ip()).to_canonical();
-            let path = Path { local, remote: canonical(meta.addr) };
+            let path = Path::udp(local, canonical(meta.addr));
             // No answer could be sent from a multicast address, or across families.
             if local.is_multicast() || local.is_ipv6() != path.remote.is_ipv6() {
                 continue;
@@ -181,20 +219,21 @@ impl Carrier for Udp {
     }
 
     fn send(&mut self, _: Time, batch: &Batch) -> bool {
-        let Batch { path, segment_len, bytes, .. } = *batch;
+        let Batch { path, ecn, segment_len, bytes, .. } = *batch;
         self.may_have_queued.set(true);
         self.counters.sent_udp += batch.packets().len() as u64;
         // A peer's generic XDP would take a short batch for one packet.
         let uses_gso = bytes.len() > segment_len.max(MAX_PACKET)
             && !self.peers_without_gso.contains(&path.remote.ip());
-        let gso_error = match uses_gso.then(|| self.transmit(batch, bytes, Some(segment_len))) {
+        let gso_error = match uses_gso.then(|| self.transmit((path, ecn), bytes, Some(segment_len)))
+        {
             Some(Ok(())) => return true,
             Some(Err(error)) => error.raw_os_error(),
             None => None,
         };
         let errors_before = self.counters.send_errors;
         for packet in batch.packets() {
-            if let Err(error) = self.transmit(batch, packet, None) {
+            if let Err(error) = self.transmit((path, ecn), packet, None) {
                 self.counters.send_errors += 1;
                 self.counters.send_refused += u64::from(error.raw_os_error() == Some(libc::EPERM));
             }
@@ -224,7 +263,7 @@ mod tests {
 
     /// Sends `len` bytes in packets of 1,200, to a port of the `local` address.
     fn send(udp: &mut Udp, local: IpAddr, port: u16, len: usize) {
-        let (path, bytes) = (Path { local, remote: (local, port).into() }, &vec![0; len]);
+        let (path, bytes) = (Path::udp(local, (local, port).into()), &vec![0; len]);
         let batch = Batch {
             path,
             source_port: 0,

@@ -5,7 +5,7 @@ use crate::connection::{AppRef, Connection, Stage};
 use crate::limits::{MAX_DATAGRAM, MAX_MESSAGE};
 use crate::memory::Account;
 use crate::wire::rpc::{ACCEPT, RpcHeader};
-use crate::{ConnectionKey, Failure, Framing, Request, ResetCode, SendState, Status, Time};
+use crate::{ConnectionKey, Failure, Framing, Path, Request, ResetCode, SendState, Status, Time};
 use std::io::IoSlice;
 use std::time::Duration;
 
@@ -51,7 +51,10 @@ impl Endpoint {
             connection.write_control(&mut self.cx.memory, ACCEPT, &[]);
             let expects_answer = connection.recv.has_unread();
             let due = if expects_answer { self.cx.now + ACCEPT_DELAY } else { Time::ZERO };
-            self.with_core(key, |core, cx| _ = core.connections.schedule(cx, key, due));
+            self.with_core(key, |core, cx| {
+                core.has_served = true;
+                core.connections.schedule(cx, key, due);
+            });
             self.make_room_for_connection(key);
         }
     }
@@ -62,6 +65,11 @@ impl Endpoint {
             session: connection.is_open().then_some(connection.session),
             failure: connection.failure,
         }
+    }
+
+    /// The path that its tunnel uses now.
+    pub fn path_of(&self, key: ConnectionKey) -> Option<Path> {
+        Some(self.tunnels[self.cx.connections[key].tunnel?].core.path.active())
     }
 
     /// Bytes that may be written now, headers included. After a zero, an event announces more.

@@ -5,7 +5,7 @@ use super::shared_state::NEVER_OPENED;
 use crate::handles::TunnelKey;
 use crate::records::CachedRecord;
 use crate::tunnel::{Client, CloseReason, Side};
-use crate::{ConnectionKey, Failure, Identity, Request};
+use crate::{ConnectionKey, Failure, Identity, Request, Via};
 
 pub(super) const STOPPING: Failure = Failure::LocalLimit("connections, as it is stopping");
 
@@ -16,7 +16,7 @@ impl Endpoint {
             |tunnel| tunnel.client().is_some_and(|client| revoked(&client.target.identity)),
             |tunnel, _| tunnel.core.close_reason = Some(CloseReason::Revoked),
         );
-        self.fail_lookups_of(&revoked);
+        self.fail_lookups_of(&revoked, Failure::ServerRevoked);
         self.cx.records.forget(&revoked);
         self.cx.users.forget_servers(&revoked);
     }
@@ -48,7 +48,7 @@ impl Endpoint {
                 let cached =
                     || cx.records.select(&request.target.identity, cx.now).filter(acceptable);
                 match fresh.cloned().or_else(cached) {
-                    Some(record) => self.open_client_tunnel(request, &record)?,
+                    Some(record) => self.open_client_tunnel(request, &record, fresh.is_some())?,
                     None => return self.await_record(request.target, key),
                 }
             }
@@ -66,15 +66,17 @@ impl Endpoint {
         &mut self,
         request: Request,
         record: &CachedRecord,
+        has_just_answered: bool,
     ) -> Result<TunnelKey, Failure> {
         self.refresh_holdings();
         if self.tunnels.len() >= self.cx.config.max_tunnels {
             return Err(Failure::LocalLimit("tunnels"));
         }
         let (cx, addresses) = (&mut self.cx, &request.target.addresses);
-        let last_good = record.address.filter(|address| addresses.contains(address));
-        let path =
-            cx.host.route(last_good.iter().chain(addresses).copied()).ok_or(Failure::NoRoute)?;
+        let last_good =
+            record.address.filter(|(address, _)| has_just_answered || addresses.contains(address));
+        let others = addresses.iter().map(|address| (*address, Via::Udp));
+        let path = cx.host.route(last_good.into_iter().chain(others)).ok_or(Failure::NoRoute)?;
         let open = |key| Client::open(cx, &mut self.key_share, key, &request, record, path);
         let key = self.tunnels.try_insert_with_key(open)?;
         if !request.own_tunnel {

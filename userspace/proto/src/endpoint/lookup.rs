@@ -3,12 +3,12 @@
 use super::Endpoint;
 use crate::handles::{LookupKey, Owner};
 use crate::limits::{MAX_LOOKUP_WAITERS, MAX_LOOKUPS};
-use crate::probe::{Answered, Probe};
+use crate::probe::{Answered, Probe, Purpose, all_remotes};
 use crate::transport::INITIAL_RTT;
-use crate::wire::header::Kind;
+use crate::wire::header::Header;
 use crate::wire::record::Record;
 use crate::{
-    ConnectionKey, Event, Failure, Found, Identity, LookupId, PacketSink, Path, Target, Time,
+    ConnectionKey, Event, Failure, Found, Identity, LookupId, PacketSink, Path, Target, Time, Via,
 };
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -21,7 +21,8 @@ enum Waiter {
 }
 
 pub(super) struct Lookup {
-    pub probe: Probe,
+    pub probe: Box<Probe>,
+    target: Arc<Target>,
     /// Sorted by the time at which each gives up.
     waiters: VecDeque<(Time, Waiter)>,
     timer: Time,
@@ -74,15 +75,23 @@ impl Endpoint {
     fn start_lookup(&mut self, target: Arc<Target>) -> Result<LookupKey, Failure> {
         // A live server answers quickly, so the oldest lookup is the least likely to succeed.
         if self.lookups.len() >= MAX_LOOKUPS
-            && let Some((oldest, _)) = self.lookups.iter().min_by_key(|(_, it)| it.probe.started)
+            && let Some((oldest, _)) = self.lookups.iter().min_by_key(|(_, it)| it.probe.started())
         {
             self.fail_lookup(oldest, Failure::LocalLimit("lookups"));
         }
         let cx = &mut self.cx;
-        let path = cx.host.route(target.addresses.iter().copied()).ok_or(Failure::NoRoute)?;
+        let remotes = all_remotes(&target, &cx.config);
+        let path = cx.host.route(remotes.iter().copied()).ok_or(Failure::NoRoute)?;
         let key = self.lookups.try_insert_with_key(|key| {
-            let probe = Probe::new(cx, Owner::Lookup(key), target.clone(), path, 3 * INITIAL_RTT)?;
-            Ok(Lookup { probe, waiters: VecDeque::new(), timer: Time::NEVER })
+            let purpose = Purpose::Search(3 * INITIAL_RTT);
+            let mut probe = Probe::new(cx, Owner::Lookup(key), target.identity, path, purpose)?;
+            probe.start_round(cx.now, remotes);
+            Ok(Lookup {
+                probe,
+                target: target.clone(),
+                waiters: VecDeque::new(),
+                timer: Time::NEVER,
+            })
         })?;
         self.lookups_by_target.insert(target, key);
         Ok(key)
@@ -91,14 +100,14 @@ impl Endpoint {
     pub(super) fn set_lookup_timer(&mut self, key: LookupKey) {
         let lookup = &mut self.lookups[key];
         let gives_up = lookup.waiters.front().map_or(Time::ZERO, |(time, _)| *time);
-        self.timers.set(Owner::Lookup(key), &mut lookup.timer, lookup.probe.due.min(gives_up));
+        self.timers.set(Owner::Lookup(key), &mut lookup.timer, lookup.probe.due().min(gives_up));
     }
 
     fn end_lookup(&mut self, key: LookupKey) -> VecDeque<(Time, Waiter)> {
         let Some(mut lookup) = self.lookups.remove(key) else { return VecDeque::new() };
         self.timers.set(Owner::Lookup(key), &mut lookup.timer, Time::NEVER);
-        self.lookups_by_target.remove(&lookup.probe.target);
-        lookup.probe.end(&mut self.cx.host);
+        self.lookups_by_target.remove(&lookup.target);
+        lookup.probe.end(&mut self.cx);
         lookup.waiters
     }
 
@@ -106,10 +115,14 @@ impl Endpoint {
         self.end_lookup(key).into_iter().for_each(|(_, waiter)| self.fail_waiter(waiter, failure));
     }
 
-    pub(super) fn fail_lookups_of(&mut self, revoked: impl Fn(&Identity) -> bool) {
-        let affected = self.lookups.iter().filter(|(_, it)| revoked(&it.probe.target.identity));
+    pub(super) fn fail_lookups_of(
+        &mut self,
+        is_affected: impl Fn(&Identity) -> bool,
+        failure: Failure,
+    ) {
+        let affected = self.lookups.iter().filter(|(_, it)| is_affected(&it.probe.server));
         for key in Vec::from_iter(affected.map(|(key, _)| key)) {
-            self.fail_lookup(key, Failure::ServerRevoked);
+            self.fail_lookup(key, failure);
         }
     }
 
@@ -134,7 +147,7 @@ impl Endpoint {
             self.end_lookup(key);
             return;
         }
-        if now >= lookup.probe.due {
+        if now >= lookup.probe.due() {
             lookup.probe.send(&mut self.cx, sink, None);
         }
         self.set_lookup_timer(key);
@@ -143,18 +156,24 @@ impl Endpoint {
     pub(super) fn on_lookup_packet(
         &mut self,
         key: LookupKey,
-        kind: Kind,
+        header: &Header,
         from: Path,
         packet: &mut [u8],
     ) {
-        let answered = self.lookups[key].probe.on_packet(&mut self.cx, kind, from, packet);
-        let Some(Answered { cached, address, rtt, .. }) = answered else { return };
+        let answered = self.lookups[key].probe.on_packet(&mut self.cx, header, from, packet);
+        let Some(Answered { cached, remote: (address, via), rtt, .. }) = answered else { return };
         let remaining = cached.usable_until - self.cx.now;
         for (_, waiter) in self.end_lookup(key) {
             match waiter {
                 Waiter::Connection(connection) => self.dispatch(connection, Some(&cached)),
                 Waiter::Lookup(id) => {
-                    let found = Found { record: cached.record.clone(), remaining, address, rtt };
+                    let found = Found {
+                        record: cached.record.clone(),
+                        remaining,
+                        address,
+                        by_tcp: via != Via::Udp,
+                        rtt,
+                    };
                     self.cx.events.push_back(Event::Found(id, Ok(Box::new(found))));
                 }
             }

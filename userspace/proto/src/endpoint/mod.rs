@@ -7,6 +7,7 @@ mod eviction;
 mod lookup;
 mod migration;
 mod receive;
+mod searching;
 mod shared_state;
 
 pub use api::Delivery;
@@ -23,8 +24,8 @@ use crate::timers::Timers;
 use crate::tunnel::{CloseReason, Core, Side, Tunnel};
 use crate::wire::puzzle::Solution;
 use crate::{
-    Config, ConnectionKey, Counters, Event, Holdings, PacketSink, PendingProbe, Platform,
-    PuzzleJob, Target, Time, TunnelInfo,
+    Config, ConnectionKey, Counters, Event, Holdings, PacketSink, Path, PendingProbe, Platform,
+    PuzzleJob, Seen, Target, Time, TunnelInfo, Via,
 };
 use foldhash::{HashMap, HashSet};
 use lookup::Lookup;
@@ -240,9 +241,8 @@ impl Endpoint {
     pub fn solved(&mut self, job: &PuzzleJob, solution: Option<Solution>) {
         match job.owner {
             Owner::Lookup(key) => {
-                let lookup = self.lookups.get_mut(key);
-                if let Some(lookup) = lookup.filter(|it| Some(it.probe.id()) == job.posed_for) {
-                    lookup.probe.on_solved(self.cx.now, solution);
+                if let Some((lookup, id)) = self.lookups.get_mut(key).zip(job.posed_for) {
+                    lookup.probe.on_solved(self.cx.now, id, solution);
                     self.set_lookup_timer(key);
                 }
             }
@@ -263,6 +263,7 @@ impl Endpoint {
             self.shared.maintain(self.cx.host.worker, now, keys.serial().saturating_sub(1));
         }
         self.cx.records.forget_expired(now);
+        self.cx.searches.forget_old(now);
         self.cx.memory.trim();
         self.cx.holdings.forget_if_stale(now);
         self.tunnel_holdings.forget_if_stale(now);
@@ -286,8 +287,10 @@ impl Endpoint {
 
     /// ICMP has reported these ports closed. This looks at every tunnel, so call it seldom.
     pub fn on_ports_closed(&mut self, peers: &HashSet<SocketAddr>) {
+        let is_closed = |path: &Path| path.via == Via::Udp && peers.contains(&path.remote);
+        self.note_seen(|path| is_closed(path).then_some(Seen::PortClosed));
         self.with_tunnels_where(
-            |tunnel| peers.contains(&tunnel.core.path.peer()),
+            |tunnel| is_closed(&tunnel.core.path.active()),
             |tunnel, cx| tunnel.core.on_port_closed(cx.now),
         );
     }
@@ -301,6 +304,14 @@ impl Endpoint {
     /// Refuses new tunnels and connections from now on.
     pub fn drain(&mut self) {
         self.cx.draining = true;
+    }
+
+    /// Ends the tunnels that come through this host's relays, while those can still tell the peers.
+    pub fn close_relayed(&mut self) {
+        self.with_tunnels_where(
+            |tunnel| matches!(tunnel.core.path.active().via, Via::Relay { .. }),
+            |tunnel, _| tunnel.core.close("this end is stopping"),
+        );
     }
 
     /// Ends every tunnel in the polls that follow, telling the peers.

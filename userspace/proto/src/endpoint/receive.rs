@@ -62,7 +62,7 @@ impl Endpoint {
             (Some(Owner::Tunnel(key)), _) => {
                 self.receive_in(key, |tunnel, cx| tunnel.receive(cx, &header, from, packet));
             }
-            (Some(Owner::Lookup(key)), _) => self.on_lookup_packet(key, header.kind, path, packet),
+            (Some(Owner::Lookup(key)), _) => self.on_lookup_packet(key, &header, path, packet),
             (None, Kind::First) => self.on_first_packet(&header, from, packet),
             (None, _) => self.cx.counters.dropped_unknown += 1,
         }

@@ -22,6 +22,10 @@ impl Platform for Anywhere {
         None
     }
 
+    fn port(&self) -> u16 {
+        0
+    }
+
     fn claim(&mut self, _: GateKey, _: SocketAddr) -> bool {
         true
     }

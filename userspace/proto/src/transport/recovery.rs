@@ -43,6 +43,7 @@ pub(crate) enum SentFrame {
     NextTid { generation: u64 },
     RekeyNow,
     MaxPacket,
+    Addresses,
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -428,7 +429,7 @@ mod tests {
     fn after_sending(packets: u64) -> Sender {
         let remote: SocketAddr = ([192, 0, 2, 1], 9).into();
         let mut path =
-            TunnelPath::new(Path { local: remote.ip(), remote }, RTT, crate::Algorithm::Cubic);
+            TunnelPath::new(Path::udp(remote.ip(), remote), RTT, crate::Algorithm::Cubic);
         let mut recovery = Recovery::new(63);
         for _ in 0..packets {
             let number = recovery.take_number(|| 0);

@@ -18,7 +18,7 @@ use crate::rekey::{FirstKeys, KeyChain, OpenedBy};
 use crate::transport::{Acks, Outcome, Recovery, SentFrame, TunnelPath};
 use crate::wire::header::{GateKey, TunnelId};
 use crate::wire::schedule::Handle;
-use crate::{Origin, Time, TunnelInfo};
+use crate::{Origin, PathKind, Time, TunnelInfo, Via};
 use affinity::Affinity;
 use connections::Connections;
 use liveness::Liveness;
@@ -65,6 +65,8 @@ pub(crate) struct Core {
     one_time: Option<Box<OneTimeIds>>,
     affinity: Affinity,
     ping_due: bool,
+    /// A service has accepted one of its connections.
+    pub has_served: bool,
     opened_at: Time,
     heard_at: Time,
     liveness: Liveness,
@@ -102,6 +104,7 @@ impl Core {
             one_time: None,
             affinity: Affinity::default(),
             ping_due: false,
+            has_served: false,
             opened_at: cx.now,
             heard_at: cx.now,
             liveness: Liveness::Heard,
@@ -143,7 +146,11 @@ impl Core {
             && self.bytes_sent + self.bytes_received >= BYTES_BEFORE_JUMBO
             && let Some(path) = self.path.validated()
         {
-            let limit = if cx.config.pad_packets { 0 } else { cx.host.platform.max_packet(path) };
+            let limit = if cx.config.pad_packets || path.via != Via::Udp {
+                0
+            } else {
+                cx.host.platform.max_packet(path)
+            };
             self.path.mtu.set_own_limit(limit);
         }
     }
@@ -254,7 +261,7 @@ impl Tunnel {
         self.core.keys.release_all(&mut cx.host);
         self.core.stop_one_time_ids(cx);
         if let Side::Client(client) = &mut self.side {
-            client.stop_probing(cx);
+            client.stop_probes(cx);
         }
     }
 
@@ -265,6 +272,12 @@ impl Tunnel {
             id: core.keys.current.as_ref().map(|current| current.id),
             server: self.client().map(|client| client.target.identity),
             peer: core.path.peer(),
+            path: match core.path.active().via {
+                Via::Udp if self.client().is_some_and(Client::is_relayed) => PathKind::Relay,
+                Via::Udp => PathKind::Direct,
+                Via::Relay { by_tcp: false, .. } => PathKind::Relay,
+                Via::Relay { .. } | Via::TcpClient { .. } | Via::TcpServer => PathKind::Tcp,
+            },
             validated: core.path.validated().is_some(),
             version: core.keys.version,
             generation: core.keys.earliest(),

@@ -127,6 +127,9 @@ impl Tunnel {
                 _ => self.on_frame(cx, path, frame)?,
             }
         }
+        if let Side::Client(client) = &mut self.side {
+            client.after_packet(&self.core, cx, arrival);
+        }
         cx.counters.congestion_marks += u64::from(ecn == Ecn::Ce);
         self.core.acks.on_packet(cx.now, number, ecn, wants_ack);
         Ok(true)
@@ -160,7 +163,7 @@ impl Tunnel {
             Frame::WantTokens { up_to, urgent } => core.on_tokens_wanted(cx, up_to, urgent)?,
             Frame::MaxPacket { len } => core.path.mtu.set_peer_limit(len),
             _ => match &mut self.side {
-                Side::Client(client) => client.on_frame(core, cx, frame)?,
+                Side::Client(client) => client.on_frame(core, cx, from, frame)?,
                 Side::Server(server) => server.on_frame(core, cx, from, frame)?,
             },
         }

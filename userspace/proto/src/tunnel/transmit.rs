@@ -141,8 +141,9 @@ impl Core {
 impl Tunnel {
     /// Sends up to `quota` packets. True if there may be more.
     pub fn transmit(&mut self, cx: &mut Context, sink: &mut dyn PacketSink, quota: usize) -> bool {
-        if let Side::Client(client) = &mut self.side {
-            client.send_probe(&mut self.core, cx, sink);
+        match &mut self.side {
+            Side::Client(client) => client.send_probes(&mut self.core, cx, sink),
+            Side::Server(server) => server.send_punches(&self.core, cx, sink),
         }
         self.core.send_challenge(cx, sink);
         (0..quota).all(|_| self.send_packet(cx, sink))

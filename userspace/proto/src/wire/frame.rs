@@ -1,8 +1,9 @@
 //! The elements inside a tunnel's box. They are unordered, and harmless when repeated.
 
 use super::Malformed;
+use super::address::ADDRESS_LEN;
 use super::codec::{ELEMENT_HEADER, MAX_VARINT, Reader, Writer, skip_unknown, varint_len};
-use super::header::ClientKey;
+use super::header::{ClientKey, TunnelId};
 use super::puzzle::Puzzle;
 use super::rpc::ResetCode;
 use super::token::{TOKEN_LEN, Token};
@@ -27,8 +28,10 @@ const TOKENS: u8 = 14;
 const WANT_TOKENS: u8 = 15;
 const MAX_PACKET: u8 = 16;
 const ECN_COUNTS: u8 = 17;
+const ADDRESSES: u8 = 18;
+const PUNCH: u8 = 19;
 
-/// No frame is longer, except for data, datagrams, tokens and acknowledgments.
+/// No frame is longer, except for data, datagrams, tokens, addresses and acknowledgments.
 pub const MAX_SMALL_FRAME: usize = ELEMENT_HEADER + 8 + 32;
 
 /// The key whose hash will be the tunnel's ID in a later generation.
@@ -69,20 +72,57 @@ pub struct Fragment {
 pub enum Frame<'a> {
     Ping,
     Ack(Ack<'a>),
-    Data { connection: u64, offset: u64, bytes: &'a [u8], end: bool },
-    Datagram { connection: u64, fragment: Fragment, bytes: &'a [u8] },
-    Reset { connection: u64, code: ResetCode },
-    Window { connection: u64, limit: u64, epochs: Epochs },
-    Credit { highest: u64 },
+    Data {
+        connection: u64,
+        offset: u64,
+        bytes: &'a [u8],
+        end: bool,
+    },
+    Datagram {
+        connection: u64,
+        fragment: Fragment,
+        bytes: &'a [u8],
+    },
+    Reset {
+        connection: u64,
+        code: ResetCode,
+    },
+    Window {
+        connection: u64,
+        limit: u64,
+        epochs: Epochs,
+    },
+    Credit {
+        highest: u64,
+    },
     Puzzle(Puzzle),
     Solution([u8; 16]),
     NextTid(Announcement),
-    RekeyNow { generation: u64 },
-    Goodbye { highest_seen: u64 },
-    Tokens { first: u64, tokens: &'a [[u8; TOKEN_LEN]] },
-    WantTokens { up_to: u64, urgent: bool },
-    MaxPacket { len: u64 },
+    RekeyNow {
+        generation: u64,
+    },
+    Goodbye {
+        highest_seen: u64,
+    },
+    Tokens {
+        first: u64,
+        tokens: &'a [[u8; TOKEN_LEN]],
+    },
+    WantTokens {
+        up_to: u64,
+        urgent: bool,
+    },
+    MaxPacket {
+        len: u64,
+    },
     EcnCounts(EcnCounts),
+    /// The tunnel is relayed, and the server may be reached directly at these.
+    Addresses(&'a [[u8; ADDRESS_LEN]]),
+    Punch {
+        probe: TunnelId,
+        is_first: bool,
+        addresses: &'a [[u8; ADDRESS_LEN]],
+    },
 }
 
 impl<'a> Frame<'a> {
@@ -136,6 +176,12 @@ impl<'a> Frame<'a> {
                     let (ect0, ce) = (body.varint()? as u32, body.varint()? as u32);
                     Self::EcnCounts(EcnCounts { ect0, ce })
                 }
+                ADDRESSES => Self::Addresses(body.0.as_chunks().0),
+                PUNCH => Self::Punch {
+                    probe: TunnelId::from_bits(u64::from_be_bytes(body.array()?)),
+                    is_first: body.byte()? != 0,
+                    addresses: body.0.as_chunks().0,
+                },
                 unknown => {
                     skip_unknown(unknown)?;
                     continue;
@@ -156,6 +202,8 @@ impl<'a> Frame<'a> {
                 | WantTokens { .. }
                 | MaxPacket { .. }
                 | EcnCounts(_)
+                | Addresses(_)
+                | Punch { .. }
         )
     }
 
@@ -201,6 +249,14 @@ impl<'a> Frame<'a> {
                 out.element(WANT_TOKENS, |body| body.varint(up_to).bytes(&[urgent.into()]))
             }
             Self::MaxPacket { len } => out.element(MAX_PACKET, |body| body.varint(len)),
+            Self::Addresses(addresses) => {
+                out.element(ADDRESSES, |body| body.bytes(addresses.as_flattened()))
+            }
+            Self::Punch { probe, is_first, addresses } => out.element(PUNCH, |body| {
+                body.bytes(&probe.bits().to_be_bytes())
+                    .bytes(&[is_first.into()])
+                    .bytes(addresses.as_flattened())
+            }),
             Self::EcnCounts(EcnCounts { ect0, ce }) => {
                 out.element(ECN_COUNTS, |body| body.varint(ect0.into()).varint(ce.into()))
             }

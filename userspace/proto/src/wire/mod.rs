@@ -1,5 +1,6 @@
 //! Byte layouts and the key schedule: all that a second implementation must match.
 
+pub mod address;
 pub mod boxing;
 pub mod codec;
 pub mod frame;

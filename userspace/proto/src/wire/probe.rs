@@ -3,10 +3,13 @@
 use super::Malformed;
 use super::codec::{Reader, Writer, skip_unknown};
 use super::frame::Announcement;
-use super::header::TunnelId;
+use super::header::{ANSWER_HEADER, TunnelId};
 use super::record::FreshRecord;
 use super::schedule::Handle;
 use std::time::Duration;
+
+/// A punch looks like an answer of the least length, which no real one has.
+pub const PUNCH_PACKET: usize = ANSWER_HEADER + 1;
 
 const QUESTION: u8 = 32;
 const ANNOUNCEMENT: u8 = 33;

@@ -2,7 +2,7 @@ use super::Endpoint;
 use crate::driver::Driver;
 use crate::engine::{Maintenance, Node, NodeConfig, Worker, ranges, wildcard};
 use crate::handles::Handles;
-use minimalt_directory::{Certificate, Settings, Trust};
+use minimalt_directory::{Certificate, Place, Settings, Trust};
 use minimalt_io::{Datapath, Options, SetupError};
 use minimalt_proto::wire::boxing::Version;
 use minimalt_proto::{Config, Identity};
@@ -18,6 +18,7 @@ pub struct Builder {
     config: Config,
     users: HashMap<String, Arc<SigningKey>>,
     directories: Vec<String>,
+    relays: Vec<String>,
     names: Settings,
 }
 
@@ -44,6 +45,12 @@ impl Builder {
         self
     }
 
+    /// A relay, as `KEY@ADDRESS:PORT`, to be reachable through. It needs [`Self::key`].
+    pub fn relay(mut self, address: impl Into<String>) -> Self {
+        self.relays.push(address.into());
+        self
+    }
+
     /// The CAs that may certify names, and the keys that are revoked.
     pub fn trust(mut self, trust: Trust) -> Self {
         self.names.trust = trust;
@@ -52,7 +59,8 @@ impl Builder {
 
     /// This host's name. It registers `advertise` as its addresses, or with none, those that it has.
     pub fn certificate(mut self, certificate: Certificate, advertise: &[SocketAddr]) -> Self {
-        (self.names.certificate, self.names.advertise) = (Some(certificate), advertise.into());
+        (self.names.certificate, self.names.advertise) =
+            (Some(certificate), advertise.iter().copied().map(Place::Address).collect());
         self
     }
 
@@ -118,14 +126,16 @@ impl Builder {
         let out_of_range =
             |error: anyhow::Error| SetupError::new(error.to_string(), "change the `Config`");
         ranges::check_protocol(&self.config).map_err(out_of_range)?;
-        for text in &self.directories {
-            let bad = |why| {
-                SetupError::new(
-                    format!("{text:?} is no directory: {why}"),
-                    "write KEY@ADDRESS:PORT",
-                )
+        let parse = |texts: &[String], role: &str| -> Result<Vec<_>, _> {
+            let bad = |text, why| {
+                SetupError::new(format!("{text:?} is no {role}: {why}"), "write KEY@ADDRESS:PORT")
             };
-            self.names.directories.push(text.parse().map_err(bad)?);
+            texts.iter().map(|text| text.parse().map_err(|why| bad(text, why))).collect()
+        };
+        self.names.directories = parse(&self.directories, "directory")?;
+        self.names.relays = parse(&self.relays, "relay")?;
+        if identity.is_none() && !self.relays.is_empty() {
+            return Err(SetupError::new("a relay lends its port to a key", "give the builder one"));
         }
         match &self.names.certificate {
             Some(own) if Some(own.identity) != identity => Err(SetupError::new(

@@ -1,5 +1,5 @@
 use crate::driver::Driver;
-use crate::engine::{Node, parse_service, preferred_address};
+use crate::engine::{Node, parse_service};
 use crate::pipe::{self, Opening};
 use crate::{Allow, Listener};
 use minimalt_directory::{Host, Resolver, Settings};
@@ -51,10 +51,10 @@ impl Endpoint {
         self.node.address()
     }
 
-    /// The `KEY@ADDRESS:PORT` to give to callers, with one of this host's own addresses. `None`
+    /// The `KEY@ADDRESS:PORT` to give to callers, at a relay once one has lent a port. `None`
     /// without a key.
     pub fn address(&self) -> Option<String> {
-        Some(format!("{}@{}", self.identity()?, preferred_address(self.local_address())))
+        self.node.public_address()
     }
 
     pub fn listen(&self, service: &str, allow: Allow) -> Result<Listener, Error> {

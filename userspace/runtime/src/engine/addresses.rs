@@ -12,7 +12,19 @@ pub fn wildcard(port: u16) -> SocketAddr {
     }
 }
 
-/// The addresses that others may reach a wildcard listener at, IPv4 first.
+/// The source of packets that take the default route, in each family.
+fn default_sources() -> Vec<IpAddr> {
+    // Connecting a UDP socket sends nothing. The addresses are the ones kept for documentation.
+    let source = |(any, far): (&str, &str)| {
+        let socket = UdpSocket::bind(any).ok()?;
+        Some(socket.connect(far).and_then(|()| socket.local_addr()).ok()?.ip())
+    };
+    let families = [("0.0.0.0:0", "198.51.100.1:9"), ("[::]:0", "[2001:db8::1]:9")];
+    families.into_iter().filter_map(source).collect()
+}
+
+/// The addresses that others may reach a wildcard listener at. Those of the default routes are first,
+/// and the rest in the order of their interfaces, so that container bridges come last.
 pub fn reachable_addresses(listen: SocketAddr) -> Vec<SocketAddr> {
     if !listen.ip().is_unspecified() {
         return vec![listen];
@@ -34,19 +46,12 @@ pub fn reachable_addresses(listen: SocketAddr) -> Vec<SocketAddr> {
     if !ips.iter().all(IpAddr::is_loopback) {
         ips.retain(|ip| !ip.is_loopback());
     }
-    ips.sort();
+    let preferred = default_sources();
+    ips.sort_by_key(|ip| !preferred.contains(ip));
     ips.into_iter().map(|ip| SocketAddr::new(ip, listen.port())).collect()
 }
 
-/// The one to give out: that of the default route, and not a container bridge's.
+/// The one to give out.
 pub fn preferred_address(listen: SocketAddr) -> SocketAddr {
-    let all = reachable_addresses(listen);
-    // Connecting a UDP socket sends nothing. The addresses are the ones kept for documentation.
-    let source = |(any, far): (&str, &str)| {
-        let socket = UdpSocket::bind(any).ok()?;
-        let ip = socket.connect(far).and_then(|()| socket.local_addr()).ok()?.ip();
-        all.iter().find(|address| address.ip() == ip)
-    };
-    let families = [("0.0.0.0:0", "198.51.100.1:9"), ("[::]:0", "[2001:db8::1]:9")];
-    *families.into_iter().find_map(source).or(all.first()).unwrap_or(&listen)
+    *reachable_addresses(listen).first().unwrap_or(&listen)
 }

@@ -1,11 +1,15 @@
 //! What other threads ask of a worker, and what it answers.
 
-use foldhash::HashSet;
+use super::{Link, OnDatagram};
+use foldhash::{HashMap, HashSet};
 use ipnet::IpNet;
 use minimalt_directory::{Answer, Question, Route};
 use minimalt_io::{Arrival, PortCounters};
 use minimalt_proto::wire::puzzle::Solution;
-use minimalt_proto::{Counters, Failure, Found, Path, PendingProbe, PuzzleJob, Target, TunnelInfo};
+use minimalt_proto::{
+    ConnectionKey, Counters, Found, Identity, Path, PendingProbe, PuzzleJob, Seen, ServiceName,
+    Target, TunnelInfo,
+};
 use minimalt_rpc::Refusal;
 use minimalt_sodium::SigningKey;
 use std::net::SocketAddr;
@@ -14,7 +18,7 @@ use std::time::SystemTime;
 use tokio::sync::{mpsc, oneshot};
 
 pub(crate) type CallReply = oneshot::Sender<Result<Answer, Refusal>>;
-pub(crate) type LookupReply = oneshot::Sender<Result<Box<Found>, Failure>>;
+pub(crate) type LookupReply = oneshot::Sender<Result<Box<Found>, Refusal>>;
 
 /// `C` is the application's own command. All share one queue, so none overtakes another.
 pub enum WorkerCommand<C> {
@@ -22,6 +26,14 @@ pub enum WorkerCommand<C> {
     /// As [`minimalt_directory::Transport::call`].
     Call(Route, Option<Arc<SigningKey>>, Option<Question>, CallReply),
     Lookup(Arc<Target>, LookupReply),
+    /// Calls as this host, on a tunnel of its own.
+    OpenLink(Route, ServiceName, Link, OnDatagram),
+    LinkReady(ConnectionKey),
+    /// A silent server may be here.
+    Redirect(Arc<Target>),
+    GiveUpOn(Identity),
+    /// What has come of TCP connections.
+    Dialled(Arc<HashMap<Path, Seen>>),
     /// About a tunnel of this worker's.
     Probe(Box<PendingProbe>),
     /// One that reached another worker while its tunnel was opening or moving.
@@ -41,6 +53,8 @@ pub enum WorkerCommand<C> {
     },
     /// Take no new connections.
     Drain,
+    /// Ends the tunnels that need a relay to hear of it, before [`Self::Stop`] ends the relays' own.
+    CloseRelayed,
     Stop,
 }
 
@@ -57,7 +71,10 @@ pub struct Report {
     pub port: PortCounters,
     pub tunnel_count: usize,
     pub tunnels: Vec<TunnelInfo>,
+    /// Without those to and from relays.
     pub connections: usize,
+    /// Some of the servers that have stopped answering.
+    pub silent_servers: Vec<Identity>,
     pub buffered_bytes: u64,
     pub reserved_bytes: u64,
     /// Free buffers, which outlast even a short burst by a second.

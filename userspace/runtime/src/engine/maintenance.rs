@@ -1,16 +1,20 @@
 //! The work that a host does unasked: rotating keys, tuning the gate, following the network, and
 //! keeping names fresh.
 
-use super::{Node, Readiness, Report, WorkerCommand};
-use minimalt_directory::{Registration, Resolver, wall_clock};
+use super::advertising::Advertising;
+use super::relay::RelayClients;
+use super::{Node, Readiness, Report, WorkerCommand, reachable_addresses};
+use minimalt_directory::{Registration, Resolver, Transport, wall_clock};
 use minimalt_io::{NetworkWatcher, now};
-use minimalt_proto::Time;
+use minimalt_proto::{Target, Time};
 use minimalt_sodium::Secret;
 use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
 const TICK: Duration = Duration::from_millis(250);
+/// How often the names of servers that have gone silent are looked up again.
+const RECHECK_EVERY: Duration = Duration::from_millis(1500);
 const WARN_EVERY: Duration = Duration::from_secs(60);
 
 pub struct Maintenance<C> {
@@ -20,6 +24,11 @@ pub struct Maintenance<C> {
     network: NetworkWatcher,
     network_readiness: Readiness,
     tick_at: Time,
+    recheck_at: Time,
+    advertising: Advertising,
+    relays: RelayClients,
+    /// Where this host was at the last tick.
+    registered: Option<Target>,
     /// Sends that the firewall refused and the log has told of, and when it may next do so.
     refusals_logged: (u64, Time),
 }
@@ -34,6 +43,10 @@ impl<C: Send + 'static> Maintenance<C> {
             network_readiness: Readiness::new(&network)?,
             network,
             tick_at: Time::ZERO,
+            recheck_at: Time::ZERO,
+            advertising: Advertising::default(),
+            relays: RelayClients::default(),
+            registered: None,
             refusals_logged: (0, Time::ZERO),
         })
     }
@@ -48,6 +61,8 @@ impl<C: Send + 'static> Maintenance<C> {
             ready?;
             if self.network.take_changed() {
                 self.node.broadcast(|| WorkerCommand::NetworkChanged);
+                let own = reachable_addresses(self.node.address());
+                self.node.change_whereabouts(|whereabouts| whereabouts.own.clone_from(&own));
                 self.registration.renew_soon();
             }
             if wait.is_zero() {
@@ -67,6 +82,8 @@ impl<C: Send + 'static> Maintenance<C> {
         if !blocked.is_empty() {
             self.node.broadcast(|| WorkerCommand::Blocked(blocked.clone()));
         }
+        self.follow_own_addresses();
+        self.help_searches(&reports);
         self.log_refused_sends(reports.iter().map(|report| report.port.send_refused).sum());
         Ok(reports)
     }
@@ -75,6 +92,30 @@ impl<C: Send + 'static> Maintenance<C> {
     pub fn renew_names(&self) {
         self.resolver.refresh();
         self.registration.tick();
+    }
+
+    fn follow_own_addresses(&mut self) {
+        self.advertising.update(&self.node, &self.resolver.settings().advertise);
+        self.relays.update(&self.node, &self.resolver);
+        let own = self.node.own_target();
+        if own != self.registered {
+            self.registered = own;
+            self.registration.renew_soon();
+        }
+    }
+
+    fn help_searches(&mut self, reports: &[Report]) {
+        let dialled = self.node.bridge.take_outcomes();
+        if !dialled.is_empty() {
+            let dialled = Arc::new(dialled);
+            self.node.broadcast(|| WorkerCommand::Dialled(dialled.clone()));
+        }
+        let silent: foldhash::HashSet<_> =
+            reports.iter().flat_map(|it| &it.silent_servers).copied().collect();
+        if !silent.is_empty() && now() >= self.recheck_at {
+            self.recheck_at = now() + RECHECK_EVERY;
+            self.resolver.recheck(&silent);
+        }
     }
 
     fn rotate_keys(&self) {

@@ -2,10 +2,13 @@
 //! [`Application`] of them, and the daemon is another. This module may change in any version.
 
 mod addresses;
+mod advertising;
+mod bridge;
 mod command;
 mod defence;
 mod exchanges;
 mod frames;
+mod link;
 mod mailbox;
 mod maintenance;
 mod node;
@@ -13,7 +16,11 @@ mod plaintext;
 pub mod ranges;
 mod readiness;
 mod refusal;
+pub mod relay;
+mod relay_wire;
 mod solver;
+mod tcp;
+mod whereabouts;
 mod worker;
 
 pub use addresses::{preferred_address, reachable_addresses, wildcard};
@@ -21,9 +28,12 @@ pub use command::{Captured, Report, WorkerCommand};
 pub use defence::Defence;
 pub use exchanges::{ExchangeError, Exchanges, send_last};
 pub use frames::FrameWriter;
+pub use link::{Link, OnDatagram};
 pub use maintenance::Maintenance;
 pub use node::{Node, NodeConfig, WorkerParts};
 pub use plaintext::Plaintext;
 pub(crate) use readiness::Readiness;
-pub use refusal::{parse_service, refusal_for};
+pub use refusal::{explained_refusal, parse_service, refusal_for};
+pub use tcp::{TcpAcceptor, Terminal, bind_tcp};
+pub use whereabouts::Whereabouts;
 pub use worker::{Application, Core, Worker};

@@ -1,11 +1,14 @@
 //! What a host's workers share, and how other threads reach them.
 
+use super::bridge::Bridge;
 use super::mailbox::{Inbox, Mailbox};
-use super::{Defence, Report, WorkerCommand, reachable_addresses, refusal_for, solver};
-use arc_swap::ArcSwapOption;
+use super::{
+    Defence, Link, OnDatagram, Report, Whereabouts, WorkerCommand, reachable_addresses, solver,
+};
+use arc_swap::{ArcSwap, ArcSwapOption};
 use foldhash::HashMap;
 use futures_util::future::{BoxFuture, join_all};
-use minimalt_directory::{Answer, Question, Route, Transport, wall_clock};
+use minimalt_directory::{Answer, Place, Question, Route, Transport, wall_clock};
 use minimalt_io::{Datapath, Steering, WorkerIo, now};
 use minimalt_proto::wire::boxing::Version;
 use minimalt_proto::{Config, Found, HostKeys, Identity, PuzzleJob, SharedState, Target, Time};
@@ -44,6 +47,8 @@ pub struct Node<C> {
     /// With the limits of one worker.
     pub protocol: Config,
     pub mailboxes: Arc<[Mailbox<WorkerCommand<C>>]>,
+    pub bridge: Arc<Bridge>,
+    pub whereabouts: Arc<ArcSwap<Whereabouts>>,
     pub(super) host_keys: Arc<ArcSwapOption<HostKeys>>,
     pub(super) solver: SyncSender<(usize, PuzzleJob)>,
     pub(super) bound_at: Time,
@@ -56,7 +61,7 @@ pub struct Node<C> {
 }
 
 impl<C: Send + 'static> Node<C> {
-    /// It starts the thread that solves puzzles, which ends when the node is dropped.
+    /// Call inside a tokio runtime. It starts the thread that solves puzzles, which ends when the node is dropped.
     pub fn new(
         datapath: Datapath,
         config: NodeConfig,
@@ -67,6 +72,10 @@ impl<C: Send + 'static> Node<C> {
         protocol.max_tunnels = protocol.max_tunnels.div_ceil(count);
         protocol.max_memory /= count as u64;
         let shared_state = Arc::new(SharedState::new(&protocol, count, bound_at));
+        let ports = Vec::from_iter(workers.iter().map(|io| io.port.handle()));
+        let bridge = Bridge::new(&ports, protocol.keepalive_interval);
+        let whereabouts =
+            Whereabouts { own: reachable_addresses(address), ..Whereabouts::default() };
         let make_parts = |(index, io): (usize, WorkerIo)| {
             let (mailbox, inbox) = Mailbox::new(io.waker.clone());
             (mailbox, WorkerParts { index, io, inbox, shared_state: shared_state.clone() })
@@ -92,6 +101,8 @@ impl<C: Send + 'static> Node<C> {
             steering,
             protocol,
             mailboxes,
+            bridge,
+            whereabouts: Arc::new(ArcSwap::from_pointee(whereabouts)),
             host_keys: Arc::new(host_keys.into()),
             solver,
             bound_at,
@@ -114,6 +125,34 @@ impl<C: Send + 'static> Node<C> {
 
     pub fn address(&self) -> SocketAddr {
         SocketAddr::new(self.bound_ip, self.steering.port())
+    }
+
+    /// The `KEY@ADDRESS:PORT` to give to callers. `None` without a key.
+    pub fn public_address(&self) -> Option<String> {
+        let place = self.whereabouts.load().best().unwrap_or(Place::Address(self.address()));
+        Some(format!("{}@{place}", self.identity()?))
+    }
+
+    pub fn change_whereabouts(&self, change: impl Fn(&mut Whereabouts)) {
+        self.whereabouts.rcu(|old| {
+            let mut new = Whereabouts::clone(old);
+            change(&mut new);
+            new
+        });
+    }
+
+    pub(super) fn open_link(
+        &self,
+        route: Route,
+        service: &str,
+        link: Link,
+        on_datagram: OnDatagram,
+    ) {
+        let (worker, service) = (
+            self.choose_worker(route.target(), true),
+            service.parse().expect("it is a service name"),
+        );
+        self.mailboxes[worker].send(WorkerCommand::OpenLink(route, service, link, on_datagram));
     }
 
     pub fn defence(&self) -> MutexGuard<'_, Defence> {
@@ -180,9 +219,7 @@ impl<C: Send + 'static> Node<C> {
 
     /// Probes a server for its record, whatever is cached.
     pub async fn probe(&self, target: &Arc<Target>) -> Result<Box<Found>, Refusal> {
-        self.ask(target, |reply| WorkerCommand::Lookup(target.clone(), reply))
-            .await?
-            .map_err(refusal_for)
+        self.ask(target, |reply| WorkerCommand::Lookup(target.clone(), reply)).await?
     }
 }
 
@@ -195,8 +232,22 @@ impl<C: Send + 'static> Transport for Node<C> {
         self.host_keys.load_full()
     }
 
-    fn addresses(&self) -> Vec<SocketAddr> {
-        reachable_addresses(self.address())
+    fn own_target(&self) -> Option<Target> {
+        Some(self.whereabouts.load().target(self.identity()?))
+    }
+
+    fn is_alive(&self, target: &Arc<Target>) -> BoxFuture<'static, bool> {
+        let target = target.clone();
+        let found = self.ask(&target.clone(), |reply| WorkerCommand::Lookup(target, reply));
+        Box::pin(async { matches!(found.await, Ok(Ok(_))) })
+    }
+
+    fn redirect(&self, target: &Arc<Target>) {
+        self.broadcast(|| WorkerCommand::Redirect(target.clone()));
+    }
+
+    fn give_up_on(&self, host: Identity) {
+        self.broadcast(|| WorkerCommand::GiveUpOn(host));
     }
 
     fn call(

@@ -31,13 +31,10 @@ pub(super) fn read(frame: &mut [u8], interface: u32) -> Option<Received<'_>> {
         let address = |at| Some(Ipv6Addr::from(*bytes(at)?.first_chunk::<16>()?));
         let source = address(IP + 8)?;
         let scope = if source.is_unicast_link_local() { interface } else { 0 };
-        Path {
-            local: address(IP + 24)?.into(),
-            remote: SocketAddrV6::new(source, port, 0, scope).into(),
-        }
+        Path::udp(address(IP + 24)?.into(), SocketAddrV6::new(source, port, 0, scope).into())
     } else {
         let address = |at| Some(IpAddr::from(Ipv4Addr::from(*bytes(at)?.first_chunk::<4>()?)));
-        Path { local: address(IP + 16)?, remote: SocketAddr::new(address(IP + 12)?, port) }
+        Path::udp(address(IP + 16)?, SocketAddr::new(address(IP + 12)?, port))
     };
     let bytes = frame.get_mut(tag + start..)?.get_mut(..udp_len.checked_sub(UdpHeader::LEN)?)?;
     Some(Received {

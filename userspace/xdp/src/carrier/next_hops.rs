@@ -110,7 +110,7 @@ mod tests {
         let (mut hops, mut now) = (NextHops::new(cache.clone(), false), Time::ZERO);
         let mut get = |now, peer| {
             let remote = (Ipv4Addr::from_bits(peer), 9).into();
-            let path = Path { local: [10, 0, 0, 1].into(), remote };
+            let path = Path::udp([10, 0, 0, 1].into(), remote);
             hops.get(
                 now,
                 2,

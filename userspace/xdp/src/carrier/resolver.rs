@@ -148,7 +148,7 @@ mod tests {
         let lab = Lab::direct(Offloads::Wire, 1).unwrap();
         let (resolver, cache) = lab.client.enter(Resolver::new).unwrap();
         let device = lab.client.link_address(INTERFACE).unwrap().ifindex() as u32;
-        let path = Path { local: CLIENT.into(), remote: (SERVER, PORT).into() };
+        let path = Path::udp(CLIENT.into(), (SERVER, PORT).into());
         let flow = Flow { path, source_port: PORT, device };
         let neighbour = format!("ip neigh replace {SERVER} dev {INTERFACE} lladdr 2:0:0:0:0");
         // The last byte of the MAC address, and whether the way is plain.

@@ -22,7 +22,8 @@ const STARTUP_FULL_LOSS_COUNT: f64 = 6.0;
 const PROBE_RTT_DURATION: Duration = Duration::from_millis(200);
 /// A flow that still gets this share of its bandwidth has not seen the link itself slow down.
 const RATE_HOLDS: f64 = 0.6;
-const LOSSY_ROUNDS_TO_COMPETE: u8 = 4;
+const HEAVY_ROUNDS_TO_COMPETE: u8 = 3;
+const ECN_BETA: f64 = 0.95;
 const MAX_RENO_ROUNDS: f64 = 63.0;
 /// Timers and the scheduler delay a process by this much, so the window must cover it on a LAN.
 const SHORTEST_RTT: Duration = Duration::from_millis(1);
@@ -91,7 +92,7 @@ struct Cycle {
     rounds_in_state: u32,
     rounds: u32,
     probe_at: Time,
-    lossy_rounds: u8,
+    heavy_rounds: u8,
     /// Packets that were sent while probing may still be lost, and the flow has not yet reacted.
     awaits_probe_losses: bool,
 }
@@ -187,7 +188,7 @@ impl Bbr {
         let random = (now.as_nanos() / 1000 + sample.total_delivered) % 1000;
         (self.cycle.probe_at, self.cycle.rounds) =
             (now + Duration::from_millis(2000 + random), (random % 2) as u32);
-        self.cycle.lossy_rounds = 0;
+        self.cycle.heavy_rounds = 0;
         self.enter(State::Down, sample);
     }
 
@@ -224,7 +225,7 @@ impl Bbr {
             }
             State::Refill | State::Up => {}
             _ if self.losses.is_congestion(lost, sent, self.has_queue) => {
-                self.on_lossy_round(&round)
+                self.on_lossy_round(&round, lost > 1.5 && self.losses.is_too_high(lost, sent, true))
             }
             _ => {}
         }
@@ -243,23 +244,24 @@ impl Bbr {
         }
     }
 
-    /// One reduction drains a queue of this flow's own making. If the queue stays full, another
-    /// flow is ignoring loss, as BBR version 1 does, and would take whatever this one gave up.
-    fn on_lossy_round(&mut self, round: &Round) {
-        self.cycle.lossy_rounds = self.cycle.lossy_rounds.saturating_add(1);
-        let is_outside_cause = self.cycle.lossy_rounds > 1
+    /// One reduction ends heavy loss of this flow's own making. If that goes on, another flow is
+    /// ignoring loss, as BBR version 1 does, and would take whatever this one gave up. A flow that
+    /// heeds loss causes only a little at a time.
+    fn on_lossy_round(&mut self, round: &Round, is_heavy: bool) {
+        self.cycle.heavy_rounds = self.cycle.heavy_rounds.saturating_add(is_heavy.into());
+        let has_outside_cause = self.cycle.heavy_rounds >= HEAVY_ROUNDS_TO_COMPETE
             && self.has_queue
             && !round.has_ecn_marks
             && round.bw_latest > RATE_HOLDS * self.bw();
-        let bounds = &mut self.bounds;
-        if !is_outside_cause {
-            bounds.bw_shortterm =
-                round.bw_latest.max(BETA * bounds.bw_shortterm.min(self.max_bw.get()));
-            bounds.inflight_shortterm =
-                round.inflight_latest.max(BETA * bounds.inflight_shortterm.min(self.window));
-        } else if self.cycle.lossy_rounds >= LOSSY_ROUNDS_TO_COMPETE {
-            *bounds = UNBOUNDED;
+        if has_outside_cause {
+            return self.bounds = UNBOUNDED;
         }
+        // A marked packet is still delivered, so the rate that was measured would be no reduction.
+        let delivered = round.bw_latest * if round.has_ecn_marks { ECN_BETA } else { 1.0 };
+        let bounds = &mut self.bounds;
+        bounds.bw_shortterm = delivered.max(BETA * bounds.bw_shortterm.min(self.max_bw.get()));
+        bounds.inflight_shortterm =
+            round.inflight_latest.max(BETA * bounds.inflight_shortterm.min(self.window));
     }
 
     fn raise_longterm_bound(&mut self, ack: &AckEvent) {

@@ -36,7 +36,8 @@ impl Keepalive {
 
     pub fn on_data(&mut self, cx: &Context) {
         (self.data_at, self.refreshed_at) = (cx.now, cx.now);
-        self.due = cx.now + AFTER_DATA.min(cx.config.keepalive_interval);
+        // More data does not put it off, or a client could not tell that its own packets are lost.
+        self.due = self.due.min(cx.now + AFTER_DATA.min(cx.config.keepalive_interval));
     }
 
     pub fn on_challenge(&mut self, cx: &Context) {

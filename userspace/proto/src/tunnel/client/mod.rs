@@ -3,6 +3,7 @@
 mod keepalive;
 mod puzzle;
 mod reconnect;
+mod upgrade;
 
 use super::connections::CONTROL;
 use super::{Arrival, Core, Side, Tunnel};
@@ -22,11 +23,12 @@ use crate::wire::header::{FirstFields, KnockKey, Role, TunnelId};
 use crate::wire::record::FreshRecord;
 use crate::wire::rpc::{ACCEPT, GIVE_CERT};
 use crate::wire::schedule::ChainKey;
-use crate::{Failure, Path, Request, Target, Time};
+use crate::{Failure, Path, Request, Target, Time, Via};
 use keepalive::Keepalive;
 use puzzle::Solver;
 use std::sync::Arc;
 use std::time::Duration;
+use upgrade::Upgrade;
 
 /// Two, so that the client can move again before the server has heard of the first move.
 const IDS_AHEAD: usize = 2;
@@ -36,6 +38,8 @@ const MIN_REKEY_GAP: Duration = Duration::from_millis(100);
 
 pub(crate) struct Client {
     pub target: Arc<Target>,
+    /// The same, or where the server has since been said to be.
+    latest: Arc<Target>,
     /// It closes with its one connection.
     pub dedicated: bool,
     pub(super) min_first_packet: usize,
@@ -52,8 +56,12 @@ pub(crate) struct Client {
     keepalive: Keepalive,
     /// When the first packet that is still unanswered was sent.
     silent_since: Option<Time>,
-    probe: Option<Probe>,
+    /// The search for a server that has gone silent.
+    probe: Option<Box<Probe>>,
     probe_not_before: Time,
+    upgrade: Option<Box<Upgrade>>,
+    /// When it last took a better path, and how many of those in a row have soon failed.
+    upgraded: Option<(Time, u8)>,
     gate_puzzle: GatePuzzle,
     solver: Solver,
     records_repaid_at: Time,
@@ -87,19 +95,22 @@ impl Client {
         }
         let client = Self {
             target: request.target.clone(),
+            latest: request.target.clone(),
             dedicated: request.own_tunnel,
             min_first_packet: record.min_first_packet.into(),
             ephemeral: record.ephemeral,
             first_slot: record.slot,
             newest_slot: record.slot,
             knock: KnockKey::of(&server),
-            address_untried: cached.address != Some(path.remote),
+            address_untried: cached.address != Some((path.remote, path.via)),
             rekey_wanted: false,
             announce_at: cx.now + ANNOUNCE_AFTER,
             keepalive: Keepalive::new(cx),
             silent_since: None,
             probe: None,
             probe_not_before: Time::ZERO,
+            upgrade: (path.via != Via::Udp).then(|| Upgrade::starting_at(cx.now + ANNOUNCE_AFTER)),
+            upgraded: None,
             gate_puzzle: GatePuzzle::default(),
             solver: Solver::default(),
             records_repaid_at: Time::ZERO,
@@ -117,21 +128,44 @@ impl Client {
 
     /// Whether it waits for an answer or a solution that will reach only this worker.
     pub(super) fn is_pinned(&self) -> bool {
-        self.probe.is_some() || self.solver.solving
+        self.probe.is_some() || self.upgrade.is_some() || self.solver.solving
+    }
+
+    pub(super) fn is_relayed(&self) -> bool {
+        self.upgrade.as_ref().is_some_and(|upgrade| upgrade.is_relayed)
     }
 
     pub(super) fn on_packet(&mut self, core: &mut Core, cx: &mut Context, arrival: Arrival) {
         core.connections.on_server_answered(cx);
         if arrival.opened_by == OpenedBy::Current {
             core.end_set_up();
-            (self.silent_since, self.gate_puzzle.too_hard) = (None, None);
-            self.stop_probing(cx);
+            (self.address_untried, self.gate_puzzle.too_hard) = (false, None);
+        }
+    }
+
+    /// A server that is heard but acknowledges nothing may be out of reach all the same.
+    pub(super) fn after_packet(&mut self, core: &Core, cx: &mut Context, arrival: Arrival) {
+        if arrival.opened_by == OpenedBy::Current && core.recovery.unanswered_timeouts() < 2 {
+            self.silent_since = None;
+            self.end_search(cx);
         }
     }
 
     /// A frame that only a server may send.
-    pub(super) fn on_frame(&mut self, core: &mut Core, cx: &mut Context, frame: Frame) -> Result {
+    pub(super) fn on_frame(
+        &mut self,
+        core: &mut Core,
+        cx: &mut Context,
+        from: Path,
+        frame: Frame,
+    ) -> Result {
         match frame {
+            Frame::Addresses(addresses) if from == core.path.active() => {
+                let start = self.upgrade_start(core, cx.now);
+                let upgrade = self.upgrade.get_or_insert_with(|| Upgrade::starting_at(start));
+                upgrade.on_addresses(core, cx.now, &self.latest, addresses);
+            }
+            Frame::Addresses(_) => {}
             Frame::Credit { highest } => core.connections.on_credit(cx, highest),
             Frame::RekeyNow { generation } => {
                 self.rekey_wanted |= generation == core.keys.earliest()
@@ -182,8 +216,9 @@ impl Client {
     fn on_record(&mut self, core: &Core, cx: &mut Context, body: &[u8]) -> Result {
         if RECORD_RATE.take(&mut self.records_repaid_at, cx.now) {
             let (fresh, rtt) = (FreshRecord::read(Reader(body))?, core.path.rtt.smoothed());
+            let Path { remote, via, .. } = core.path.active();
             let cached =
-                cx.records.learn(cx.now, self.target.identity, fresh, core.path.peer(), rtt)?;
+                cx.records.learn(cx.now, self.target.identity, fresh, (remote, via), rtt)?;
             cx.counters.records_verified += 1;
             self.newest_slot = cached.record.slot;
         }
@@ -193,6 +228,7 @@ impl Client {
     pub(super) fn has_frames(&self, core: &Core, now: Time) -> bool {
         self.solver.send_at().is_some_and(|at| now >= at.min(core.acks.due()))
             || core.keys.has_announcement(Progress::Due)
+            || self.upgrade.as_ref().is_some_and(|upgrade| upgrade.has_frames())
     }
 
     /// Starts a packet that wants an acknowledgment. A client's packets always have room for these.
@@ -206,6 +242,9 @@ impl Client {
             next.progress = Progress::Sent;
             Frame::NextTid(next.announcement).write(out);
             core.recovery.record(SentFrame::NextTid { generation: next.announcement.generation });
+        }
+        if let Some(upgrade) = &mut self.upgrade {
+            upgrade.write_frames(out);
         }
     }
 
@@ -285,6 +324,11 @@ impl Client {
         }
         core.ping_due |= self.keepalive.poll(cx, core.connections.count() > 0);
         self.start_probe_if_due(core, cx);
+        if cx.now >= self.upgrade_round_at(core, cx)
+            && let Some(upgrade) = &mut self.upgrade
+        {
+            upgrade.start_round(core, cx, &self.latest);
+        }
     }
 
     pub(super) fn deadline(&self, core: &Core, cx: &Context) -> Time {
@@ -294,6 +338,8 @@ impl Client {
             self.rekey_at(core, cx),
             self.next_announcement_at(core),
             self.probe_at(core),
+            self.upgrade_round_at(core, cx),
+            self.upgrade_probe().map_or(Time::NEVER, Probe::due),
         ];
         timers.into_iter().fold(self.keepalive.due, Time::min)
     }

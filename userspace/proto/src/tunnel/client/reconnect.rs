@@ -1,20 +1,26 @@
 //! How a client finds its server again: after a silence, a move, or the erasure of its keys.
 
-use super::Client;
+use super::upgrade::Upgrade;
+use super::{ANNOUNCE_AFTER, Client};
 use crate::context::Context;
-use crate::probe::{Answered, GatePuzzle, Probe};
+use crate::platform::Remote;
+use crate::probe::{Answered, GatePuzzle, Probe, Purpose, all_remotes};
 use crate::rekey::Progress;
 use crate::tunnel::{CloseReason, Core, Side, Tunnel};
-use crate::wire::header::{Header, Kind};
-use crate::wire::probe::{Question, Verdict};
+use crate::wire::header::{Header, Kind, TunnelId};
+use crate::wire::probe::{PUNCH_PACKET, Question, Verdict};
 use crate::wire::puzzle::Solution;
-use crate::{PacketSink, Path, PuzzleJob, Time};
+use crate::{PacketSink, Path, PuzzleJob, Target, Time, Via};
+use std::sync::Arc;
 use std::time::Duration;
 
 /// A probe costs the server a key agreement, so ordinary loss must not cause one.
 const MIN_PROBE_DELAY: Duration = Duration::from_millis(200);
 /// If the server is alive and has still not been heard after this, the ID may be at fault.
 const REKEY_AFTER_SILENCE: Duration = Duration::from_secs(1);
+/// A better path that fails sooner than this is not tried again for a while, which doubles each time.
+const STABLE_AFTER: Duration = Duration::from_secs(10);
+const HOLD_DOWN: Duration = Duration::from_secs(1);
 
 fn probe_delay(core: &Core) -> Duration {
     (2 * core.path.rtt.timeout()).max(MIN_PROBE_DELAY)
@@ -23,10 +29,11 @@ fn probe_delay(core: &Core) -> Duration {
 impl Client {
     pub(super) fn probe_at(&self, core: &Core) -> Time {
         if let Some(probe) = &self.probe {
-            return probe.due;
+            return probe.due();
         }
         let due = match self.silent_since {
             _ if core.keys.current.is_none() => Time::ZERO,
+            Some(since) if self.races_addresses(core) => since + MIN_PROBE_DELAY,
             Some(since) => since + probe_delay(core),
             None => Time::NEVER,
         };
@@ -34,17 +41,76 @@ impl Client {
     }
 
     pub(super) fn start_probe_if_due(&mut self, core: &Core, cx: &mut Context) {
-        if self.probe.is_none() && cx.now >= self.probe_at(core) {
-            let (target, delay) = (self.target.clone(), probe_delay(core));
-            self.probe = Probe::new(cx, core.owner(), target, core.path.active(), delay).ok();
-            let may_be_dead = self.address_untried && !core.connections.is_established();
-            if let Some(probe) = self.probe.as_mut().filter(|_| may_be_dead) {
-                // The first packets are already trying this address.
-                probe.skip_address();
-            }
-            self.probe_not_before = cx.now + MIN_PROBE_DELAY;
-            self.silent_since.get_or_insert(cx.now);
+        if self.probe.is_some() || cx.now < self.probe_at(core) {
+            return;
         }
+        self.upgrade.iter_mut().for_each(|upgrade| upgrade.stop_probing(cx));
+        let (path, purpose) = (core.path.active(), Purpose::Search(probe_delay(core)));
+        self.probe = Probe::new(cx, core.owner(), self.target.identity, path, purpose).ok();
+        let (current, mut remotes) =
+            ((path.remote, path.via), all_remotes(&self.latest, &cx.config));
+        remotes.retain(|remote| *remote != current);
+        // The first packets are already trying this address.
+        let by_udp = remotes.iter().take_while(|(_, via)| *via == Via::Udp).count();
+        remotes.insert(if self.races_addresses(core) { by_udp } else { 0 }, current);
+        self.probe.iter_mut().for_each(|probe| probe.start_round(cx.now, remotes.clone()));
+        self.probe_not_before = cx.now + MIN_PROBE_DELAY;
+        self.silent_since.get_or_insert(cx.now);
+    }
+
+    /// Whether it opens at an address that may be dead, and has others.
+    fn races_addresses(&self, core: &Core) -> bool {
+        self.address_untried
+            && !core.connections.is_established()
+            && self.latest.addresses.len() > 1
+    }
+
+    pub fn is_searching(&self) -> bool {
+        self.probe.is_some()
+    }
+
+    pub fn on_tcp_since(&self, core: &Core) -> Option<Time> {
+        self.upgrade.as_ref().filter(|_| core.path.active().via != Via::Udp).map(|it| it.started)
+    }
+
+    /// Takes news of where a silent server is.
+    pub fn redirect(&mut self, core: &Core, cx: &Context, target: &Arc<Target>) {
+        let (Some(probe), path) = (&mut self.probe, core.path.active()) else { return };
+        self.latest = target.clone();
+        probe.redirect(
+            cx.now,
+            [vec![(path.remote, path.via)], all_remotes(target, &cx.config)].concat(),
+        );
+    }
+
+    pub(super) fn upgrade_probe(&self) -> Option<&Probe> {
+        self.upgrade.as_ref()?.probe.as_deref()
+    }
+
+    /// A path that answers probes and then fails must not be taken again and again.
+    pub(super) fn upgrade_start(&self, core: &Core, now: Time) -> Time {
+        let failures =
+            self.upgraded.filter(|(at, _)| now - *at < STABLE_AFTER).map(|(_, count)| count);
+        let hold_down = failures.map_or(Duration::ZERO, |count| HOLD_DOWN * (1 << count.min(6)));
+        (now + hold_down).max(core.opened_at + ANNOUNCE_AFTER)
+    }
+
+    pub(super) fn upgrade_round_at(&self, core: &Core, cx: &Context) -> Time {
+        let upgrade = self.upgrade.as_ref().filter(|_| self.probe.is_none());
+        upgrade.map_or(Time::NEVER, |upgrade| upgrade.round_at(core, cx))
+    }
+
+    fn on_better_path(&mut self, core: &mut Core, cx: &mut Context, remote: Remote) {
+        // Without an ID to move under, it would stall for a probe. The next round tries again.
+        let is_ready = core.keys.has_announcement(Progress::Accepted);
+        let Some(path) = cx.host.route([remote]).filter(|_| is_ready) else { return };
+        let started = self.upgrade.as_ref().map_or(cx.now, |upgrade| upgrade.started);
+        let recent = self.upgraded.filter(|(at, count)| {
+            started - *at < STABLE_AFTER + HOLD_DOWN * (1 << (*count).min(6))
+        });
+        self.upgraded = Some((cx.now, recent.map_or(0, |(_, count)| count.saturating_add(1))));
+        cx.counters.path_upgrades += 1;
+        self.move_to(core, cx, path);
     }
 
     /// The silence counts only from the repeated packet that leaves `at` this time.
@@ -52,16 +118,23 @@ impl Client {
         self.probe_not_before = self.probe_not_before.max(at + probe_delay(core));
     }
 
-    pub fn stop_probing(&mut self, cx: &mut Context) {
+    /// The server has been heard.
+    pub(super) fn end_search(&mut self, cx: &mut Context) {
         if let Some(probe) = self.probe.take() {
-            probe.end(&mut cx.host);
+            cx.searches.on_answered(probe.server, cx.now);
+            probe.end(cx);
         }
+    }
+
+    pub fn stop_probes(&mut self, cx: &mut Context) {
+        self.probe.take().into_iter().for_each(|probe| probe.end(cx));
+        self.upgrade.iter_mut().for_each(|upgrade| upgrade.stop_probing(cx));
     }
 
     /// A new request should not wait out the backoff of a long silence.
     pub fn cut_backoff(&mut self, now: Time) {
         if let Some(probe) = &mut self.probe {
-            probe.due = probe.due.min(now + MIN_PROBE_DELAY);
+            probe.hasten(now + MIN_PROBE_DELAY);
         }
     }
 
@@ -70,8 +143,18 @@ impl Client {
         core.keys.current.is_none() || (core.connections.is_established() && long_silent)
     }
 
-    pub fn send_probe(&mut self, core: &mut Core, cx: &mut Context, sink: &mut dyn PacketSink) {
-        if self.probe.as_ref().is_none_or(|probe| cx.now < probe.due) {
+    /// Only one of the two exists at a time.
+    fn probe_with(&mut self, id: TunnelId) -> Option<&mut Probe> {
+        let upgrade = self.upgrade.as_mut().and_then(|upgrade| upgrade.probe.as_deref_mut());
+        self.probe.as_deref_mut().or(upgrade).filter(|probe| probe.has_id(id))
+    }
+
+    pub fn send_probes(&mut self, core: &mut Core, cx: &mut Context, sink: &mut dyn PacketSink) {
+        let upgrade = self.upgrade.as_mut().and_then(|upgrade| upgrade.probe.as_mut());
+        if let Some(probe) = upgrade.filter(|probe| cx.now >= probe.due()) {
+            probe.send(cx, sink, None);
+        }
+        if self.probe.as_ref().is_none_or(|probe| cx.now < probe.due()) {
             return;
         }
         if self.needs_new_id(core, cx.now) && core.keys.announced.is_empty() {
@@ -100,8 +183,8 @@ impl Client {
             Some(Verdict::Alive { floor, accepted }) => self.on_alive(core, cx, floor, accepted),
             Some(Verdict::Unopened) | None => {}
         }
-        if answered.address != core.path.peer()
-            && let Some(path) = cx.host.route([answered.address])
+        if answered.remote != (core.path.peer(), core.path.active().via)
+            && let Some(path) = cx.host.route([answered.remote])
         {
             self.move_to(core, cx, path);
         }
@@ -121,7 +204,7 @@ impl Client {
         }
         if core.keys.current.is_some() && (lacked_keys || core.keys.earliest() > before) {
             self.silent_since = None;
-            self.stop_probing(cx);
+            self.end_search(cx);
         } else if accepted == 0 && core.keys.announced.is_empty() {
             self.cut_backoff(cx.now);
         }
@@ -129,7 +212,9 @@ impl Client {
 
     /// Changes every ID that was seen on the old path, so that the two cannot be linked.
     fn move_to(&mut self, core: &mut Core, cx: &mut Context, path: Path) {
-        self.stop_probing(cx);
+        self.stop_probes(cx);
+        let start = self.upgrade_start(core, cx.now);
+        self.upgrade = (path.via != Via::Udp).then(|| Upgrade::starting_at(start));
         (self.gate_puzzle, self.probe_not_before) = (GatePuzzle::default(), Time::ZERO);
         let peer_changed = path.remote != core.path.peer();
         core.path.set_validated(path);
@@ -149,16 +234,22 @@ impl Client {
 }
 
 impl Tunnel {
-    /// A gate's puzzle or a probe's answer. Only clients get these.
+    /// A gate's puzzle, a probe's answer or a punch. Only clients get these.
     pub fn on_reply(&mut self, cx: &mut Context, header: &Header, from: Path, packet: &mut [u8]) {
         let (core, Side::Client(client)) = (&mut self.core, &mut self.side) else { return };
         let is_opening = header.id == core.first_id && !core.connections.is_established();
-        let probe = client.probe.as_mut().filter(|probe| probe.id() == header.id);
-        match (header.kind, probe) {
+        let is_search = client.probe.is_some();
+        match (header.kind, client.probe_with(header.id)) {
             (Kind::Answer, _) if core.close_reason.is_some() => cx.counters.dropped_unknown += 1,
-            (kind, Some(probe)) => {
-                let Some(answered) = probe.on_packet(cx, kind, from, packet) else { return };
-                client.on_answer(core, cx, answered);
+            (Kind::Answer, Some(_)) if packet.len() == PUNCH_PACKET => {
+                client.upgrade.iter_mut().for_each(|upgrade| upgrade.on_punch(from.remote));
+            }
+            (_, Some(probe)) => {
+                let Some(answered) = probe.on_packet(cx, header, from, packet) else { return };
+                match is_search {
+                    true => client.on_answer(core, cx, answered),
+                    false => client.on_better_path(core, cx, answered.remote),
+                }
                 self.dispatch_outcomes(cx);
             }
             (Kind::Puzzle, None) if is_opening => {
@@ -170,35 +261,35 @@ impl Tunnel {
 
     pub fn on_solved(&mut self, cx: &mut Context, job: &PuzzleJob, solution: Option<Solution>) {
         let (core, Side::Client(client)) = (&mut self.core, &mut self.side) else { return };
-        match (job.posed_for, &mut client.probe) {
-            (None, _) => {
-                client.solver.solving = false;
-                client.solver.queue(solution);
-            }
-            (Some(id), Some(probe)) if id == probe.id() => probe.on_solved(cx.now, solution),
-            (Some(id), _) => {
-                let solved = id == core.first_id && client.gate_puzzle.on_solved(solution);
-                if solved && !core.connections.is_established() {
-                    core.resend_all(cx);
-                    self.dispatch_outcomes(cx);
-                    self.core.connections.resend_datagrams(cx);
-                }
-            }
+        let Some(id) = job.posed_for else {
+            client.solver.solving = false;
+            return client.solver.queue(solution);
+        };
+        if let Some(probe) = client.probe_with(id) {
+            return probe.on_solved(cx.now, id, solution);
+        }
+        let solved = id == core.first_id && client.gate_puzzle.on_solved(solution);
+        if solved && !core.connections.is_established() {
+            core.resend_all(cx);
+            self.dispatch_outcomes(cx);
+            self.core.connections.resend_datagrams(cx);
         }
     }
 
-    /// Follows a change in this host's addresses or routes, or with `new_port`, in its port.
+    /// Follows a change in this host's addresses or routes, or with `new_port`, in its UDP port.
     /// True if the tunnel moved.
     pub fn reroute(&mut self, cx: &mut Context, new_port: bool) -> bool {
         let (core, Side::Client(client)) = (&mut self.core, &mut self.side) else { return false };
         let old = core.path.active();
-        let remotes = [old.remote].into_iter().chain(client.target.addresses.iter().copied());
-        let path = cx.host.route(remotes).unwrap_or(old);
-        let moves = new_port || path != old;
+        let others = client.latest.addresses.iter().map(|address| (*address, Via::Udp));
+        let path = cx.host.route([(old.remote, old.via)].into_iter().chain(others)).unwrap_or(old);
+        let moves = (new_port && old.via == Via::Udp) || path != old;
         if moves {
             client.move_to(core, cx, path);
             self.dispatch_outcomes(cx);
         } else {
+            client.probe.iter_mut().for_each(|probe| _ = probe.reroute(cx, new_port));
+            client.upgrade.iter_mut().for_each(|upgrade| upgrade.stop_probing(cx));
             client.cut_backoff(cx.now);
         }
         moves

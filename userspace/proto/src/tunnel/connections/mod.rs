@@ -367,6 +367,15 @@ impl Connections {
         all
     }
 
+    /// Ends a client's connections that wait for the server's verdict.
+    pub fn fail_requests(&mut self, cx: &mut Context, reason: &'static str) {
+        for key in self.keys() {
+            if cx.connections[key].request().is_some() {
+                self.reset(cx, key, ResetCode::Aborted, cx.connections[key].failure_for(reason));
+            }
+        }
+    }
+
     /// Ends what has waited too long. `too_hard` is the difficulty of any puzzle left unsolved.
     pub fn sweep(&mut self, cx: &mut Context, too_hard: Option<u8>) {
         if cx.now < self.sweep_at {

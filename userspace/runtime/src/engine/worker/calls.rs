@@ -2,15 +2,15 @@
 
 use super::Core;
 use crate::engine::command::CallReply;
-use crate::engine::{ExchangeError, Exchanges, refusal_for, send_last};
+use crate::engine::{ExchangeError, Exchanges, explained_refusal, send_last};
 use minimalt_directory::{Answer, Question, Route, SERVICE, WARM};
-use minimalt_proto::{ConnectionKey, Endpoint, Failure, ResetCode, Time};
+use minimalt_proto::{ConnectionKey, Endpoint, Failure, Identity, ResetCode, Time};
 use minimalt_rpc::Code;
 use minimalt_sodium::SigningKey;
 use std::sync::Arc;
 
 #[derive(Default)]
-pub(super) struct Calls(Exchanges<CallReply>);
+pub(super) struct Calls(Exchanges<(CallReply, Identity)>);
 
 impl Calls {
     pub fn start<C: Send + 'static>(
@@ -24,10 +24,10 @@ impl Calls {
         let service = if question.is_some() { SERVICE } else { WARM };
         match core.connect(route, service.parse().expect("both are service names"), user, false) {
             Ok(key) => {
-                question
-                    .iter()
-                    .for_each(|question| send_last(&mut core.endpoint, key, question.encode()));
-                self.0.insert(key, reply, core.now);
+                if let Some((function, payload)) = question.as_ref().map(Question::encode) {
+                    send_last(&mut core.endpoint, key, (function, &payload));
+                }
+                self.0.insert(key, (reply, route.target().identity), core.now);
                 self.on_changed(&mut core.endpoint, key);
             }
             Err(refusal) => drop(reply.send(Err(refusal))),
@@ -35,14 +35,16 @@ impl Calls {
     }
 
     pub fn on_changed(&mut self, endpoint: &mut Endpoint, key: ConnectionKey) {
-        let Some((reply, outcome)) = self.0.poll(endpoint, key) else { return };
+        let Some(((reply, server), outcome)) = self.0.poll(endpoint, key) else { return };
         endpoint.release(key);
         let _ = reply.send(match outcome {
             Ok((function, payload)) => Ok(Answer::parse(function, &payload)),
             Err(ExchangeError::Failed(Failure::Refused(ResetCode::NoSuchService))) => {
                 Ok(Answer::Failed("it is no directory; see its `roles`".into()))
             }
-            Err(ExchangeError::Failed(failure)) => Err(refusal_for(failure)),
+            Err(ExchangeError::Failed(failure)) => {
+                Err(explained_refusal(endpoint, failure, Some(server)))
+            }
             Err(ExchangeError::Malformed) => {
                 Err(Code::Refused.because("it does not speak as a directory does"))
             }
@@ -51,8 +53,8 @@ impl Calls {
 
     /// Gives up the calls that will have expired by `time`.
     pub fn expire(&mut self, endpoint: &mut Endpoint, time: Time) {
-        for reply in self.0.expire(endpoint, time) {
-            let _ = reply.send(Err(refusal_for(Failure::Timeout)));
+        for (reply, server) in self.0.expire(endpoint, time) {
+            let _ = reply.send(Err(explained_refusal(endpoint, Failure::Timeout, Some(server))));
         }
     }
 }

@@ -23,6 +23,11 @@ impl Capture {
 
     pub fn copy(&mut self, path: Path, outgoing: bool, packet: &[u8]) {
         let Some(sender) = &self.sender else { return };
+        // A relayed or accepted path has no local address of the peer's family.
+        let path = match path.local.is_unspecified() && path.remote.is_ipv6() {
+            true => Path { local: std::net::Ipv6Addr::UNSPECIFIED.into(), ..path },
+            false => path,
+        };
         match sender.try_send(Captured {
             at: SystemTime::now(),
             path,
@@ -59,6 +64,11 @@ impl PacketSink for Tee<'_> {
         self.capture.copy(path, true, packet);
         self.sink.reserve(path, len).copy_from_slice(packet);
         self.sink.commit(len, ecn);
+    }
+
+    fn punch(&mut self, path: Path, packet: &[u8], short_lived: bool) {
+        self.capture.copy(path, true, packet);
+        self.sink.punch(path, packet, short_lived);
     }
 
     fn end_batch(&mut self) {

@@ -1,11 +1,13 @@
 //! The part of a worker that its application acts on.
 
 use super::inbound::Inbound;
-use crate::engine::{Node, refusal_for};
+use super::links::Links;
+use crate::engine::{Link, Node, OnDatagram, WorkerCommand, refusal_for};
 use foldhash::HashMap;
 use minimalt_directory::Route;
 use minimalt_proto::{
-    ConnectionKey, Endpoint, MoveHint, MovedTunnel, RateLimiter, Request, ServiceName, Time,
+    ConnectionKey, Endpoint, Identity, MoveHint, MovedTunnel, RateLimiter, Request, ServiceName,
+    Time,
 };
 use minimalt_rpc::Refusal;
 use minimalt_sodium::SigningKey;
@@ -23,6 +25,7 @@ pub struct Core<C> {
     pub registry: Registry,
     /// Connections that the application has ended to make room for others.
     pub evicted: u64,
+    pub(super) links: Links,
     pub(super) inbound: Inbound<C>,
     pub(super) log_repaid_at: Time,
 }
@@ -52,6 +55,20 @@ impl<C: Send + 'static> Core<C> {
         // Those who have filled the shared tunnel must not keep others out.
         let own_tunnel = own_tunnel || self.endpoint.is_shared_tunnel_full(&target);
         self.endpoint.connect(Request { target, service, user, own_tunnel }).map_err(refusal_for)
+    }
+
+    /// Gives a connection to a link. `server` is the host that was called, if this end called.
+    pub fn attach_link(
+        &mut self,
+        key: ConnectionKey,
+        link: Link,
+        on_datagram: OnDatagram,
+        server: Option<Identity>,
+    ) {
+        let (mailboxes, worker) = (self.node.mailboxes.clone(), self.index);
+        link.set_waker(move || mailboxes[worker].send(WorkerCommand::LinkReady(key)));
+        self.links.insert(key, link, on_datagram, server);
+        self.links.poll(&mut self.endpoint, key);
     }
 
     /// Sends an exported tunnel to the hint's worker. `pack` makes the command that carries it, whose

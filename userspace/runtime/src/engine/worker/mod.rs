@@ -6,6 +6,7 @@ mod capture;
 mod core;
 mod handshakes;
 mod inbound;
+mod links;
 mod platform;
 mod spin;
 
@@ -14,12 +15,12 @@ pub use application::Application;
 
 use super::command::LookupReply;
 use super::mailbox::Inbox;
-use super::{Node, Report, WorkerCommand, WorkerParts};
+use super::{Node, Report, WorkerCommand, WorkerParts, explained_refusal};
 use calls::Calls;
 use capture::Capture;
 use inbound::Inbound;
 use minimalt_io::{Port, WorkerIo};
-use minimalt_proto::{Endpoint, Event, Failure, LookupId, MoveHint, ResetCode, Time};
+use minimalt_proto::{Endpoint, Event, Failure, Identity, LookupId, MoveHint, ResetCode, Time};
 use mio::{Events, Poll};
 use platform::WorkerPlatform;
 use slab::Slab;
@@ -31,6 +32,12 @@ use std::time::Duration;
 /// Also the longest sleep, since epoll's timeout does not count suspended time.
 const MAINTAIN_EVERY: Duration = Duration::from_secs(1);
 const SEND_RETRY: Duration = Duration::from_micros(100);
+/// A server's name is looked up again once probes have failed for this long.
+const SILENT_AFTER: Duration = Duration::from_millis(400);
+const MAX_SILENT_REPORTED: usize = 256;
+/// A client tries another port once UDP has failed for this long, and again after ever longer pauses.
+const NEW_PORT_AFTER: Duration = Duration::from_secs(3);
+const MAX_NEW_PORT_PAUSE: Duration = Duration::from_secs(60);
 const COMMANDS_PER_TURN: usize = 256;
 /// The application is given this many connections in a turn, or a quarter of those that wait. If it
 /// served them all at once, each host would idle while the other works.
@@ -43,12 +50,14 @@ pub struct Worker<A: Application> {
     port: Port,
     inbox: Inbox<WorkerCommand<A::Command>>,
     calls: Calls,
-    lookups: Slab<LookupReply>,
+    lookups: Slab<(LookupReply, Identity)>,
     capture: Capture,
     /// Tunnels to move at the end of this turn.
     move_hints: Vec<MoveHint>,
     flushed_at: Time,
     maintain_at: Time,
+    /// When it may next take a new port for want of answers, and the pause before that.
+    new_port: (Time, Duration),
     stopping: bool,
 }
 
@@ -84,6 +93,7 @@ impl<A: Application> Worker<A> {
             now: minimalt_io::now(),
             registry: poll.registry().try_clone()?,
             evicted: 0,
+            links: Default::default(),
             inbound: Inbound::new(node.clone()),
             log_repaid_at: Time::ZERO,
             node,
@@ -98,6 +108,7 @@ impl<A: Application> Worker<A> {
             move_hints: Vec::new(),
             flushed_at: Time::ZERO,
             maintain_at: Time::ZERO,
+            new_port: (Time::ZERO, Duration::ZERO),
             stopping: false,
         };
         Ok((worker, core))
@@ -214,9 +225,14 @@ impl<A: Application> Worker<A> {
             }
             Event::Changed(connection) => {
                 self.calls.on_changed(&mut core.endpoint, connection);
+                core.links.poll(&mut core.endpoint, connection);
                 app.on_changed(core, connection);
             }
-            Event::Found(id, result) => drop(self.lookups.remove(id.0 as usize).send(result)),
+            Event::Found(id, result) => {
+                let (reply, server) = self.lookups.remove(id.0 as usize);
+                let explain = |failure| explained_refusal(&core.endpoint, failure, Some(server));
+                let _ = reply.send(result.map_err(explain));
+            }
             Event::Solve(job) => {
                 if core.node.solver.try_send((core.index, job)).is_err() {
                     core.endpoint.solved(&job, None);
@@ -242,8 +258,28 @@ impl<A: Application> Worker<A> {
                 self.calls.start(core, &route, user, question, reply)
             }
             WorkerCommand::Lookup(target, reply) => {
-                core.endpoint.lookup(target, LookupId(self.lookups.insert(reply) as u64))
+                let id = LookupId(self.lookups.insert((reply, target.identity)) as u64);
+                core.endpoint.lookup(target, id);
             }
+            WorkerCommand::OpenLink(route, service, link, on_datagram) => {
+                let own = core
+                    .node
+                    .host_keys
+                    .load()
+                    .as_ref()
+                    .map(|keys| Arc::new(keys.long_term().clone()));
+                match core.connect(&route, service, own, true) {
+                    Ok(key) => {
+                        core.attach_link(key, link, on_datagram, Some(route.target().identity))
+                    }
+                    Err(refusal) => link.end(refusal),
+                }
+            }
+            WorkerCommand::LinkReady(key) => core.links.poll(&mut core.endpoint, key),
+            WorkerCommand::Redirect(target) => core.endpoint.redirect(&target),
+            WorkerCommand::GiveUpOn(server) => core.endpoint.give_up_on(server),
+            WorkerCommand::Dialled(seen) => core.endpoint.note_seen(|path| seen.get(path).copied()),
+            WorkerCommand::CloseRelayed => core.endpoint.close_relayed(),
             WorkerCommand::Probe(probe) => core.endpoint.answer_probe(probe),
             WorkerCommand::Packet(arrival, mut packet) => {
                 core.inbound.on_packet(&mut core.endpoint, arrival, &mut packet)
@@ -276,10 +312,26 @@ impl<A: Application> Worker<A> {
         endpoint.platform_mut::<WorkerPlatform>().sources.clear();
         self.port.on_network_changed();
         if endpoint.network_changed(false) && core.node.may_change_port {
-            match self.port.change_port() {
-                Ok(()) => _ = endpoint.network_changed(true),
-                Err(error) => tracing::warn!("cannot take a new port after a move: {error}"),
-            }
+            self.change_port(endpoint);
+        }
+    }
+
+    fn change_port(&mut self, endpoint: &mut Endpoint) {
+        match self.port.change_port() {
+            Ok(()) => _ = endpoint.network_changed(true),
+            Err(error) => tracing::warn!("cannot take a new port: {error}"),
+        }
+    }
+
+    fn change_port_if_stuck(&mut self, core: &mut Core<A::Command>) {
+        let (due, pause) = self.new_port;
+        if !core.node.may_change_port || !core.endpoint.wants_new_port(NEW_PORT_AFTER) {
+            // A search that a new port has restarted is too young to count.
+            self.new_port.1 = if core.now > due + NEW_PORT_AFTER { Duration::ZERO } else { pause };
+        } else if core.now >= due {
+            let pause = (2 * pause).clamp(NEW_PORT_AFTER, MAX_NEW_PORT_PAUSE);
+            self.new_port = (core.now + pause, pause);
+            self.change_port(&mut core.endpoint);
         }
     }
 
@@ -297,6 +349,7 @@ impl<A: Application> Worker<A> {
     fn maintain(&mut self, core: &mut Core<A::Command>, app: &mut A) {
         self.maintain_at = core.now + MAINTAIN_EVERY;
         core.endpoint.maintain();
+        self.change_port_if_stuck(core);
         let closed = Arc::new(self.port.take_closed_ports());
         // ICMP comes to any worker's socket.
         for mailbox in core.node.mailboxes.iter().filter(|_| !closed.is_empty()) {
@@ -319,7 +372,11 @@ impl<A: Application> Worker<A> {
             port,
             tunnel_count: endpoint.tunnel_count(),
             tunnels: endpoint.tunnels().take(max_tunnels).collect(),
-            connections: endpoint.connection_count(),
+            connections: endpoint.connection_count().saturating_sub(core.links.count()),
+            silent_servers: endpoint
+                .silent_servers(SILENT_AFTER)
+                .take(MAX_SILENT_REPORTED)
+                .collect(),
             buffered_bytes,
             reserved_bytes,
             pooled_bytes: endpoint.pooled_bytes(),

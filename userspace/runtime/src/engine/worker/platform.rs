@@ -1,7 +1,7 @@
 //! The real world, as one worker's endpoint sees it.
 
-use crate::engine::Node;
-use arc_swap::ArcSwapOption;
+use crate::engine::{Node, Whereabouts};
+use arc_swap::{ArcSwap, ArcSwapOption};
 use foldhash::HashMap;
 use minimalt_io::{Routes, Steering, TunnelTable};
 use minimalt_proto::limits::MAX_PACKET;
@@ -17,6 +17,7 @@ const MAX_CACHED_SOURCES: usize = 65_536;
 pub(super) struct WorkerPlatform {
     steering: Arc<Steering>,
     host_keys: Arc<ArcSwapOption<HostKeys>>,
+    whereabouts: Arc<ArcSwap<Whereabouts>>,
     /// The worker settles it once each turn's packets have left.
     pub table: TunnelTable,
     bound: IpAddr,
@@ -32,6 +33,7 @@ impl WorkerPlatform {
         Self {
             steering: node.steering.clone(),
             host_keys: node.host_keys.clone(),
+            whereabouts: node.whereabouts.clone(),
             bound: node.address().ip(),
             table,
             routes,
@@ -74,6 +76,14 @@ impl Platform for WorkerPlatform {
         }
         sources.insert(remote, source);
         Some(source)
+    }
+
+    fn port(&self) -> u16 {
+        self.steering.port()
+    }
+
+    fn direct_addresses(&self) -> Vec<SocketAddr> {
+        self.whereabouts.load().direct()
     }
 
     fn claim(&mut self, key: GateKey, peer: SocketAddr) -> bool {

@@ -1,6 +1,8 @@
 //! The end that was called: it validates addresses, checks users, and poses puzzles to clients
 //! that exceed a rate or stay idle.
 
+mod relayed;
+
 use super::connections::CONTROL;
 use super::{Arrival, Core, Side, Tunnel};
 use crate::connection::{AppRef, Stage};
@@ -16,8 +18,11 @@ use crate::wire::frame::{Announcement, Frame, MAX_SMALL_FRAME};
 use crate::wire::probe::{Question, Verdict};
 use crate::wire::puzzle::Solution;
 use crate::wire::rpc::{CREATE, CREATE_AUTH, Create, GIVE_CERT};
-use crate::{ConnectionKey, Event, Failure, Holder, Incoming, Path, ResetCode, Time};
+use crate::{
+    ConnectionKey, Event, Failure, Holder, Incoming, PacketSink, Path, ResetCode, Time, Via,
+};
 use minimalt_sodium::equal;
+use relayed::Relayed;
 
 /// A puzzle inside the tunnel (§5.7), repeated until it is solved.
 struct PosedPuzzle {
@@ -42,6 +47,7 @@ pub(crate) struct Server {
     key_serial: u64,
     rekey: RekeyRequest,
     puzzle: Option<Box<PosedPuzzle>>,
+    relayed: Option<Box<Relayed>>,
     announcements_repaid_at: Time,
     connections_repaid_at: Time,
     users_repaid_at: Time,
@@ -90,6 +96,11 @@ impl Server {
         if core.path.peer() != peer {
             core.update_gate(cx);
         }
+        // A client that has moved, and so rekeyed, has forgotten that it is relayed.
+        let may_not_know = self.relayed.is_none() || arrival.opened_by == OpenedBy::Announced;
+        if may_not_know && matches!(from.via, Via::Relay { .. }) {
+            self.relayed.get_or_insert_default().notify();
+        }
         if self.key_serial < cx.host.key_serial && core.path.validated().is_some() {
             self.push_record(core, cx);
         }
@@ -122,6 +133,12 @@ impl Server {
                 self.read_creates(core, cx)
             }
             Frame::Solution(_) => Ok(()),
+            Frame::Punch { probe, is_first, addresses } => {
+                if let Some(relayed) = &mut self.relayed {
+                    relayed.on_request(core, cx, (probe, is_first), addresses);
+                }
+                Ok(())
+            }
             Frame::NextTid(next) => match core.keys.find_announced(next.generation) {
                 Some(held) if held != next => Err(Reject::Violation),
                 None if core.keys.is_upcoming(next) && !self.hold(core, cx, next) => {
@@ -160,7 +177,7 @@ impl Server {
     /// The client does not know that it has moved, and still uses the ID seen at its old address.
     fn on_nat_rebinding(&mut self, core: &mut Core, cx: &mut Context, old: Path) {
         cx.counters.moves += 1;
-        if old.remote.ip() == core.path.peer().ip() {
+        if (old.remote.ip(), old.via) == (core.path.peer().ip(), core.path.active().via) {
             core.resend_all(cx);
         } else {
             core.on_new_path(cx);
@@ -270,7 +287,9 @@ impl Server {
     }
 
     pub(super) fn has_frames(&self) -> bool {
-        self.rekey == RekeyRequest::Due || self.puzzle.as_ref().is_some_and(|puzzle| puzzle.due)
+        self.rekey == RekeyRequest::Due
+            || self.relayed.as_ref().is_some_and(|relayed| relayed.due.is_some())
+            || self.puzzle.as_ref().is_some_and(|puzzle| puzzle.due)
     }
 
     pub(super) fn write_frames(&mut self, core: &mut Core, out: &mut Writer) {
@@ -288,6 +307,20 @@ impl Server {
             Frame::Ping.write(out);
             core.recovery.record(SentFrame::Puzzle);
         }
+        if let Some(relayed) = &mut self.relayed {
+            relayed.write_frames(core, out);
+        }
+    }
+
+    pub(super) fn send_punches(
+        &mut self,
+        core: &Core,
+        cx: &mut Context,
+        sink: &mut dyn PacketSink,
+    ) {
+        if let Some(relayed) = &mut self.relayed {
+            relayed.send_punches(core, cx, sink);
+        }
     }
 
     pub(super) fn on_outcome(&mut self, outcome: Outcome) {
@@ -295,6 +328,9 @@ impl Server {
         match (frame, &mut self.puzzle) {
             (SentFrame::RekeyNow, _) if self.rekey == RekeyRequest::Sent => self.request_rekey(),
             (SentFrame::Puzzle, Some(puzzle)) => puzzle.due = true,
+            (SentFrame::Addresses, _) => {
+                self.relayed.iter_mut().for_each(|relayed| relayed.notify())
+            }
             _ => {}
         }
     }

@@ -1,15 +1,16 @@
 //! Finds a host: by the DNS for `KEY@NAME`, and by the directories for a certified name.
 
+mod asking;
+
 use crate::cache::{Cache, Cached, Miss, Outcome};
 use crate::{
-    Answer, Date, Host, HostAddress, LocalDirectory, MAX_ADDRESSES, Name, NamedHost, Question,
-    Route, Settings, Transport, Verified,
+    Answer, Host, HostAddress, LocalDirectory, NamedHost, Place, Question, Route, Settings,
+    Transport,
 };
 use arc_swap::ArcSwap;
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
+use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, Shared};
-use futures_util::stream::FuturesUnordered;
-use futures_util::{FutureExt, StreamExt};
 use minimalt_proto::{Identity, Target};
 use minimalt_rpc::{Code, Refusal};
 use minimalt_sodium::SigningKey;
@@ -17,19 +18,12 @@ use parking_lot::Mutex;
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
-use tokio::sync::Semaphore;
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 
-/// How long a directory has before the next is asked as well.
-const HEAD_START: Duration = Duration::from_millis(500);
-const DIRECTORY_TIMEOUT: Duration = Duration::from_secs(6);
 const DNS_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long a request waits for a new route when it has an old one to try.
 const STALE_TIMEOUT: Duration = Duration::from_secs(1);
 const MAX_REFRESHES: usize = 256;
-
-/// Each lookup in the DNS takes a thread, which nothing can interrupt.
-static DNS_THREADS: Semaphore = Semaphore::const_new(64);
 
 /// One of the directories that this host uses.
 #[derive(Clone)]
@@ -64,28 +58,15 @@ pub struct Resolver {
     state: Mutex<State>,
 }
 
-/// The more telling of two directories' results.
-fn merge(one: Miss, other: Miss) -> Miss {
-    let weight = |miss: &Miss| match miss.refusal.code {
-        Code::Untrusted => 2,
-        Code::NotFound => 1,
-        _ => 0,
-    };
-    let certain = one.certain && other.certain;
-    Miss { certain, ..if weight(&other) > weight(&one) { other } else { one } }
-}
-
 fn unresolved(host: &HostAddress, why: impl fmt::Display) -> Miss {
     Code::NotFound.because(format!("cannot resolve {host}: {why}")).into()
 }
 
 /// It takes as long as the system's resolver does, so that a late answer serves the next request.
 async fn ask_dns(host: &HostAddress, NamedHost { identity, name, port }: &NamedHost) -> Outcome {
-    let busy = |_| unresolved(host, "too many lookups wait for the DNS");
-    let _thread = DNS_THREADS.try_acquire().map_err(busy)?;
-    let found = tokio::net::lookup_host((&name[..], *port)).await;
-    let addresses = found.map_err(|error| unresolved(host, error))?.take(MAX_ADDRESSES).collect();
-    Ok(Route::Bare(Arc::new(Target { identity: *identity, addresses })))
+    let found = Place::Name(name.clone(), *port).resolve().await;
+    let addresses = found.map_err(|error| unresolved(host, error))?;
+    Ok(Route::Bare(Arc::new(Target::new(*identity, addresses))))
 }
 
 impl Resolver {
@@ -165,6 +146,31 @@ impl Resolver {
         due.iter().for_each(|host| drop(self.look_up(host)));
     }
 
+    /// Looks the names of these hosts up again, and tells the transport what it finds.
+    pub fn recheck(self: &Arc<Self>, silent: &HashSet<Identity>) {
+        let state = self.state.lock();
+        let idle =
+            state.cache.with_keys(silent).filter(|(host, _)| !state.running.contains_key(host));
+        let due: Vec<_> = idle.take(MAX_REFRESHES.saturating_sub(state.running.len())).collect();
+        drop(state);
+        for (host, key) in due {
+            let (lookup, transport) = (self.look_up(&host), self.transport.clone());
+            tokio::spawn(async move {
+                match lookup.await {
+                    Ok(route) if route.target().identity == key => {
+                        transport.redirect(route.target())
+                    }
+                    Ok(_) => transport.give_up_on(key),
+                    Err(_) => {}
+                }
+            });
+        }
+    }
+
+    pub fn settings(&self) -> Arc<Settings> {
+        self.settings.load_full()
+    }
+
     /// Opens or renews the tunnel to a host, and the user's secret on it.
     pub async fn warm(
         self: &Arc<Self>,
@@ -220,84 +226,15 @@ impl Resolver {
             let outcome = match &host {
                 Host::Keyed(HostAddress::Numeric(target)) => Ok(Route::Bare(target.clone())),
                 Host::Keyed(host @ HostAddress::Named(named)) => ask_dns(host, named).await,
-                Host::Certified(name) => self.ask_directories(name).await.map(Route::Certified),
+                Host::Certified(name) => {
+                    let last = self.state.lock().cache.identity_of(&host);
+                    self.find_certified(name, last).await.map(Route::Certified)
+                }
             };
             let mut state = self.state.lock();
             state.running.remove(&host);
             state.cache.put(host, outcome.clone(), self.transport.now());
             outcome
         })
-    }
-
-    /// The first current record that verifies wins. If a directory fails or is slow, the next is asked.
-    async fn ask_directories(self: &Arc<Self>, name: &Name) -> Result<Arc<Verified>, Miss> {
-        let (sources, first) = (self.sources.load_full(), self.state.lock().preferred);
-        let mut order = (first..first + sources.len()).map(|index| index % sources.len());
-        let (mut asked, mut missed, mut stale) =
-            (FuturesUnordered::new(), None, None::<Arc<Verified>>);
-        loop {
-            if let Some(index) = order.next() {
-                asked
-                    .push(self.ask_one(&sources[index], name).map(move |outcome| (index, outcome)));
-            }
-            let answered = tokio::select! {
-                answered = asked.next() => answered,
-                () = sleep(HEAD_START), if order.len() > 0 || stale.is_some() => {
-                    if order.len() == 0 { break } else { continue }
-                }
-            };
-            match answered {
-                Some((_, Ok(record))) if self.transport.now() >= record.usable_until => {
-                    stale = stale
-                        .into_iter()
-                        .chain([record])
-                        .max_by_key(|record| record.ephemeral.not_after);
-                }
-                Some((index, Ok(record))) => {
-                    self.state.lock().preferred = index;
-                    return Ok(record);
-                }
-                Some((_, Err(miss))) => missed = missed.into_iter().chain([miss]).reduce(merge),
-                None => break,
-            }
-        }
-        let no_directory =
-            || Code::NotFound.because(format!("{name} needs a directory; set `directory`"));
-        stale.ok_or(missed.unwrap_or_else(|| no_directory().into()))
-    }
-
-    async fn ask_one(
-        self: &Arc<Self>,
-        source: &Source,
-        name: &Name,
-    ) -> Result<Arc<Verified>, Miss> {
-        let failed = |why: &str| {
-            Code::Timeout.because(format!("cannot look up {name} at the directory {source}: {why}"))
-        };
-        let asking = self.ask(source, None, Question::RequestCert(name.clone()));
-        let answer =
-            timeout(DIRECTORY_TIMEOUT, asking).await.map_err(|_| failed("it does not answer"))?;
-        match answer.map_err(|refusal| failed(&refusal.explanation))? {
-            Answer::GiveCert(bytes) => {
-                let verified = self.settings.load().trust.verify(&bytes, Some(name), Date::now());
-                let distrust = |why| {
-                    Code::Untrusted.because(format!("{name}, from the directory {source}: {why}"))
-                };
-                Ok(Arc::new(Verified::new(
-                    verified.map_err(distrust)?,
-                    source.to_string(),
-                    self.transport.now(),
-                )))
-            }
-            Answer::NoCert { certain } => {
-                let doubt = if certain { "" } else { " yet; it has only just started" };
-                let why = format!(
-                    "{name} is no alias, and the directory {source} has no record of it{doubt}"
-                );
-                Err(Miss { refusal: Code::NotFound.because(why), certain })
-            }
-            Answer::Failed(why) => Err(failed(&why).into()),
-            Answer::Ok => Err(failed("it gave no record").into()),
-        }
     }
 }
