@@ -2,7 +2,8 @@
 
 use super::*;
 use crate::compat::released;
-use minimalt_lab::{Signal, output};
+use minimalt_lab::{PATIENCE, Signal, output};
+use minimalt_runtime::{Allow, Endpoint, keyfile};
 
 fn world() -> World {
     World::new(Nat::RandomPorts, Nat::RandomPorts)
@@ -139,4 +140,22 @@ fn named_host_with_two_relays_is_reached_when_either_dies_even_by_tcp_on_another
             status["tunnels"].as_array().unwrap().iter().find(|it| it["server"] == key).unwrap();
         relays[usize::from(!own["peer"].as_str().unwrap().starts_with(RELAY))].process.kill();
     });
+}
+
+#[tokio::test]
+async fn library_endpoint_is_reached_through_a_relay() {
+    let world = world();
+    let (relay, client) = (world.relay(""), world.client(""));
+    world.lab.server.join();
+    let key = keyfile::read_or_create(world.lab.path("app.key")).unwrap();
+    let endpoint =
+        Endpoint::builder().key(key).relay(format!("{}@{RELAY}", relay.key)).bind_client().unwrap();
+    let listener = endpoint.listen("echo", Allow::Anyone).unwrap();
+    let call = tokio::task::spawn_blocking(move || {
+        wait_for("a port", || endpoint.address().unwrap().contains(RELAY)).unwrap();
+        open(&client, &endpoint.address().unwrap());
+    });
+    let (called, accepted) = tokio::join!(call, tokio::time::timeout(PATIENCE, listener.accept()));
+    called.unwrap();
+    accepted.unwrap().unwrap();
 }

@@ -1,7 +1,8 @@
 //! Whatever its peer sends, an endpoint's real memory, IDs and work stay within what it is charged.
 
 use minimalt_proto::limits::{
-    INITIAL_WINDOW, MAX_IDS_PER_TUNNEL, MAX_PROBE_IDS, MAX_UNVALIDATED_USERS, NEW_USER_RATE,
+    INITIAL_WINDOW, MAX_IDS_PER_TUNNEL, MAX_SEARCH_IDS, MAX_UNVALIDATED_USERS, MAX_UPGRADE_IDS,
+    NEW_USER_RATE,
 };
 use minimalt_proto::{Config, Endpoint, Time};
 use minimalt_sodium::Secret;
@@ -62,9 +63,9 @@ impl Costs {
         self.check_memory(endpoint, config);
         self.check_work(endpoint, now);
         let per_tunnel =
-            MAX_IDS_PER_TUNNEL - 1 + MAX_PROBE_IDS + usize::from(config.uses_one_time_ids());
+            MAX_IDS_PER_TUNNEL - 1 + MAX_UPGRADE_IDS + usize::from(config.uses_one_time_ids());
         let allowed =
-            endpoint.tunnel_count() * per_tunnel + endpoint.lookup_count() * MAX_PROBE_IDS;
+            endpoint.tunnel_count() * per_tunnel + endpoint.lookup_count() * MAX_SEARCH_IDS;
         assert!(claimed_ids <= allowed, "too many IDs");
     }
 

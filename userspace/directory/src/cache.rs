@@ -3,8 +3,9 @@
 use crate::{Date, Host, Route, Verified};
 use foldhash::HashSet;
 use hashlink::LinkedHashMap;
-use minimalt_proto::{Identity, Time};
+use minimalt_proto::{Identity, Target, Time};
 use minimalt_rpc::Refusal;
+use std::sync::Arc;
 use std::time::Duration;
 
 const MAX_HOSTS: usize = 16_384;
@@ -141,10 +142,10 @@ impl Cache {
     }
 
     /// The hosts that have one of these keys.
-    pub fn with_keys(&self, keys: &HashSet<Identity>) -> impl Iterator<Item = (Host, Identity)> {
+    pub fn with_keys(&self, keys: &HashSet<Identity>) -> impl Iterator<Item = (Host, Arc<Target>)> {
         self.0.iter().filter_map(|(host, entry)| {
-            let key = keys.get(&entry.outcome.as_ref().ok()?.target().identity)?;
-            Some((host.clone(), *key))
+            let target = entry.outcome.as_ref().ok()?.target();
+            keys.contains(&target.identity).then(|| (host.clone(), target.clone()))
         })
     }
 
@@ -160,7 +161,6 @@ impl Cache {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use minimalt_proto::Target;
 
     #[test]
     fn unknown_names_do_not_push_out_a_known_one() {

@@ -49,7 +49,7 @@ pub trait Transport: Send + Sync {
     fn redirect(&self, target: &Arc<Target>);
 
     /// Another host has taken the place of this silent one.
-    fn give_up_on(&self, host: Identity);
+    fn give_up_on(&self, target: &Arc<Target>);
 
     /// With no question it calls [`crate::WARM`], which only keeps the tunnel open.
     fn call(

@@ -29,8 +29,9 @@ pub(crate) struct Context {
     /// Acknowledged and lost frames, on their way from loss recovery to whatever sent them.
     pub outcomes: Vec<Outcome>,
     pub timeouts: TimeoutPacer,
-    /// For the rate limit on early keepalives.
+    /// For the rate limits on early keepalives, and on punches.
     pub pings_repaid_at: Time,
+    pub punches_repaid_at: Time,
     pub draining: bool,
     /// No connection may open a tunnel, not even one that was made before draining began.
     pub closing: bool,
@@ -53,6 +54,7 @@ impl Context {
             outcomes: Vec::new(),
             timeouts: TimeoutPacer::new(),
             pings_repaid_at: Time::ZERO,
+            punches_repaid_at: Time::ZERO,
             draining: false,
             closing: false,
         }

@@ -49,9 +49,12 @@ pub const REASSEMBLY_TIMEOUT: Duration = Duration::from_secs(2);
 pub const MAX_DATAGRAM_GAPS: usize = 64;
 pub const MAX_PACKETS_IN_FLIGHT: usize = 32_768;
 pub const MAX_ANNOUNCED_IDS: usize = 4;
-/// A probe has an ID for each local address that it is sent from.
-pub const MAX_PROBE_IDS: usize = 3;
+/// A search has an ID for each local address that it is sent from, and a probe for a better path one
+/// for each path.
+pub const MAX_SEARCH_IDS: usize = 3;
+pub const MAX_UPGRADE_IDS: usize = 16;
 /// A server's current and announced IDs. A client has two in use, two announced, and its probe's.
+/// The gate's map has room for this many for every tunnel, since few probe at once.
 pub const MAX_IDS_PER_TUNNEL: usize = 1 + MAX_ANNOUNCED_IDS;
 /// Key agreements for users, after which new connections wait until an address is validated.
 pub const MAX_UNVALIDATED_USERS: u8 = 2;
@@ -66,7 +69,9 @@ pub const TOMBSTONE_LIFETIME: Duration = Duration::from_secs(60);
 /// How long a tunnel outlives a silent peer whose host says that its port is closed.
 pub const CLOSED_PORT_TIMEOUT: Duration = Duration::from_secs(60);
 pub const ANNOUNCEMENT_RATE: RateLimiter = RateLimiter::per_second(20, 40);
+/// `punch` frames that are obeyed, of one tunnel and of all of a worker's.
 pub const PUNCH_RATE: RateLimiter = RateLimiter::per_second(1, 8);
+pub const WORKER_PUNCH_RATE: RateLimiter = RateLimiter::per_second(100, 200);
 /// Key agreements for users not seen before. Above this rate, the client must solve a puzzle.
 pub const NEW_USER_RATE: RateLimiter = RateLimiter::per_second(50, 100);
 /// Forged or replayed packets from a tunnel's own address. Above this rate, the ID is

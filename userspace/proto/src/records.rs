@@ -5,13 +5,15 @@ use crate::platform::Remote;
 use crate::transport::INITIAL_RTT;
 use crate::wire::Malformed;
 use crate::wire::record::{FreshRecord, Record};
-use crate::{Identity, Time};
+use crate::{Identity, Time, Via};
 use arrayvec::ArrayVec;
 use hashlink::LruCache;
 use std::time::Duration;
 
 /// How long a server's last address and stale keys are kept after its records expire.
 const REMEMBERED_FOR: Duration = Duration::from_secs(3600);
+/// A tunnel that ends quickly never looks for UDP, so now and then a new one starts with it.
+const TCP_REMEMBERED_FOR: Duration = Duration::from_secs(30);
 /// A server has two keys at a time, so this covers two restarts.
 const STALE_KEYS: usize = 4;
 
@@ -31,8 +33,8 @@ pub(crate) struct Entry {
     listed: Option<(Record, Time)>,
     /// Ephemeral keys that a directory may go on offering, though the server may have lost them.
     stale: ArrayVec<[u8; 32], STALE_KEYS>,
-    /// Where the server last answered, and the round trip.
-    answered: Option<(Remote, Duration)>,
+    /// Where the server last answered, the round trip, and when.
+    answered: Option<(Remote, Duration, Time)>,
     kept_until: Time,
 }
 
@@ -59,8 +61,16 @@ impl Records {
         let entry = self.0.get(server)?;
         let (record, usable_until) =
             entry.direct.iter().chain(&entry.listed).find(|(_, until)| now < *until)?.clone();
-        let rtt = entry.answered.map_or(INITIAL_RTT, |(_, rtt)| rtt);
-        Some(CachedRecord { record, usable_until, address: entry.answered.map(|(at, _)| at), rtt })
+        let rtt = entry.answered.map_or(INITIAL_RTT, |(_, rtt, _)| rtt);
+        let answered = entry
+            .answered
+            .filter(|((_, via), _, at)| *via == Via::Udp || now - *at < TCP_REMEMBERED_FOR);
+        Some(CachedRecord {
+            record,
+            usable_until,
+            address: answered.map(|(remote, ..)| remote),
+            rtt,
+        })
     }
 
     fn entry(&mut self, server: Identity, usable_until: Time) -> &mut Entry {
@@ -105,7 +115,7 @@ impl Records {
         let usable_until = now + record.usable_for(fresh.remaining);
         let entry = self.entry(server, usable_until);
         (entry.direct, entry.answered) =
-            (Some((record.clone(), usable_until)), Some((address, rtt)));
+            (Some((record.clone(), usable_until)), Some((address, rtt, now)));
         Ok(CachedRecord { record, usable_until, address: Some(address), rtt })
     }
 

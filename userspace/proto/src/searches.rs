@@ -80,6 +80,10 @@ impl Searches {
         }
     }
 
+    pub fn is_running(&self, server: &Identity) -> bool {
+        self.0.get(server).is_some_and(|search| search.probes > 0)
+    }
+
     pub fn attempts(&self, server: &Identity) -> &[Attempt] {
         self.0.get(server).map_or(&[], |search| &search.attempts)
     }

@@ -3,8 +3,9 @@
 use crate::*;
 use minimalt_proto::wire::address;
 use minimalt_proto::wire::frame::Frame;
+use minimalt_proto::wire::puzzle::Solution;
 use minimalt_proto::{Config, Failure, PathKind, Seen, Target};
-use minimalt_sim::{DEAD, RELAY, Routes, SERVER, Spy, VICTIM};
+use minimalt_sim::{Conditions, DEAD, Packet, RELAY, Routes, SERVER, SERVER_V6, Spy, VICTIM};
 
 fn hidden(config: Config) -> Sim {
     let mut sim = Sim::with(config);
@@ -140,4 +141,68 @@ fn client_can_cause_few_punches_and_no_bytes_to_an_address_that_it_names() {
     }
     assert!((5..=8 * 5).contains(&sim.server.endpoint.counters().punches_sent));
     assert!(sim.network.capture.iter().all(|packet| packet.to != VICTIM));
+}
+
+/// The server also claims an address at which it does not receive.
+fn naming_a_third_party() -> Sim {
+    let mut sim = hidden(Config::default());
+    sim.server.add_address(DEAD[0].ip());
+    sim.network.routes.direct = false;
+    hold_open(&mut sim, seconds(100));
+    assert!(sim.run_until(seconds(1), |sim| {
+        sim.network.capture.iter().any(|packet| packet.to == DEAD[0])
+    }));
+    sim
+}
+
+#[test]
+fn answer_to_one_address_cannot_move_the_tunnel_to_another() {
+    let mut sim = naming_a_third_party();
+    let probe = sim.network.capture.iter().find(|packet| packet.to == SERVER).unwrap().clone();
+    sim.deliver(probe);
+    let answer = sim.network.capture.last().unwrap().clone();
+    sim.deliver(Packet { from: DEAD[0], ..answer });
+    assert_eq!(tunnel(&sim.client).peer, SERVER);
+}
+
+#[test]
+fn puzzles_cannot_multiply_the_probes_to_an_address_that_the_server_names() {
+    let mut sim = naming_a_third_party();
+    let probe = sim.network.capture.iter().find(|packet| packet.to == SERVER).unwrap().clone();
+    let bytes = Solution { bits: 0, time: 0, secret: [0; 16] }
+        .puzzle()
+        .to_packet(probe.header().id)
+        .to_vec();
+    for _ in 0..100 {
+        sim.deliver(Packet { from: SERVER, to: probe.from, bytes: bytes.clone(), ..probe });
+        sim.run_for(ms(60));
+    }
+    assert!(sim.network.capture.iter().filter(|packet| packet.to == DEAD[0]).count() < 16);
+}
+
+#[test]
+fn short_tunnels_go_back_to_udp() {
+    let (mut sim, own) = (Sim::pair(), Plan { own_tunnel: true, ..Plan::exchange() });
+    sim.network.routes = Routes { udp: false, tcp: true, ..Routes::default() };
+    sim.complete(own);
+    sim.network.routes.udp = true;
+    sim.run_for(seconds(31));
+    sim.network.capture.clear();
+    sim.complete(own);
+    assert!(sim.network.capture.iter().all(|packet| !packet.by_tcp));
+}
+
+#[test]
+fn client_with_no_route_to_any_old_address_follows_a_new_one() {
+    let mut sim = Sim::pair();
+    sim.target = Target::new(sim.target.identity, vec![SERVER_V6]).into();
+    sim.move_client(true);
+    hold_open(&mut sim, seconds(100));
+    sim.network.conditions = Conditions::outage();
+    sim.move_client(false);
+    sim.run_for(seconds(5));
+    sim.network.conditions = Conditions::default();
+    let (now, found) = (sim.now(), Target::new(sim.target.identity, vec![SERVER]).into());
+    sim.client.endpoint_at(now).redirect(&found);
+    assert!(sim.run_until(seconds(1), |sim| tunnel(&sim.client).peer == SERVER));
 }

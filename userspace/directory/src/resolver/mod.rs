@@ -153,14 +153,14 @@ impl Resolver {
             state.cache.with_keys(silent).filter(|(host, _)| !state.running.contains_key(host));
         let due: Vec<_> = idle.take(MAX_REFRESHES.saturating_sub(state.running.len())).collect();
         drop(state);
-        for (host, key) in due {
+        for (host, old) in due {
             let (lookup, transport) = (self.look_up(&host), self.transport.clone());
             tokio::spawn(async move {
                 match lookup.await {
-                    Ok(route) if route.target().identity == key => {
+                    Ok(route) if route.target().identity == old.identity => {
                         transport.redirect(route.target())
                     }
-                    Ok(_) => transport.give_up_on(key),
+                    Ok(_) => transport.give_up_on(&old),
                     Err(_) => {}
                 }
             });

@@ -16,7 +16,7 @@ impl Endpoint {
             |tunnel| tunnel.client().is_some_and(|client| revoked(&client.target.identity)),
             |tunnel, _| tunnel.core.close_reason = Some(CloseReason::Revoked),
         );
-        self.fail_lookups_of(&revoked, Failure::ServerRevoked);
+        self.fail_lookups_of(|target| revoked(&target.identity), Failure::ServerRevoked);
         self.cx.records.forget(&revoked);
         self.cx.users.forget_servers(&revoked);
     }

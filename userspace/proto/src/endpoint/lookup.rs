@@ -7,9 +7,7 @@ use crate::probe::{Answered, Probe, Purpose, all_remotes};
 use crate::transport::INITIAL_RTT;
 use crate::wire::header::Header;
 use crate::wire::record::Record;
-use crate::{
-    ConnectionKey, Event, Failure, Found, Identity, LookupId, PacketSink, Path, Target, Time, Via,
-};
+use crate::{ConnectionKey, Event, Failure, Found, LookupId, PacketSink, Path, Target, Time, Via};
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
@@ -22,7 +20,7 @@ enum Waiter {
 
 pub(super) struct Lookup {
     pub probe: Box<Probe>,
-    target: Arc<Target>,
+    pub target: Arc<Target>,
     /// Sorted by the time at which each gives up.
     waiters: VecDeque<(Time, Waiter)>,
     timer: Time,
@@ -117,10 +115,10 @@ impl Endpoint {
 
     pub(super) fn fail_lookups_of(
         &mut self,
-        is_affected: impl Fn(&Identity) -> bool,
+        is_affected: impl Fn(&Target) -> bool,
         failure: Failure,
     ) {
-        let affected = self.lookups.iter().filter(|(_, it)| is_affected(&it.probe.server));
+        let affected = self.lookups.iter().filter(|(_, it)| is_affected(&it.target));
         for key in Vec::from_iter(affected.map(|(key, _)| key)) {
             self.fail_lookup(key, failure);
         }

@@ -32,7 +32,7 @@ impl Endpoint {
 
     /// Has the tunnels and lookups that are searching for this server try these addresses.
     pub fn redirect(&mut self, target: &Arc<Target>) {
-        if self.attempts(&target.identity).is_empty() {
+        if !self.cx.searches.is_running(&target.identity) {
             return;
         }
         let redirect = |tunnel: &mut Tunnel, cx: &mut _| {
@@ -43,19 +43,23 @@ impl Endpoint {
         self.with_tunnels_where(|tunnel| is_searching_for(tunnel, target.identity), redirect);
         let lookups = self.lookups.iter().filter(|(_, it)| it.probe.server == target.identity);
         for key in Vec::from_iter(lookups.map(|(key, _)| key)) {
-            self.lookups[key].probe.redirect(self.cx.now, all_remotes(target, &self.cx.config));
+            let lookup = &mut self.lookups[key];
+            let remotes = [target, &lookup.target].map(|it| all_remotes(it, &self.cx.config));
+            lookup.probe.redirect(self.cx.now, remotes.concat());
             self.set_lookup_timer(key);
         }
     }
 
     /// Fails the requests that wait for a silent server, since another can take new ones.
-    pub fn give_up_on(&mut self, server: Identity) {
+    pub fn give_up_on(&mut self, target: &Target) {
         let why = "its host has stopped answering, and new requests go to another of that name";
         self.with_tunnels_where(
-            |tunnel| is_searching_for(tunnel, server),
+            |tunnel| {
+                tunnel.client().is_some_and(|client| client.is_searching() && client.is_for(target))
+            },
             |tunnel, cx| tunnel.core.connections.fail_requests(cx, why),
         );
-        self.fail_lookups_of(|other| *other == server, Failure::Timeout);
+        self.fail_lookups_of(|other| other == target, Failure::Timeout);
     }
 
     /// Whether UDP has got no answer for this long, and no connection relies on this host's port.

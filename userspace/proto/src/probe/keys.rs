@@ -1,4 +1,4 @@
-//! A probe's ID and keys. Each local address has its own, so that none links two.
+//! A probe's ID and keys. No two local addresses share them, so that they link none.
 
 use crate::handles::Owner;
 use crate::host::Host;
@@ -40,6 +40,10 @@ impl ProbeKeys {
         }
         let (send, receive) = (chain.client_key(), chain.server_key());
         Ok(Self { id, receive, path, client_key, send, next_nonce: 0 })
+    }
+
+    pub fn has_sent(&self) -> bool {
+        self.next_nonce > 0
     }
 
     /// Fills `packet`, which is [`BASE_PACKET`] long.

@@ -9,7 +9,7 @@ pub(crate) use race::{all_remotes, by_udp};
 
 use crate::context::Context;
 use crate::handles::Owner;
-use crate::limits::{BASE_PACKET, MAX_PROBE_IDS, RECORD_RATE};
+use crate::limits::{BASE_PACKET, MAX_SEARCH_IDS, MAX_UPGRADE_IDS, RECORD_RATE};
 use crate::platform::Remote;
 use crate::records::CachedRecord;
 use crate::transport::INITIAL_RTT;
@@ -109,9 +109,15 @@ impl Probe {
         self.keys_for(cx, path).map(|index| self.keys[index].id)
     }
 
+    /// An upgrade tries addresses that the server names. With keys for each, only a host that
+    /// receives there can answer, so the server cannot move the tunnel onto a third party.
     fn keys_for(&mut self, cx: &mut Context, path: Path) -> Option<usize> {
-        self.keys.iter().position(|keys| keys.path.local == path.local).or_else(|| {
-            self.drop_keys(cx, (self.keys.len() + 1).saturating_sub(MAX_PROBE_IDS));
+        let (is_search, limit) =
+            (self.is_search, if self.is_search { MAX_SEARCH_IDS } else { MAX_UPGRADE_IDS });
+        let fits =
+            |keys: &ProbeKeys| keys.path == path || (is_search && keys.path.local == path.local);
+        self.keys.iter().position(fits).or_else(|| {
+            self.drop_keys(cx, (self.keys.len() + 1).saturating_sub(limit));
             self.keys.push(ProbeKeys::new(&mut cx.host, self.owner, self.server, path).ok()?);
             Some(self.keys.len() - 1)
         })
@@ -184,9 +190,16 @@ impl Probe {
     ) -> Option<Answered> {
         let index = self.keys.iter().position(|keys| keys.id == header.id)?;
         // A server may answer from another of its addresses, which it is not to be called at.
-        let path =
-            if self.race.has((from.remote, from.via)) { from } else { self.keys[index].path };
+        let path = if self.is_search && self.race.has((from.remote, from.via)) {
+            from
+        } else {
+            self.keys[index].path
+        };
         match header.kind {
+            // Nothing has been sent under the ID that is only for the server's punch.
+            _ if !self.is_search && !self.keys[index].has_sent() => {
+                cx.counters.dropped_unknown += 1
+            }
             Kind::Answer => return self.on_answer(cx, index, (path.remote, path.via), packet),
             Kind::Puzzle => {
                 if !self.puzzle.solving {

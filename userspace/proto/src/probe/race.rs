@@ -50,6 +50,8 @@ pub(super) struct Race {
     first_interval: Option<Duration>,
     /// The rounds and the time at which something last answered.
     answered: (u32, Time),
+    /// In a round that was asked for.
+    has_retried: bool,
 }
 
 impl Race {
@@ -63,6 +65,7 @@ impl Race {
             round_started: now,
             first_interval,
             answered: (0, now),
+            has_retried: false,
         }
     }
 
@@ -80,6 +83,7 @@ impl Race {
                 self.entrants.push(Entrant { remote, last_sent, tries });
             }
         }
+        self.has_retried = false;
         self.restart_round(now);
     }
 
@@ -89,6 +93,10 @@ impl Race {
 
     /// Goes back to one of them now, with the backoff forgotten.
     pub fn retry(&mut self, now: Time, remote: Remote) {
+        // Otherwise a server's puzzles could have the addresses that it names probed without end.
+        if self.first_interval.is_none() && std::mem::replace(&mut self.has_retried, true) {
+            return;
+        }
         self.next = self.entrants.iter().position(|it| it.remote == remote).unwrap_or(0);
         (self.due, self.rounds, self.round_started, self.answered) = (now, 0, now, (0, now));
     }

@@ -31,7 +31,7 @@ pub enum WorkerCommand<C> {
     LinkReady(ConnectionKey),
     /// A silent server may be here.
     Redirect(Arc<Target>),
-    GiveUpOn(Identity),
+    GiveUpOn(Arc<Target>),
     /// What has come of TCP connections.
     Dialled(Arc<HashMap<Path, Seen>>),
     /// About a tunnel of this worker's.

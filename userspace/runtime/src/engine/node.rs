@@ -246,8 +246,8 @@ impl<C: Send + 'static> Transport for Node<C> {
         self.broadcast(|| WorkerCommand::Redirect(target.clone()));
     }
 
-    fn give_up_on(&self, host: Identity) {
-        self.broadcast(|| WorkerCommand::GiveUpOn(host));
+    fn give_up_on(&self, target: &Arc<Target>) {
+        self.broadcast(|| WorkerCommand::GiveUpOn(target.clone()));
     }
 
     fn call(

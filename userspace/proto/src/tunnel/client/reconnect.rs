@@ -47,8 +47,7 @@ impl Client {
         self.upgrade.iter_mut().for_each(|upgrade| upgrade.stop_probing(cx));
         let (path, purpose) = (core.path.active(), Purpose::Search(probe_delay(core)));
         self.probe = Probe::new(cx, core.owner(), self.target.identity, path, purpose).ok();
-        let (current, mut remotes) =
-            ((path.remote, path.via), all_remotes(&self.latest, &cx.config));
+        let (current, mut remotes) = ((path.remote, path.via), self.remotes(cx));
         remotes.retain(|remote| *remote != current);
         // The first packets are already trying this address.
         let by_udp = remotes.iter().take_while(|(_, via)| *via == Via::Udp).count();
@@ -56,6 +55,19 @@ impl Client {
         self.probe.iter_mut().for_each(|probe| probe.start_round(cx.now, remotes.clone()));
         self.probe_not_before = cx.now + MIN_PROBE_DELAY;
         self.silent_since.get_or_insert(cx.now);
+    }
+
+    /// The news may be of another name for the same host, so the first addresses stay.
+    fn remotes(&self, cx: &Context) -> Vec<Remote> {
+        let mut remotes =
+            [&self.latest, &self.target].map(|it| all_remotes(it, &cx.config)).concat();
+        remotes.sort_by_key(|(_, via)| *via != Via::Udp);
+        remotes
+    }
+
+    /// Whether it is for this target, or has been told of it since.
+    pub fn is_for(&self, target: &Target) -> bool {
+        *self.target == *target || *self.latest == *target
     }
 
     /// Whether it opens at an address that may be dead, and has others.
@@ -75,12 +87,10 @@ impl Client {
 
     /// Takes news of where a silent server is.
     pub fn redirect(&mut self, core: &Core, cx: &Context, target: &Arc<Target>) {
-        let (Some(probe), path) = (&mut self.probe, core.path.active()) else { return };
         self.latest = target.clone();
-        probe.redirect(
-            cx.now,
-            [vec![(path.remote, path.via)], all_remotes(target, &cx.config)].concat(),
-        );
+        let (remotes, path) = (self.remotes(cx), core.path.active());
+        let Some(probe) = &mut self.probe else { return };
+        probe.redirect(cx.now, [vec![(path.remote, path.via)], remotes].concat());
     }
 
     pub(super) fn upgrade_probe(&self) -> Option<&Probe> {

@@ -2,7 +2,7 @@
 //! traffic, and moves only when one has answered.
 
 use crate::context::Context;
-use crate::limits::{MAX_DIRECT_ADDRESSES, MAX_PUNCH_ADDRESSES};
+use crate::limits::{MAX_DIRECT_ADDRESSES, MAX_PUNCH_ADDRESSES, MAX_UPGRADE_IDS};
 use crate::platform::Remote;
 use crate::probe::{Probe, Purpose, by_udp};
 use crate::transport::max_backoff;
@@ -19,6 +19,8 @@ use std::time::Duration;
 const FIRST_INTERVAL: Duration = Duration::from_millis(300);
 /// Rounds come at least this often at first, and ever more seldom as they go on failing.
 const EARLY_CEILING: Duration = Duration::from_secs(2);
+/// The IDs that are left for a target's addresses, after the server's own, its punch and that punch's source.
+const MAX_LISTED: usize = MAX_UPGRADE_IDS - MAX_DIRECT_ADDRESSES - 2;
 
 struct PunchRequest {
     probe: TunnelId,
@@ -60,7 +62,7 @@ impl Upgrade {
     fn remotes(&self, core: &Core, target: &Target) -> Vec<Remote> {
         let direct = self.punched_from.iter().chain(&self.direct).map(|at| (*at, Via::Udp));
         let leaves_tcp = core.path.active().via != Via::Udp;
-        direct.chain(by_udp(target).filter(|_| leaves_tcp)).collect()
+        direct.chain(by_udp(target).take(MAX_LISTED).filter(|_| leaves_tcp)).collect()
     }
 
     pub fn start_round(&mut self, core: &Core, cx: &mut Context, target: &Target) {
@@ -75,7 +77,7 @@ impl Upgrade {
         let Some(probe) = &mut self.probe else { return };
         if path.via != Via::Udp {
             // The server's own addresses must wait for its punch.
-            probe.start_round(cx.now, by_udp(target));
+            probe.start_round(cx.now, by_udp(target).take(MAX_LISTED));
         }
         if let Some(probe) = probe.id_for(cx, path).filter(|_| punches) {
             // The server is told only the addresses that a probe would show it.

@@ -2,7 +2,7 @@
 //! addresses, and opens its NAT and firewall.
 
 use crate::context::Context;
-use crate::limits::{MAX_DIRECT_ADDRESSES, MAX_PUNCH_ADDRESSES, PUNCH_RATE};
+use crate::limits::{MAX_DIRECT_ADDRESSES, MAX_PUNCH_ADDRESSES, PUNCH_RATE, WORKER_PUNCH_RATE};
 use crate::transport::SentFrame;
 use crate::tunnel::Core;
 use crate::wire::address::{self, ADDRESS_LEN};
@@ -42,13 +42,14 @@ impl Relayed {
     pub fn on_request(
         &mut self,
         core: &Core,
-        cx: &Context,
+        cx: &mut Context,
         (probe, is_first): (TunnelId, bool),
         addresses: &[[u8; ADDRESS_LEN]],
     ) {
         if cx.config.hole_punching
             && core.has_served
             && PUNCH_RATE.take(&mut self.repaid_at, cx.now)
+            && WORKER_PUNCH_RATE.take(&mut cx.punches_repaid_at, cx.now)
         {
             let addresses =
                 addresses.iter().copied().map(address::decode).filter(address::is_remote);

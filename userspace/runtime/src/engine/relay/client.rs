@@ -7,6 +7,7 @@ use crate::engine::whereabouts::{Lent, RelayState};
 use crate::engine::{Link, Node, OnDatagram};
 use foldhash::HashMap;
 use minimalt_directory::{Host, HostAddress, Place, Resolver};
+use minimalt_proto::wire::address::is_remote;
 use minimalt_proto::{Path, Target, Via};
 use minimalt_rpc::{Code, Refusal};
 use std::net::{Ipv4Addr, SocketAddr};
@@ -158,8 +159,10 @@ impl<C: Send + 'static> Client<C> {
         &self,
         relay: &Target,
         path: Path,
-        Terms { port, tcp_port, observed, public }: Terms,
+        Terms { port, tcp_port, observed, mut public }: Terms,
     ) -> Lent {
+        // They go in this host's signed record.
+        public.retain(is_remote);
         let others = relay.addresses.iter().filter(|at| at.is_ipv6() != path.remote.is_ipv6());
         let known = [&path.remote].into_iter().chain(others.take(1));
         let addresses = match public.is_empty() {

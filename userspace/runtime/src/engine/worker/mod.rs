@@ -277,7 +277,7 @@ impl<A: Application> Worker<A> {
             }
             WorkerCommand::LinkReady(key) => core.links.poll(&mut core.endpoint, key),
             WorkerCommand::Redirect(target) => core.endpoint.redirect(&target),
-            WorkerCommand::GiveUpOn(server) => core.endpoint.give_up_on(server),
+            WorkerCommand::GiveUpOn(target) => core.endpoint.give_up_on(&target),
             WorkerCommand::Dialled(seen) => core.endpoint.note_seen(|path| seen.get(path).copied()),
             WorkerCommand::CloseRelayed => core.endpoint.close_relayed(),
             WorkerCommand::Probe(probe) => core.endpoint.answer_probe(probe),
