@@ -187,6 +187,7 @@ fn what_people_type_works_or_the_error_shows_the_form() {
         ("key = 'a.key'\nlisten = ':0'\nroles = 'Relay'\nrelay_allow = 'any-key'", None),
         ("key = 'a.key'\nroles = 'relay'", Some("in `relay_allow`")),
         ("relay_allow = 'any-key'", Some("needs \"relay\" in `roles`")),
+        ("[service.a]\nallow = 'anyone'\nlisten_tcp = ':7400'", Some("above the first [table]")),
         ("relay_ports = 20000", Some("such as \"20000-29999\"")),
         ("relay_ports = '30000-20000'", Some("such as \"20000-29999\"")),
         ("relay = '192.0.2.7:7400'", Some("KEY@ADDRESS:PORT")),

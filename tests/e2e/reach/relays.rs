@@ -159,3 +159,24 @@ async fn library_endpoint_is_reached_through_a_relay() {
     called.unwrap();
     accepted.unwrap().unwrap();
 }
+
+#[test]
+fn checks_fixes_open_a_relays_firewall_to_callers_by_udp_and_tcp() {
+    let world = World::new(Nat::BlocksUdp, Nat::RandomPorts);
+    let chain =
+        "chain in { type filter hook input priority 0; policy drop; ct state established accept; }";
+    world.relay_host.run(&format!("nft 'table inet own {{ {chain}; }}'")).unwrap();
+    let relay = world.relay("");
+    let findings =
+        output(relay.cli(&["check", "--config"]).arg(world.lab.path("relay.toml"))).unwrap();
+    let fixes = Vec::from_iter(findings.split('`').filter(|part| part.starts_with("nft ")));
+    assert_eq!(fixes.len(), 4, "{findings}");
+    world.relay_host.run(&fixes.join("\n")).unwrap();
+    let host = world.hidden(&world.lab.server, "host", &relay, "");
+    let near =
+        Daemon::start(&world.lab, &world.internet.router, BINARY, "near", "tcp_fallback = false")
+            .unwrap();
+    for client in [world.client(""), near] {
+        check_echo(&client, &address(&host), "");
+    }
+}

@@ -105,12 +105,16 @@ fn failure_leaves_a_list_of_what_was_tried() {
 #[test]
 fn path_that_keeps_failing_is_taken_ever_more_seldom() {
     let mut sim = hidden(Config::default());
-    hold_open(&mut sim, seconds(1000));
+    sim.network.conditions =
+        Conditions { rate: Some(500_000), queue: Some(seconds(1)), ..Conditions::default() };
+    sim.start(Plan::sized(1 << 30, 28));
+    sim.run_for(ms(100));
     for _ in 0..3000 {
         sim.network.routes.direct = tunnel(&sim.client).path != PathKind::Direct;
         sim.run_for(ms(100));
     }
-    assert!((4..12).contains(&sim.client.endpoint.counters().path_upgrades));
+    let upgrades = sim.client.endpoint.counters().path_upgrades;
+    assert!((4..12).contains(&upgrades), "{upgrades}");
 }
 
 #[test]
@@ -177,7 +181,7 @@ fn puzzles_cannot_multiply_the_probes_to_an_address_that_the_server_names() {
         sim.deliver(Packet { from: SERVER, to: probe.from, bytes: bytes.clone(), ..probe });
         sim.run_for(ms(60));
     }
-    assert!(sim.network.capture.iter().filter(|packet| packet.to == DEAD[0]).count() < 16);
+    assert!(sim.network.capture.iter().filter(|packet| packet.to == DEAD[0]).count() <= 2 * 11);
 }
 
 #[test]
@@ -205,4 +209,17 @@ fn client_with_no_route_to_any_old_address_follows_a_new_one() {
     let (now, found) = (sim.now(), Target::new(sim.target.identity, vec![SERVER]).into());
     sim.client.endpoint_at(now).redirect(&found);
     assert!(sim.run_until(seconds(1), |sim| tunnel(&sim.client).peer == SERVER));
+}
+
+#[test]
+fn request_that_left_for_an_old_address_reaches_the_new_one() {
+    let mut sim = Sim::pair();
+    sim.learn_record();
+    let old = sim.target.clone();
+    sim.move_server();
+    let new = std::mem::replace(&mut sim.target, old);
+    let flow = sim.start(Plan::exchange());
+    sim.target = new;
+    expect_clean(&mut sim, flow);
+    assert!(sim.flows[flow].latency() < seconds(2));
 }

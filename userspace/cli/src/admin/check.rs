@@ -110,7 +110,7 @@ async fn examine(config: &Config) -> Result<Vec<Finding>> {
         Client::new(&config.socket).command(&ApiCommand::Status { max_tunnels: Some(0) }).await;
     let running: Option<Status> =
         answer.ok().map(|(_, json)| serde_json::from_str(&json)).transpose()?;
-    let (options, mut found) = (&config.datapath, certificate(config));
+    let mut found = certificate(config);
     found.extend(config.policy.warnings.iter().map(|one| Finding::warning(&one.problem, one.fix)));
     match &running {
         Some(status) => print(format!("ok: a daemon is running, on {}", status.datapath))?,
@@ -129,18 +129,12 @@ async fn examine(config: &Config) -> Result<Vec<Finding>> {
         let warn = |why| {
             Finding::warning(
                 format!("the relay {}: {why}", relay.relay),
-                "check `relay`, and the relay's own log",
+                "check `relay` here, and `relay_allow` and the firewall there",
             )
         };
         found.extend(relay.problem.as_ref().map(warn));
     }
-    // A host with a relay is reached over tunnels that it opens itself.
-    if options.knock.is_some()
-        && options.listen.port() != 0
-        && (config.policy.names.relays.is_empty() || !names.is_empty())
-    {
-        found.extend(firewall::findings(options.listen.port(), !names.is_empty()));
-    }
+    found.extend(firewall::findings(config));
     if names.is_empty() {
         print("ok: plain UDP; set `interface` for XDP")?;
         return Ok(found);

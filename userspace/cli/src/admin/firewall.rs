@@ -2,7 +2,9 @@
 //! and port alone, so it gives warnings and no verdict.
 
 use super::finding::Finding;
+use minimalt_daemon::config::Config;
 use serde_json::Value;
+use std::ops::RangeInclusive;
 use std::process::{Command, Stdio};
 
 const OUTPUT_HARM: &str = "Packets that XDP takes make no conntrack entry, so the daemon's replies are not \"established\"";
@@ -31,8 +33,8 @@ impl Ruleset<'_> {
             || (has("drop") || has("reject")) && !has("match") && !has("limit") && !has("xt")
     }
 
-    /// Whether a rule of the chain's table picks out packets with this UDP port.
-    fn names_port(&self, chain: &Value, field: &str, port: u16) -> bool {
+    /// Whether a rule of the chain's table picks out packets with this port.
+    fn names_port(&self, chain: &Value, (protocol, field): (&str, &str), port: u16) -> bool {
         let mut steps =
             self.beside(chain, "rule").filter_map(|rule| rule["expr"].as_array()).flatten();
         steps.any(|step| {
@@ -43,7 +45,7 @@ impl Ruleset<'_> {
             tests.into_iter().any(|(subject, values)| {
                 let payload = &subject["payload"];
                 payload["field"] == field
-                    && (payload["protocol"] == "udp" || payload["protocol"] == "th")
+                    && (payload["protocol"] == protocol || payload["protocol"] == "th")
                     && self.contains(chain, values, port.into())
             })
         })
@@ -66,8 +68,47 @@ impl Ruleset<'_> {
     }
 }
 
-/// `on_xdp`: the daemon is to have a gate.
-pub fn findings(port: u16, on_xdp: bool) -> Vec<Finding> {
+/// Packets that must pass a hook, and what happens if they do not.
+struct Need {
+    hook: &'static str,
+    protocol: &'static str,
+    ports: RangeInclusive<u16>,
+    harm: &'static str,
+}
+
+fn needs(config: &Config) -> Vec<Need> {
+    let need = |hook, protocol, ports, harm| Need { hook, protocol, ports, harm };
+    let (port, has_relay) = (config.listen.port(), !config.policy.names.relays.is_empty());
+    let mut needs = match (config.xdp.gated().is_empty(), has_relay) {
+        (false, _) => vec![
+            need("input", "udp", port..=port, INPUT_HARM),
+            need("output", "udp", port..=port, OUTPUT_HARM),
+        ],
+        (true, true) => vec![need("output", "udp", port..=port, "Callers will stay on the relay")],
+        (true, false) => {
+            vec![need("input", "udp", port..=port, "No client can reach the daemon through it")]
+        }
+    };
+    let lent = config.policy.relay.as_ref().map(|relay| relay.settings.ports.clone());
+    needs.extend(
+        lent.clone()
+            .map(|ports| need("input", "udp", ports, "No caller can reach this relay's hosts")),
+    );
+    if let Some(port) = config.listen_tcp.as_ref().map(|place| place.port()) {
+        let each = [port..=port].into_iter().chain(lent);
+        needs.extend(
+            each.map(|ports| need("input", "tcp", ports, "Clients cannot fall back to TCP")),
+        );
+    }
+    needs.retain(|need| config.host_key.is_some() && *need.ports.start() != 0);
+    needs
+}
+
+pub fn findings(config: &Config) -> Vec<Finding> {
+    let needs = needs(config);
+    if needs.is_empty() {
+        return Vec::new();
+    }
     // Without nft, or without privilege, nothing can be told. The daemon logs sends that are refused.
     let listed =
         Command::new("nft").args(["--json", "list", "ruleset"]).stdin(Stdio::null()).output();
@@ -76,22 +117,24 @@ pub fn findings(port: u16, on_xdp: bool) -> Vec<Finding> {
         .and_then(|output| serde_json::from_slice(&output.stdout).ok())
         .unwrap_or_default();
     let rules = Ruleset(listing["nftables"].as_array().map_or(&[], Vec::as_slice));
-    let finding = |chain: &Value| {
+    let finding = |chain: &Value, Need { hook, protocol, ports, harm }: &Need| {
         let [family, table, name] =
             ["family", "table", "name"].map(|key| chain[key].as_str().unwrap_or_default());
-        let (field, harm) = match chain["hook"].as_str()? {
-            "input" if on_xdp => ("dport", INPUT_HARM),
-            "input" => ("dport", "No client can reach the daemon through it"),
-            "output" if on_xdp => ("sport", OUTPUT_HARM),
-            _ => return None,
-        };
-        let is_closed = ["ip", "ip6", "inet"].contains(&family)
+        let (field, first, last) =
+            (if *hook == "input" { "dport" } else { "sport" }, *ports.start(), *ports.end());
+        let is_closed = chain["hook"] == *hook
+            && ["ip", "ip6", "inet"].contains(&family)
             && rules.drops_by_default(chain)
-            && !rules.names_port(chain, field, port);
+            && ![first, last].iter().all(|port| rules.names_port(chain, (protocol, field), *port));
+        let ports = if first == last { first.to_string() } else { format!("{first}-{last}") };
+        let upper = protocol.to_uppercase();
         is_closed.then(|| Finding::warning(
-            format!("the firewall's chain `{family} {table} {name}` drops by default, and no rule names UDP port {port}. {harm}"),
-            format!("run `nft insert rule {family} {table} {name} udp {field} {port} accept`, and add it to the saved rules"),
+            format!("the firewall's chain `{family} {table} {name}` drops by default, and no rule names {upper} port {ports}. {harm}"),
+            format!("run `nft insert rule {family} {table} {name} {protocol} {field} {ports} accept`, and add it to the saved rules"),
         ))
     };
-    rules.all("chain").filter_map(finding).collect()
+    rules
+        .all("chain")
+        .flat_map(|chain| needs.iter().filter_map(|need| finding(chain, need)))
+        .collect()
 }

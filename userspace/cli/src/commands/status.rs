@@ -112,7 +112,11 @@ fn render(status: &Status) -> Vec<String> {
     let relays = join(&status.relays, ", ", |one| {
         format!("{} ({})", one.relay, one.problem.as_deref().unwrap_or("ok"))
     });
-    let lent = status.relay.as_ref().map(|own| format!("{} hosts", own.hosts.len()));
+    let lent = status.relay.as_ref().map(|own| {
+        let [forwarded, dropped] = ["relay_forwarded", "relay_dropped"]
+            .map(|name| status.counters.get(name).unwrap_or(&0));
+        format!("{} hosts, {forwarded} packets passed, {dropped} dropped", own.hosts.len())
+    });
     let directories = join(&names.directories, ", ", |one| {
         format!("{} ({})", one.address, one.problem.as_deref().unwrap_or("ok"))
     });

@@ -125,7 +125,13 @@ pub fn parse(contents: &str) -> Result<File> {
     toml::from_str(contents).map_err(|error| {
         let before = error.span().and_then(|span| contents.get(..span.start)).unwrap_or_default();
         let index = before.matches('\n').count();
-        let fix = contents.lines().nth(index).and_then(forms::hint);
+        let line = contents.lines().nth(index).unwrap_or_default();
+        let is_misplaced = error.message().starts_with("unknown field")
+            && line.contains('=')
+            && toml::from_str::<File>(line).is_ok();
+        let fix = is_misplaced
+            .then(|| "move it above the first [table]".into())
+            .or_else(|| forms::hint(line));
         let fix = fix.map(|fix| format!("\n  fix: {fix}")).unwrap_or_default();
         anyhow!("line {}: {}{fix}", 1 + index, error.message().trim_end())
     })

@@ -3,6 +3,7 @@
 use super::file::{File, Role};
 use super::{Allow, Warning};
 use anyhow::{Context, Result, ensure};
+use minimalt_directory::DEFAULT_PORT;
 use minimalt_runtime::engine::ranges::check_number;
 use minimalt_runtime::engine::relay::RelaySettings;
 use std::path::Path;
@@ -28,6 +29,11 @@ pub(super) fn policy(
         "a relay must say whom it lends a port\n  fix: list the hosts' keys, or \"file:PATH\", in `relay_allow`"
     );
     check_number("relay_packets_per_second", file.relay_packets_per_second, 100, 10_000_000)?;
+    let port = file.listen.as_ref().map_or(DEFAULT_PORT, |listen| listen.0.0.port());
+    ensure!(
+        file.relay_ports.0.0 != (port..=port),
+        "`relay_ports` needs ports besides that of `listen`"
+    );
     let mut allow = Allow::parse(&file.relay_allow, folder).context("`relay_allow`")?;
     warnings.append(&mut allow.warnings);
     let settings = RelaySettings::new(

@@ -15,7 +15,7 @@ pub use migration::MovedTunnel;
 pub use receive::Received;
 pub use shared_state::SharedState;
 
-use crate::connection::AppRef;
+use crate::connection::{AppRef, Stage};
 use crate::context::Context;
 use crate::handles::{LookupKey, Owner, TunnelKey};
 use crate::host::Host;
@@ -211,6 +211,12 @@ impl Endpoint {
             }
         }
         for connection in tunnel.core.connections.detach_all(cx) {
+            // A retry must go where the server is now.
+            if let (Stage::Requested(request), Some(client)) =
+                (&mut self.cx.connections[connection].stage, tunnel.client())
+            {
+                request.target = client.latest.clone();
+            }
             self.retry_connection(connection, reason);
         }
     }

@@ -28,7 +28,7 @@ use keepalive::Keepalive;
 use puzzle::Solver;
 use std::sync::Arc;
 use std::time::Duration;
-use upgrade::Upgrade;
+use upgrade::{HoldDown, Upgrade};
 
 /// Two, so that the client can move again before the server has heard of the first move.
 const IDS_AHEAD: usize = 2;
@@ -39,7 +39,7 @@ const MIN_REKEY_GAP: Duration = Duration::from_millis(100);
 pub(crate) struct Client {
     pub target: Arc<Target>,
     /// The same, or where the server has since been said to be.
-    latest: Arc<Target>,
+    pub latest: Arc<Target>,
     /// It closes with its one connection.
     pub dedicated: bool,
     pub(super) min_first_packet: usize,
@@ -60,8 +60,7 @@ pub(crate) struct Client {
     probe: Option<Box<Probe>>,
     probe_not_before: Time,
     upgrade: Option<Box<Upgrade>>,
-    /// When it last took a better path, and how many of those in a row have soon failed.
-    upgraded: Option<(Time, u8)>,
+    hold_down: HoldDown,
     gate_puzzle: GatePuzzle,
     solver: Solver,
     records_repaid_at: Time,
@@ -110,7 +109,7 @@ impl Client {
             probe: None,
             probe_not_before: Time::ZERO,
             upgrade: (path.via != Via::Udp).then(|| Upgrade::starting_at(cx.now + ANNOUNCE_AFTER)),
-            upgraded: None,
+            hold_down: HoldDown::default(),
             gate_puzzle: GatePuzzle::default(),
             solver: Solver::default(),
             records_repaid_at: Time::ZERO,

@@ -18,9 +18,6 @@ use std::time::Duration;
 const MIN_PROBE_DELAY: Duration = Duration::from_millis(200);
 /// If the server is alive and has still not been heard after this, the ID may be at fault.
 const REKEY_AFTER_SILENCE: Duration = Duration::from_secs(1);
-/// A better path that fails sooner than this is not tried again for a while, which doubles each time.
-const STABLE_AFTER: Duration = Duration::from_secs(10);
-const HOLD_DOWN: Duration = Duration::from_secs(1);
 
 fn probe_delay(core: &Core) -> Duration {
     (2 * core.path.rtt.timeout()).max(MIN_PROBE_DELAY)
@@ -97,12 +94,8 @@ impl Client {
         self.upgrade.as_ref()?.probe.as_deref()
     }
 
-    /// A path that answers probes and then fails must not be taken again and again.
     pub(super) fn upgrade_start(&self, core: &Core, now: Time) -> Time {
-        let failures =
-            self.upgraded.filter(|(at, _)| now - *at < STABLE_AFTER).map(|(_, count)| count);
-        let hold_down = failures.map_or(Duration::ZERO, |count| HOLD_DOWN * (1 << count.min(6)));
-        (now + hold_down).max(core.opened_at + ANNOUNCE_AFTER)
+        now.max(self.hold_down.until).max(core.opened_at + ANNOUNCE_AFTER)
     }
 
     pub(super) fn upgrade_round_at(&self, core: &Core, cx: &Context) -> Time {
@@ -114,11 +107,7 @@ impl Client {
         // Without an ID to move under, it would stall for a probe. The next round tries again.
         let is_ready = core.keys.has_announcement(Progress::Accepted);
         let Some(path) = cx.host.route([remote]).filter(|_| is_ready) else { return };
-        let started = self.upgrade.as_ref().map_or(cx.now, |upgrade| upgrade.started);
-        let recent = self.upgraded.filter(|(at, count)| {
-            started - *at < STABLE_AFTER + HOLD_DOWN * (1 << (*count).min(6))
-        });
-        self.upgraded = Some((cx.now, recent.map_or(0, |(_, count)| count.saturating_add(1))));
+        self.hold_down.on_upgrade(cx.now);
         cx.counters.path_upgrades += 1;
         self.move_to(core, cx, path);
     }
@@ -196,6 +185,7 @@ impl Client {
         if answered.remote != (core.path.peer(), core.path.active().via)
             && let Some(path) = cx.host.route([answered.remote])
         {
+            self.hold_down.on_fallback(cx.now);
             self.move_to(core, cx, path);
         }
     }

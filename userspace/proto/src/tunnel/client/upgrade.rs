@@ -17,10 +17,40 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 const FIRST_INTERVAL: Duration = Duration::from_millis(300);
+/// So many keep that interval, since each needs four packets to get through.
+const QUICK_ROUNDS: u32 = 6;
 /// Rounds come at least this often at first, and ever more seldom as they go on failing.
 const EARLY_CEILING: Duration = Duration::from_secs(2);
 /// The IDs that are left for a target's addresses, after the server's own, its punch and that punch's source.
 const MAX_LISTED: usize = MAX_UPGRADE_IDS - MAX_DIRECT_ADDRESSES - 2;
+const STABLE_AFTER: Duration = Duration::from_secs(10);
+const FIRST_HOLD_DOWN: Duration = Duration::from_secs(1);
+const MAX_DOUBLINGS: u8 = 6;
+
+/// Keeps a path that answers probes and then fails from being taken again and again.
+#[derive(Default)]
+pub(super) struct HoldDown {
+    pub until: Time,
+    stable_at: Time,
+    failures: u8,
+}
+
+impl HoldDown {
+    pub fn on_upgrade(&mut self, now: Time) {
+        self.stable_at = now + STABLE_AFTER;
+    }
+
+    pub fn on_fallback(&mut self, now: Time) {
+        match std::mem::take(&mut self.stable_at) {
+            Time::ZERO => {}
+            stable_at if now >= stable_at => self.failures = 0,
+            _ => {
+                self.until = now + FIRST_HOLD_DOWN * (1 << self.failures);
+                self.failures = MAX_DOUBLINGS.min(self.failures + 1);
+            }
+        }
+    }
+}
 
 struct PunchRequest {
     probe: TunnelId,
@@ -68,7 +98,10 @@ impl Upgrade {
     pub fn start_round(&mut self, core: &Core, cx: &mut Context, target: &Target) {
         let first = FIRST_INTERVAL.max(2 * core.path.rtt.smoothed());
         let ceiling = max_backoff(cx.now - self.started).max(EARLY_CEILING);
-        self.round_at = cx.now + first.saturating_mul(1 << self.rounds.min(16)).min(ceiling);
+        self.round_at = cx.now
+            + first
+                .saturating_mul(1 << self.rounds.saturating_sub(QUICK_ROUNDS).min(16))
+                .min(ceiling);
         self.rounds += 1;
         let (path, punches) = (core.path.active(), self.punches(cx));
         if self.probe.is_none() {

@@ -21,6 +21,8 @@ use tokio::time::{sleep, timeout};
 const HELLO_EVERY: Duration = Duration::from_secs(3);
 const FIRST_RETRY: Duration = Duration::from_millis(250);
 const LONGEST_RETRY: Duration = Duration::from_secs(4);
+const NOT_YET: &str = "not reached yet";
+const NO_ANSWER: &str = "no answer yet; check its key, address and port";
 
 /// Dropping it ends them all.
 #[derive(Default)]
@@ -45,7 +47,7 @@ impl RelayClients {
                 let (node, resolver) = (node.clone(), resolver.clone());
                 let client =
                     Client { number: self.next_number, relay: relay.clone(), node, resolver };
-                client.report(Err("not reached yet".into()));
+                client.report(Err(NOT_YET.into()));
                 self.running.insert(relay.clone(), self.tasks.spawn(client.run()));
             }
         }
@@ -91,6 +93,12 @@ impl<C: Send + 'static> Client<C> {
         self.node.change_whereabouts(|own| _ = own.relays.insert(self.number, state.clone()));
     }
 
+    /// Whether the status already says more than that no try has ended.
+    fn has_reason(&self) -> bool {
+        let own = self.node.whereabouts.load();
+        own.relays.get(&self.number).is_some_and(|it| it.problem.as_deref() != Some(NOT_YET))
+    }
+
     async fn run(self) {
         let mut pause = FIRST_RETRY;
         loop {
@@ -134,6 +142,7 @@ impl<C: Send + 'static> Client<C> {
                     Err(_) if lease.borrow().is_some() => {
                         self.report(Err("it has stopped answering".into()))
                     }
+                    Err(_) if !self.has_reason() => self.report(Err(NO_ANSWER.into())),
                     Err(_) => {}
                 }
                 hello();

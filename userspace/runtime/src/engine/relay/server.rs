@@ -26,7 +26,7 @@ const MAX_TRIES: usize = 64;
 const GRACE: Duration = Duration::from_secs(10);
 
 pub struct RelaySettings {
-    ports: RangeInclusive<u16>,
+    pub ports: RangeInclusive<u16>,
     rate: RateLimiter,
     /// The port of each host that is listed by key, and the reverse.
     reserved: HashMap<Identity, u16>,
