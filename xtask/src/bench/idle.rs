@@ -70,7 +70,8 @@ fn populate(bench: &Bench, lab: &Lab, errand: &Errand, cohorts: usize) -> Result
 fn measure(bench: &Bench, wanted: usize) -> Result<Costs> {
     let (options, cohorts) = (bench.options, wanted.div_ceil(COHORT).max(1));
     let (tunnels, [lab, empty_lab]) = (cohorts * COHORT, [wire_lab()?, wire_lab()?]);
-    let capacity = tunnels + SPARE_TUNNELS;
+    // All come from one source, which may not take the reserve of one in 32.
+    let capacity = (tunnels + SPARE_TUNNELS) * 32 / 31;
     let config = format!(
         "{NO_TIMERS}\n{NO_PUZZLES}\nmax_tunnels = {capacity}\nconnect_timeout = '{CONNECT_TIMEOUT:?}'"
     );
