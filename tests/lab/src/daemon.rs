@@ -91,6 +91,23 @@ impl Daemon {
         self.wait_until_ready()
     }
 
+    /// `daemon --take-over`, with the same configuration.
+    pub fn successor(&self) -> Command {
+        let mut successor = command(&self.namespace, &self.binary, &self.config);
+        successor.arg("--take-over");
+        successor
+    }
+
+    /// Returns once the old process has exited, which it must do cleanly.
+    pub fn take_over(&mut self) -> Result<()> {
+        let mut new = Process::spawn(&mut self.successor(), &self.config.with_extension("log"))?;
+        wait_for("a take-over", || new.has_exited() || self.process.has_exited())?;
+        let is_clean = !new.has_exited() && self.process.wait()?.success();
+        ensure!(is_clean, "the take-over failed: {}", new.log());
+        self.process = new;
+        Ok(())
+    }
+
     /// Changes the configuration file, for the next reload or restart.
     pub fn edit_config(&self, edit: impl FnOnce(String) -> String) -> Result<()> {
         Ok(fs::write(&self.config, edit(fs::read_to_string(&self.config)?))?)
@@ -149,9 +166,14 @@ impl Daemon {
     }
 }
 
+/// Its state stays in the lab's folder.
+fn command(namespace: &Namespace, binary: &Path, config: &Path) -> Command {
+    let mut command = namespace.command(binary);
+    command.args(["daemon", "--config"]).arg(config);
+    command.env("STATE_DIRECTORY", config.with_extension("state"));
+    command
+}
+
 fn spawn(namespace: &Namespace, binary: &Path, config: &Path) -> Result<Process> {
-    Process::spawn(
-        namespace.command(binary).args(["daemon", "--config"]).arg(config),
-        &config.with_extension("log"),
-    )
+    Process::spawn(&mut command(namespace, binary, config), &config.with_extension("log"))
 }

@@ -10,7 +10,8 @@ use minimalt_proto::wire::puzzle::Solution;
 use minimalt_proto::wire::record::Record;
 use minimalt_proto::wire::token::{Token, TokenKeys, TunnelIndex};
 use minimalt_proto::{
-    Config, Ecn, Endpoint, HostKeys, Origin, PacketSink, Path, Platform, Received, Time,
+    Config, Ecn, Endpoint, HostKeys, Origin, PacketSink, Path, Platform, Received, SharedState,
+    Time,
 };
 use minimalt_sodium::{Secret, SigningKey};
 use std::collections::HashMap;
@@ -71,6 +72,12 @@ struct SimPlatform(Arc<Mutex<HostState>>);
 impl SimPlatform {
     fn lock(&self) -> MutexGuard<'_, HostState> {
         self.0.lock().expect("a panic ends the simulation")
+    }
+
+    fn new_endpoint(&self, config: &Config, now: Time) -> (Endpoint, Arc<SharedState>) {
+        let (shared, platform) =
+            (Arc::new(SharedState::new(config, 1, now)), Box::new(self.clone()));
+        (Endpoint::for_worker(config.clone(), platform, now, shared.clone(), 0), shared)
     }
 }
 
@@ -160,6 +167,7 @@ pub struct Host {
     pub migrates: bool,
     pub identity: Option<(SigningKey, Vec<Version>)>,
     pub(crate) costs: Costs,
+    shared: Arc<SharedState>,
     platform: SimPlatform,
     restarting: bool,
     maintain_at: Time,
@@ -185,8 +193,10 @@ impl Host {
         };
         state.restart(&config, Time::ZERO);
         let platform = SimPlatform(Arc::new(Mutex::new(state)));
+        let (endpoint, shared) = platform.new_endpoint(&config, Time::ZERO);
         Self {
-            endpoint: Endpoint::new(config.clone(), Box::new(platform.clone()), Time::ZERO),
+            endpoint,
+            shared,
             config,
             address,
             asleep_until: Time::ZERO,
@@ -271,6 +281,28 @@ impl Host {
         (self.restarting, self.asleep_until) = (true, at);
     }
 
+    /// The snapshots of its endpoint and of its shared state.
+    pub fn save(&self) -> [Vec<u8>; 2] {
+        [self.endpoint.save(), self.shared.save()].map(|bytes| bytes.expect("it encodes").to_vec())
+    }
+
+    /// Goes on as a new process that has nothing but these.
+    pub fn restore(&mut self, [endpoint, shared]: &[Vec<u8>; 2], now: Time) {
+        self.platform.lock().ids.clear();
+        let (successor, state) = self.platform.new_endpoint(&self.config, self.clock(now));
+        std::mem::replace(&mut self.endpoint, successor).erase();
+        self.shared = state;
+        self.costs.heap = heap_growth(|| {
+            self.endpoint.restore(endpoint).and(self.shared.restore(shared)).expect("it decodes")
+        });
+    }
+
+    pub fn take_over(&mut self, now: Time) {
+        let ids = self.claimed_ids();
+        self.restore(&self.save(), now);
+        assert_eq!(self.claimed_ids(), ids, "the successor's gate lacks an ID");
+    }
+
     /// One that it can send from, but that nothing reaches.
     pub fn add_address(&mut self, address: IpAddr) {
         self.platform.lock().addresses.push(address);
@@ -315,8 +347,7 @@ impl Host {
         if std::mem::take(&mut self.restarting) && now > Time::ZERO {
             self.platform.lock().restart(&self.config, clock);
             self.costs = Costs::default();
-            self.endpoint =
-                Endpoint::new(self.config.clone(), Box::new(self.platform.clone()), clock);
+            (self.endpoint, self.shared) = self.platform.new_endpoint(&self.config, clock);
         }
         self.endpoint.set_time(clock);
         if let Some(keys) = keys {

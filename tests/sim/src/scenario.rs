@@ -110,6 +110,10 @@ pub fn run(seed: u64) -> Sim {
         }
         disturb(&mut sim, &mut rng, may_crash, !changes_paths);
         sim.run_for(span(&mut rng, 0.05, 3000.0));
+        if seed % 13 < 4 && rng.bool() {
+            let now = sim.now();
+            if rng.bool() { &mut sim.client } else { &mut sim.server }.take_over(now);
+        }
     }
 
     sim.network.conditions = Conditions::default();

@@ -2,12 +2,13 @@
 
 use ipnet::IpNet;
 use minimalt_rpc::{Code, Dial, Error, MAX_DELAY, MAX_LINE, Refusal};
+use serde::{Deserialize, Serialize};
 use std::fmt::Display;
 use std::net::IpAddr;
 use std::str::FromStr;
 use std::time::Duration;
 
-const VERBS: &str = "CONNECT, LISTEN, ACCEPT, FORWARD, STATUS, LOOKUP, RESOLVE, RELOAD, CAPTURE, REKEY, PUZZLE, BLOCK, UNBLOCK";
+const VERBS: &str = "CONNECT, LISTEN, ACCEPT, FORWARD, STATUS, CONNECTIONS, LOOKUP, RESOLVE, RELOAD, CAPTURE, REKEY, PUZZLE, BLOCK, UNBLOCK, TAKEOVER";
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Request {
@@ -16,7 +17,7 @@ pub enum Request {
     Command(ApiCommand),
 }
 
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Connect {
     pub host: String,
     pub service: String,
@@ -26,7 +27,7 @@ pub struct Connect {
 }
 
 /// How the socket carries its connection. The default is a raw byte stream.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Mode {
     pub framed: bool,
     /// A second end frame tells the application that the peer has all it sent.
@@ -37,22 +38,42 @@ pub struct Mode {
 }
 
 /// The requests that are not connections.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum ApiCommand {
-    Listen { service: String, allow: Vec<String> },
-    Status { max_tunnels: Option<usize> },
-    Lookup { host: String },
-    Resolve { host: String },
+    Listen {
+        service: String,
+        allow: Vec<String>,
+    },
+    Status {
+        max_tunnels: Option<usize>,
+    },
+    Connections,
+    Lookup {
+        host: String,
+    },
+    Resolve {
+        host: String,
+    },
     Forward(Connect),
     Reload,
     Capture,
     Rekey,
-    Puzzle { mode: PuzzleMode, bits: Option<u8> },
-    Block { network: IpNet, duration: Option<Duration> },
-    Unblock { network: IpNet },
+    Puzzle {
+        mode: PuzzleMode,
+        bits: Option<u8>,
+    },
+    Block {
+        network: IpNet,
+        duration: Option<Duration>,
+    },
+    Unblock {
+        network: IpNet,
+    },
+    /// What follows its `OK` is between two daemons.
+    TakeOver,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum PuzzleMode {
     Auto,
     Always,
@@ -164,6 +185,8 @@ impl<'a> Words<'a> {
             "LOOKUP" => ApiCommand::Lookup { host: self.next("HOST")?.into() },
             "RESOLVE" => ApiCommand::Resolve { host: self.next("HOST")?.into() },
             "FORWARD" => ApiCommand::Forward(self.connect()?),
+            "CONNECTIONS" => ApiCommand::Connections,
+            "TAKEOVER" => ApiCommand::TakeOver,
             "RELOAD" => ApiCommand::Reload,
             "CAPTURE" => ApiCommand::Capture,
             "REKEY" => ApiCommand::Rekey,
@@ -273,6 +296,8 @@ impl ApiCommand {
             Self::Lookup { host } => Line::of(&["LOOKUP", host]),
             Self::Resolve { host } => Line::of(&["RESOLVE", host]),
             Self::Forward(to) => Line::connect("FORWARD", to),
+            Self::Connections => Line::of(&["CONNECTIONS"]),
+            Self::TakeOver => Line::of(&["TAKEOVER"]),
             Self::Reload => Line::of(&["RELOAD"]),
             Self::Capture => Line::of(&["CAPTURE"]),
             Self::Rekey => Line::of(&["REKEY"]),
@@ -290,7 +315,11 @@ impl ApiCommand {
     pub fn needs_admin(&self) -> bool {
         !matches!(
             self,
-            Self::Listen { .. } | Self::Status { .. } | Self::Lookup { .. } | Self::Resolve { .. }
+            Self::Listen { .. }
+                | Self::Status { .. }
+                | Self::Connections
+                | Self::Lookup { .. }
+                | Self::Resolve { .. }
         )
     }
 }

@@ -1,4 +1,4 @@
-//! The JSON that answers `STATUS`. A field that an older daemon lacks reads as its default.
+//! The JSON that answers `STATUS` and `CONNECTIONS`. A field that an older daemon lacks reads as its default.
 
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
@@ -21,6 +21,11 @@ objects! {
     Status {
         format: u32,
         version: String,
+        pid: u32,
+        /// The configuration file.
+        config: Option<String>,
+        /// The file that the daemon runs from has been replaced or removed.
+        binary_replaced: bool,
         key: Option<String>,
         /// The best `KEY@ADDRESS:PORT` to give to a caller.
         address: Option<String>,
@@ -37,6 +42,8 @@ objects! {
         xdp: Option<Interface>,
         interfaces: Vec<Interface>,
         services: Vec<String>,
+        by_service: BTreeMap<String, ServiceCounts>,
+        proxies: Vec<Proxy>,
         workers: Vec<Worker>,
         tunnel_count: u64,
         tunnel_ids: u64,
@@ -105,6 +112,42 @@ objects! {
         cached: u64,
         lookups: u64,
         directory: Option<OwnDirectory>,
+        revocations: Vec<RevocationList>,
+        /// Since a directory, or this host's own file, last showed that it has the newest lists.
+        revocations_checked_s: Option<u64>,
+        revocations_problem: Option<String>,
+    }
+    RevocationList { authority: String, number: u64, keys: usize, issued: String, age_s: u64, }
+    ServiceCounts {
+        connections: u64,
+        admitted: u64,
+        refused: u64,
+        backend_failures: u64,
+        bytes_sent: u64,
+        bytes_received: u64,
+    }
+    Proxy { name: String, listen: String, }
+    Connections { format: u32, connections: Vec<Connection>, }
+    Connection {
+        /// `in` from a peer's caller, or `out` from a local one.
+        direction: String,
+        service: String,
+        user: Option<String>,
+        label: Option<String>,
+        /// Set for `out`.
+        server: Option<String>,
+        /// These two are unset while it has no tunnel.
+        peer: Option<String>,
+        path: Option<String>,
+        /// Set once the service has accepted.
+        session: Option<String>,
+        /// The local caller's or acceptor's.
+        uid: Option<u32>,
+        /// The table whose listener it came to.
+        proxy: Option<String>,
+        age_ms: u64,
+        bytes_sent: u64,
+        bytes_received: u64,
     }
     Directory { address: String, problem: Option<String>, }
     OwnDirectory { registered: u64, requests: u64, unpublished: u64, }
@@ -115,4 +158,15 @@ objects! {
     Puzzle { mode: String, active: bool, bits: u8, }
     Block { prefix: String, remaining_s: Option<u64>, }
     Source { address: String, share: f64, }
+}
+
+impl std::ops::AddAssign for ServiceCounts {
+    fn add_assign(&mut self, other: Self) {
+        self.connections += other.connections;
+        self.admitted += other.admitted;
+        self.refused += other.refused;
+        self.backend_failures += other.backend_failures;
+        self.bytes_sent += other.bytes_sent;
+        self.bytes_received += other.bytes_received;
+    }
 }

@@ -108,6 +108,9 @@ enum Command {
     Daemon {
         #[arg(long, value_name = "FILE")]
         config: Option<PathBuf>,
+        /// Replace the daemon that owns the API socket, keeping every connection; with none, just start
+        #[arg(long)]
+        take_over: bool,
     },
     /// Attach the gate for the daemon that starts this
     #[command(name = minimalt_xdp::HELPER_COMMAND, hide = true)]
@@ -172,6 +175,11 @@ enum ClientCommand {
         #[arg(long)]
         watch: bool,
     },
+    /// List the live connections: service, user, peer, path, age and bytes
+    Connections {
+        #[arg(long)]
+        json: bool,
+    },
     /// Measure the round trip to a host
     Ping {
         host: String,
@@ -181,7 +189,14 @@ enum ClientCommand {
     /// Show a host's verified record
     Lookup { host: String },
     /// Apply the configuration file again, all or nothing
-    Reload,
+    Reload {
+        /// If the daemon's binary has been replaced, start this one in the background to take it over
+        #[arg(long)]
+        take_over: bool,
+        /// With --take-over, the daemon's configuration
+        #[arg(long, value_name = "FILE", requires = "take_over")]
+        config: Option<PathBuf>,
+    },
     /// Rekey every tunnel now
     Rekey,
     /// Choose when the gate demands puzzles
@@ -212,7 +227,9 @@ impl Cli {
         let result = runtime.block_on(LocalSet::new().run_until(async {
             match self.command {
                 Command::Admin(command) => command.run(self.socket).await,
-                Command::Daemon { config } => minimalt_daemon::run(config, self.socket).await,
+                Command::Daemon { config, take_over } => {
+                    minimalt_daemon::run(config, self.socket, take_over).await
+                }
                 Command::Client(command) => command.start(self.socket).await,
                 Command::Helper { .. } => Ok(()),
             }
@@ -278,7 +295,9 @@ impl ClientCommand {
             Self::Status { json, watch } => commands::status(&client, json, watch).await,
             Self::Ping { host, count } => commands::ping(&client, &host, count).await,
             Self::Lookup { host } => commands::lookup(&client, &host).await,
-            Self::Reload => commands::reload(&client).await,
+            Self::Connections { json } => commands::connections(&client, json).await,
+            Self::Reload { take_over: true, config } => commands::upgrade(&client, config).await,
+            Self::Reload { .. } => commands::reload(&client).await,
             Self::Rekey => commands::rekey(&client).await,
             Self::Puzzle { mode, bits } => {
                 silently(ApiCommand::Puzzle { mode: mode.parse()?, bits }).await

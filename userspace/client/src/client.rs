@@ -125,7 +125,7 @@ impl Client {
         let allow = allow.iter().map(|entry| entry.as_ref().into()).collect();
         let (_, offer) = self.begin(&ApiCommand::Listen { service: service.into(), allow }).await?;
         let mode = Mode { framed: true, confirm: true, ..Mode::default() };
-        Ok(Listener { client: self.clone(), service: service.into(), mode, _offer: offer })
+        Ok(Listener { client: self.clone(), service: service.into(), mode, offer })
     }
 
     async fn send_line(&self, line: String) -> Result<(Fields, BufReader<UnixStream>), Error> {
@@ -183,7 +183,7 @@ pub struct Listener {
     client: Client,
     service: String,
     mode: Mode,
-    _offer: BufReader<UnixStream>,
+    offer: BufReader<UnixStream>,
 }
 
 impl Listener {
@@ -195,6 +195,12 @@ impl Listener {
     /// As [`Dial::datagrams`].
     pub fn datagrams(self, datagrams: bool) -> Self {
         Self { mode: Mode { datagrams, ..self.mode }, ..self }
+    }
+
+    /// Names an allowed user in the daemon's log and its list of connections.
+    pub async fn label(&mut self, key: &str, label: &str) -> Result<(), Error> {
+        let line = format!("{key} {label}").replace(char::is_control, " ") + "\n";
+        Ok(self.offer.write_all(line.as_bytes()).await?)
     }
 
     /// Waits for a caller. The fields are `user`, `session` and `peer`. Several calls may wait at once.

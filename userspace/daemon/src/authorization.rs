@@ -4,21 +4,22 @@ use crate::config::Policy;
 use crate::offers::Offers;
 use foldhash::HashMap;
 use minimalt_directory::Verified;
+use minimalt_io::handover::Shared;
 use minimalt_proto::{Identity, ServiceName};
+use serde::{Deserialize, Serialize};
 use std::sync::Arc;
 
+#[derive(Serialize, Deserialize)]
 pub enum Authorization {
     Calling {
         uid: u32,
-        user: Option<Identity>,
-        record: Option<Arc<Verified>>,
-    },
-    /// `uids` offered and accepted it. Without them, the service has a target in the configuration.
-    Serving {
+        server: Identity,
         service: ServiceName,
         user: Option<Identity>,
-        uids: Option<(u32, u32)>,
+        record: Option<Shared<Verified>>,
     },
+    /// `uids` offered and accepted it. Without them, the service has a target in the configuration.
+    Serving { service: ServiceName, user: Option<Identity>, uids: Option<(u32, u32)> },
 }
 
 /// Checks what one policy has allowed against the next.
@@ -30,19 +31,18 @@ pub struct Review<'a> {
 }
 
 impl<'a> Review<'a> {
-    pub fn new(old: &Policy, policy: &'a Policy, offers: &'a Offers) -> Self {
-        let keeps_all = policy.names.trust.has_all_authorities_of(&old.names.trust);
-        Self { policy, offers, verdicts: (!keeps_all).then(HashMap::default) }
+    pub fn new(policy: &'a Policy, offers: &'a Offers, keeps_authorities: bool) -> Self {
+        Self { policy, offers, verdicts: (!keeps_authorities).then(HashMap::default) }
     }
 
     pub fn allows(&mut self, authorization: &Authorization) -> bool {
         let policy = self.policy;
         match authorization {
-            Authorization::Calling { uid, user, record } => {
+            Authorization::Calling { uid, user, record, .. } => {
                 let is_trusted =
                     record.as_ref().zip(self.verdicts.as_mut()).is_none_or(|(record, verdicts)| {
                         *verdicts
-                            .entry(Arc::as_ptr(record))
+                            .entry(Arc::as_ptr(&record.0))
                             .or_insert_with(|| record.is_trusted_by(&policy.names.trust))
                     });
                 is_trusted && user.is_none_or(|user| policy.may_call_as(&user, *uid))

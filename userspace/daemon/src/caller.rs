@@ -1,29 +1,43 @@
 //! A local application that has made its request.
 
-use minimalt_api::{Connect, Mode};
-use minimalt_proto::ServiceName;
+use minimalt_api::Mode;
+use minimalt_io::handover::{Shared, descriptor};
+use minimalt_io::now;
+use minimalt_proto::{RateLimiter, ServiceName, Time};
 use minimalt_rpc::Refusal;
 use minimalt_runtime::engine::Plaintext;
 use minimalt_sodium::SigningKey;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
 use socket2::Socket;
+use std::collections::VecDeque;
 use std::os::fd::AsFd;
 use std::sync::Arc;
-use tokio::io::Interest;
-use tokio::net::UnixStream;
-use tokio::sync::mpsc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use tokio::sync::Notify;
 
+const MAX_WAITING_REPORTS: usize = 64;
+const REPORT_RATE: RateLimiter = RateLimiter::per_second(5, 50);
+
+#[derive(Serialize, Deserialize)]
 pub struct Caller {
+    #[serde(with = "descriptor")]
     pub socket: Socket,
     pub uid: u32,
     pub mode: Mode,
     /// What it sent after the line.
     pub early: Plaintext,
     /// It came to a `forward`'s listener, and knows nothing of the API.
-    pub via: Option<Arc<Forward>>,
+    pub via: Option<Shared<Forward>>,
 }
 
 impl Caller {
+    pub fn forwarded(socket: Socket, mode: Mode, forward: &Shared<Forward>) -> Self {
+        let (uid, via) = (forward.uid, Some(forward.clone()));
+        Self { socket, uid, mode, early: Plaintext::default(), via }
+    }
+
     pub fn refuse(&self, refusal: &Refusal) {
         match &self.via {
             Some(forward) => forward.report(refusal),
@@ -33,29 +47,74 @@ impl Caller {
 }
 
 /// A CONNECT, checked against the policy.
+#[derive(Serialize, Deserialize)]
 pub struct ConnectOptions {
     pub service: ServiceName,
+    #[serde(with = "minimalt_proto::snapshot::user_key")]
     pub user: Option<Arc<SigningKey>>,
     pub own_tunnel: bool,
 }
 
-/// Where the callers of a listener go, whose socket an admin has handed over.
+/// The owner of a listener whose callers know nothing of the API: an admin's `forward`, or a table
+/// of the configuration. Their connections end when it does.
+#[derive(Default, Serialize, Deserialize)]
 pub struct Forward {
-    pub to: Connect,
     pub uid: u32,
-    /// Why connections failed, for its owner's log.
-    pub reports: mpsc::Sender<String>,
+    /// A table's failures go to the log.
+    pub table: Option<String>,
+    has_ended: AtomicBool,
+    #[serde(skip)]
+    reports: Mutex<(VecDeque<String>, Time)>,
+    #[serde(skip)]
+    changed: Notify,
 }
 
 impl Forward {
+    pub fn new(uid: u32, table: Option<String>) -> Shared<Self> {
+        Shared::new(Self { uid, table, ..Self::default() })
+    }
+
     pub fn report(&self, failure: impl std::fmt::Display) {
-        if let Ok(room) = self.reports.try_reserve() {
-            room.send(failure.to_string());
+        let (waiting, repaid_at) = &mut *self.reports.lock();
+        let line = || failure.to_string().replace(char::is_control, " ");
+        match &self.table {
+            Some(table) if REPORT_RATE.take(repaid_at, now()) => {
+                tracing::warn!("[{table}]: {}", line())
+            }
+            None if waiting.len() < MAX_WAITING_REPORTS => {
+                waiting.push_back(line());
+                self.changed.notify_waiters();
+            }
+            _ => {}
         }
     }
 
+    async fn until<T>(&self, mut check: impl FnMut() -> Option<T>) -> T {
+        loop {
+            let changed = self.changed.notified();
+            match check() {
+                Some(found) => return found,
+                None => changed.await,
+            }
+        }
+    }
+
+    pub async fn next_report(&self) -> String {
+        self.until(|| self.reports.lock().0.pop_front()).await
+    }
+
+    /// The workers must be told.
+    pub fn end(&self) {
+        self.has_ended.store(true, SeqCst);
+        self.changed.notify_waiters();
+    }
+
     pub fn has_ended(&self) -> bool {
-        self.reports.is_closed()
+        self.has_ended.load(SeqCst)
+    }
+
+    pub async fn ended(&self) {
+        self.until(|| self.has_ended().then_some(())).await
     }
 }
 
@@ -66,11 +125,4 @@ pub fn send_line(socket: &Socket, line: &str) -> bool {
 
 pub fn has_hung_up(socket: impl AsFd) -> bool {
     poll(&mut [PollFd::new(socket.as_fd(), PollFlags::empty())], PollTimeout::ZERO) == Ok(1)
-}
-
-/// Waits for a full close. Shells and netcat half-close when their input ends, and mean nothing by it.
-pub async fn until_closed(stream: &UnixStream) {
-    let hung_up = || has_hung_up(stream).then_some(()).ok_or(std::io::ErrorKind::WouldBlock.into());
-    // Readability would stay set after a half-close; writability comes again with the hang-up.
-    let _ = stream.async_io(Interest::WRITABLE, hung_up).await;
 }

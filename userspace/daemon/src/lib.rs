@@ -1,6 +1,7 @@
 //! The daemon: the Unix socket API as an application of the runtime, with its policy and its
 //! control plane.
 
+mod async_socket;
 mod authorization;
 mod caller;
 pub mod config;
@@ -12,11 +13,13 @@ pub mod logging;
 mod offers;
 mod privileges;
 mod process;
+pub mod proxy;
 mod server;
 mod service;
 mod session;
 mod shared;
 mod targets;
+mod tasks;
 
 pub use control::Daemon;
 pub use helper::run_helper;

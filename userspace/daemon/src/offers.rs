@@ -7,31 +7,38 @@ use minimalt_directory::{SERVICE, WARM};
 use minimalt_proto::{ConnectionKey, Identity, Incoming, ResetCode, ServiceName};
 use minimalt_rpc::{Code, Refusal};
 use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
 use std::collections::VecDeque;
 use std::sync::Arc;
 
 pub const MAX_BACKLOG: usize = 4096;
 pub const MAX_WAITING_ACCEPTS: usize = 1024;
 const MAX_OFFERS: usize = 1024;
+/// More keys than a LISTEN's line can list.
+const MAX_LABELS: usize = 128;
+const MAX_LABEL_LEN: usize = 256;
 
 /// A connection that waits for an ACCEPT.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Queued {
     pub worker: usize,
     pub connection: ConnectionKey,
 }
 
+#[derive(Serialize, Deserialize)]
 struct Offer {
     uid: u32,
     /// As the LISTEN gave them, to be read again at a reload.
     entries: Arc<[String]>,
     allow: Allow,
+    /// Of users whose keys the LISTEN gave without their file.
+    labels: HashMap<Identity, String>,
     waiting: VecDeque<Caller>,
     backlog: VecDeque<Queued>,
 }
 
 /// Its lock is taken once for each connection, never for a packet.
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct Offers(Mutex<HashMap<ServiceName, Offer>>);
 
 fn is_built_in(policy: &Policy, service: &ServiceName) -> bool {
@@ -71,10 +78,8 @@ impl Offers {
                 Code::Busy.because(format!("the daemon is at its limit of {MAX_OFFERS} LISTENs"))
             );
         }
-        offers.insert(
-            service,
-            Offer { uid, entries, allow, waiting: VecDeque::new(), backlog: VecDeque::new() },
-        );
+        let (labels, waiting, backlog) = Default::default();
+        offers.insert(service, Offer { uid, entries, allow, labels, waiting, backlog });
         Ok(())
     }
 
@@ -101,6 +106,37 @@ impl Offers {
     /// False if nothing offers the service now.
     pub fn excludes(&self, service: &ServiceName, user: Option<&Identity>) -> bool {
         self.0.lock().get(service).is_some_and(|offer| !offer.allow.admits(user))
+    }
+
+    pub fn contains(&self, service: &ServiceName) -> bool {
+        self.0.lock().contains_key(service)
+    }
+
+    /// Only for a user that the LISTEN lists.
+    pub fn set_label(&self, service: &ServiceName, user: Identity, label: &str) {
+        let mut offers = self.0.lock();
+        let Some(offer) = offers.get_mut(service).filter(|offer| offer.allow.lists(&user)) else {
+            return;
+        };
+        if offer.labels.len() < MAX_LABELS {
+            offer.labels.insert(user, label[..label.floor_char_boundary(MAX_LABEL_LEN)].into());
+        }
+    }
+
+    /// The configuration's label for a service's user, or else that of the LISTEN.
+    pub fn label(&self, policy: &Policy, service: &ServiceName, user: &Identity) -> Option<String> {
+        let offered = || {
+            let offers = self.0.lock();
+            let Offer { allow, labels, .. } = offers.get(service)?;
+            allow.label(user).map(String::from).or_else(|| labels.get(user).cloned())
+        };
+        let own = policy.services.get(service).and_then(|service| service.allow.label(user));
+        own.map(String::from).or_else(offered).or_else(|| policy.any_label(user).map(String::from))
+    }
+
+    /// Takes a predecessor's.
+    pub fn restore(&self, saved: Self) {
+        *self.0.lock() = saved.0.into_inner();
     }
 
     pub fn names(&self) -> Vec<ServiceName> {

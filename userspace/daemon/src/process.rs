@@ -2,15 +2,14 @@
 
 use anyhow::{Context, Result, bail};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
-use nix::sys::stat::{Mode, umask};
 use socket2::{Domain, SockAddr, Socket, Type};
-use std::fs;
+use std::fs::{self, Permissions};
 use std::io::ErrorKind;
-use std::os::unix::fs::FileTypeExt;
+use std::os::unix::fs::{FileTypeExt, PermissionsExt};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 
-const BACKLOG: i32 = 4096;
+pub const BACKLOG: i32 = 4096;
 const REPORT_SECONDS: u32 = 10;
 const EXIT_INTERNAL_ERROR: i32 = 70;
 
@@ -39,6 +38,10 @@ pub struct SocketFile(pub PathBuf);
 impl SocketFile {
     /// Replaces a socket that a dead process left behind, and nothing else.
     pub fn bind(path: &Path) -> Result<(Socket, Self)> {
+        Self::bind_with_mode(path, None)
+    }
+
+    fn bind_with_mode(path: &Path, mode: Option<u32>) -> Result<(Socket, Self)> {
         let name = path.display();
         if let Ok(found) = fs::symlink_metadata(path) {
             match UnixStream::connect(path) {
@@ -56,7 +59,12 @@ impl SocketFile {
             }
         }
         let socket = Socket::new(Domain::UNIX, Type::STREAM.nonblocking(), None)?;
-        let listen = || socket.bind(&SockAddr::unix(path)?).and_then(|()| socket.listen(BACKLOG));
+        // Nobody can connect before it listens.
+        let listen = || {
+            socket.bind(&SockAddr::unix(path)?)?;
+            mode.map(|mode| fs::set_permissions(path, Permissions::from_mode(mode))).transpose()?;
+            socket.listen(BACKLOG)
+        };
         listen().with_context(|| format!("cannot listen on {name}"))?;
         Ok((socket, Self(path.to_owned())))
     }
@@ -79,16 +87,13 @@ pub fn bind_private() -> Result<(Socket, PathBuf)> {
     Ok((socket, name))
 }
 
-pub fn bind_api(path: &Path, group: Option<&str>) -> Result<(Socket, SocketFile)> {
+/// With mode 0660.
+pub fn bind_for_group(path: &Path, group: Option<&str>) -> Result<(Socket, SocketFile)> {
     if let Some(folder) = path.parent() {
         fs::create_dir_all(folder)
             .with_context(|| format!("cannot create {}", folder.display()))?;
     }
-    // The socket has mode 0660 from its first moment. No other thread runs yet.
-    let usual = umask(Mode::from_bits_truncate(0o117));
-    let bound = SocketFile::bind(path);
-    umask(usual);
-    let bound = bound?;
+    let bound = SocketFile::bind_with_mode(path, Some(0o660))?;
     if let Some(name) = group {
         let found = nix::unistd::Group::from_name(name)?.map(|group| group.gid.as_raw());
         let gid = found

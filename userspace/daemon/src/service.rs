@@ -1,45 +1,90 @@
 //! The daemon's life as a process: starting, signals, draining and systemd.
 
 use crate::config::Config;
-use crate::control::{Daemon, notify};
-use crate::listeners::{self, LateListener};
+use crate::control::{Daemon, Predecessor, ReadyDaemon, notify};
+use crate::listeners::{self, LateListener, Listeners};
 use crate::{logging, privileges, process};
-use anyhow::Result;
+use anyhow::{Context, Result};
 use minimalt_io::Datapath;
 use minimalt_xdp::XdpHandle;
 use sd_notify::NotifyState;
+use std::io;
 use std::path::PathBuf;
-use tokio::signal::unix::{SignalKind, signal};
+use tokio::signal::unix::{Signal, SignalKind, signal};
 
-/// Runs until it is told to stop. It must be inside a tokio `LocalSet`.
-pub async fn run(config: Option<PathBuf>, socket: Option<PathBuf>) -> Result<()> {
+fn catch_signals() -> io::Result<[Signal; 3]> {
+    Ok([
+        signal(SignalKind::terminate())?,
+        signal(SignalKind::interrupt())?,
+        signal(SignalKind::hangup())?,
+    ])
+}
+
+/// An account that the daemon changes to could not make the folder.
+fn make_state_folder(config: &Config) {
+    let has_lists = config.policy.has_directory() || !config.policy.revocation_files.is_empty();
+    if let Some((folder, account)) = config.state.as_ref().zip(config.run_as.as_ref())
+        && has_lists
+        && !folder.exists()
+    {
+        // If this fails, so does storing a list, which says why.
+        let _ = std::fs::create_dir_all(folder).and_then(|()| {
+            std::os::unix::fs::lchown(folder, Some(account.uid.into()), Some(account.gid.into()))
+        });
+    }
+}
+
+/// Runs until it is told to stop, or is taken over. It must be inside a tokio `LocalSet`.
+pub async fn run(config: Option<PathBuf>, socket: Option<PathBuf>, take_over: bool) -> Result<()> {
     process::harden()?;
-    let mut config = Config::load(config, socket)?;
+    let (is_named, mut config) = (config.is_some(), Config::load(config, socket)?);
     logging::init(config.log_format);
-    // Signals still have their usual effect, so they end this wait.
-    config.datapath.listen = listeners::wait_for_address("listen", &config.listen).await;
-    let (mut terminate, mut interrupt) =
-        (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    let mut hangup = signal(SignalKind::hangup())?;
-    let (listener, socket_file) =
-        process::bind_api(&config.socket, config.socket_group.as_deref())?;
+    let socket = config.socket.clone();
+    let cannot_take_over = || format!("cannot take over from the daemon at {}", socket.display());
+    let found = take_over.then(|| Predecessor::find(&config, is_named)).transpose();
+    let mut predecessor = found.with_context(cannot_take_over)?.flatten();
+    let mut signals = None;
+    // Until they are caught, signals end this wait, or a take-over.
+    if predecessor.is_none() {
+        config.datapath.listen = listeners::wait_for_address("listen", &config.listen).await;
+        signals = Some(catch_signals()?);
+    }
+    let inherited = predecessor.as_mut().map(|old| std::mem::take(&mut old.listeners));
+    let listeners = Listeners::new(config.socket_group.clone(), inherited.unwrap_or_default());
+    let api = listeners.api(&socket)?;
     let bind = |key, place: &Option<_>| {
-        place.clone().map(|place| LateListener::bind(key, place)).transpose()
+        place.clone().map(|place| LateListener::bind(&listeners, key, place)).transpose()
     };
     let (metrics, tcp) =
         (bind("metrics", &config.metrics)?, bind("listen_tcp", &config.listen_tcp)?);
-    let datapath = minimalt_xdp::open(&config.datapath, &config.xdp)?;
+    // Now, since a port below 1024 takes a privilege.
+    let tables = config.policy.proxies.iter().map(|table| listeners.for_table(table));
+    let tables = tables.collect::<Result<Vec<_>>>()?;
+    let datapath = match &mut predecessor {
+        Some(old) => old.open_datapath(&config).with_context(cannot_take_over)?,
+        None => minimalt_xdp::open(&config.datapath, &config.xdp)?,
+    };
+    make_state_folder(&config);
     // Capabilities belong to a thread, so this comes before any other starts.
     privileges::drop_all(config.run_as.as_ref())?;
     logging::write_in_background()?;
-    let daemon = Daemon::start(config, datapath, listener, false)?;
+    let ready =
+        ReadyDaemon::new(config, datapath, (api.socket.try_clone()?, listeners.clone()), false)?;
+    drop(tables);
+    let (daemon, attach) = match predecessor {
+        Some(old) => ready
+            .take_over(old)
+            .map(|(daemon, attach)| (daemon, Some(attach)))
+            .with_context(cannot_take_over)?,
+        None => (ready.start()?, None),
+    };
+    let [mut terminate, mut interrupt, mut hangup] = signals.map_or_else(catch_signals, Ok)?;
+    listeners.own_files();
     metrics.into_iter().for_each(|listener| daemon.serve_metrics(listener));
     tcp.into_iter().for_each(|listener| daemon.serve_tcp(listener));
-    daemon.log_ready(&socket_file.0);
-    logging::flush();
-    notify(&[NotifyState::Ready]);
     minimalt_sodium::wipe_stack();
 
+    let log_ready = daemon.log_ready(&socket);
     let (reloader, drain) = (daemon.reloader(), daemon.drain());
     let mut stop =
         async || tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} };
@@ -50,8 +95,14 @@ pub async fn run(config: Option<PathBuf>, socket: Option<PathBuf>) -> Result<()>
         }
     });
     let follow_signals = async {
+        if let Some(attach) = attach {
+            attach.await?;
+        }
+        log_ready.await;
+        logging::flush();
+        notify(&[NotifyState::Ready]);
         stop().await;
-        drop(socket_file);
+        drop(api);
         tracing::info!("draining");
         notify(&[NotifyState::Stopping]);
         // A second signal does not wait.
@@ -72,5 +123,6 @@ pub fn start_private(config: Config) -> Result<(Daemon, PathBuf)> {
     if config.host_key.is_some() {
         privileges::drop_all(None)?;
     }
-    Ok((Daemon::start(config, (datapath, XdpHandle::default()), listener, true)?, name))
+    let sockets = (listener, Listeners::new(None, Default::default()));
+    Ok((ReadyDaemon::new(config, (datapath, XdpHandle::default()), sockets, true)?.start()?, name))
 }

@@ -5,6 +5,7 @@ use foldhash::HashSet;
 use hashlink::LinkedHashMap;
 use minimalt_proto::{Identity, Target, Time};
 use minimalt_rpc::Refusal;
+use serde::{Deserialize, Serialize};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -51,6 +52,15 @@ impl Entry {
     fn record(&self) -> Option<&Verified> {
         Some(self.outcome.as_ref().ok()?.record()?)
     }
+}
+
+/// An entry, for a daemon that takes over.
+#[derive(Serialize, Deserialize)]
+pub struct SavedRoute {
+    host: Host,
+    pub route: Route,
+    refresh_at: Time,
+    used_at: Time,
 }
 
 /// The entry at the front is the next to be evicted.
@@ -151,6 +161,22 @@ impl Cache {
 
     pub fn entries(&self) -> Vec<(Host, Outcome)> {
         self.0.iter().map(|(host, entry)| (host.clone(), entry.outcome.clone())).collect()
+    }
+
+    pub fn save(&self) -> Vec<SavedRoute> {
+        let save = |(host, &Entry { ref outcome, refresh_at, used_at }): (&Host, _)| {
+            Some(SavedRoute {
+                host: host.clone(),
+                route: outcome.clone().ok()?,
+                refresh_at,
+                used_at,
+            })
+        };
+        self.0.iter().filter_map(save).collect()
+    }
+
+    pub fn restore(&mut self, SavedRoute { host, route, refresh_at, used_at }: SavedRoute) {
+        self.0.insert(host, Entry { outcome: Ok(route), refresh_at, used_at });
     }
 
     pub fn remove(&mut self, host: &Host) {

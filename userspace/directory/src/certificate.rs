@@ -9,8 +9,9 @@ use minimalt_proto::wire::codec::Reader;
 use rustls::SignatureScheme;
 use rustls_pki_types::pem::PemObject;
 use rustls_pki_types::{CertificateDer, PrivateKeyDer, ServerName, SignatureVerificationAlgorithm};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use webpki::EndEntityCert;
-use x509_cert::der::Decode;
+use x509_cert::der::{Decode, Encode};
 
 const FORMAT: u8 = 0;
 const BEGIN: &str = "-----BEGIN MINIMALT CERTIFICATE-----";
@@ -144,6 +145,17 @@ impl Certificate {
         leaf.verify_signature(*algorithm, &self.statement(), &self.signature).is_ok()
     }
 
+    /// Whether this Ed25519 key signed the leaf.
+    pub(crate) fn is_issued_by(&self, authority: &Identity) -> bool {
+        let check = || {
+            let leaf = x509_cert::Certificate::from_der(&self.chain[0]).ok()?;
+            let signature = leaf.signature.as_bytes()?.try_into().ok()?;
+            minimalt_sodium::verify(&authority.0, &leaf.tbs_certificate.to_der().ok()?, signature)
+                .ok()
+        };
+        check().is_some()
+    }
+
     pub(crate) fn encode(&self) -> Vec<u8> {
         let mut bytes = self.claims();
         bytes.extend(self.scheme.to_be_bytes());
@@ -209,4 +221,17 @@ impl Certificate {
 pub(crate) fn covers(leaf: &EndEntityCert, name: &Name) -> bool {
     ServerName::try_from(name.as_str())
         .is_ok_and(|name| leaf.verify_is_valid_for_subject_name(&name).is_ok())
+}
+
+impl Serialize for Certificate {
+    fn serialize<S: Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
+        to.serialize_bytes(&self.encode())
+    }
+}
+
+impl<'de> Deserialize<'de> for Certificate {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        Self::decode(serde_bytes::deserialize(from)?)
+            .map_err(|Malformed| serde::de::Error::custom("a certificate is damaged"))
+    }
 }

@@ -3,6 +3,7 @@
 use crate::{Name, Place};
 use minimalt_proto::wire::address::is_unicast;
 use minimalt_proto::{Identity, Target};
+use serde::{Deserialize, Serialize};
 use std::fmt;
 use std::str::FromStr;
 use std::sync::Arc;
@@ -10,7 +11,7 @@ use std::sync::Arc;
 pub const DEFAULT_PORT: u16 = 7400;
 
 /// A `HOST` that is no alias.
-#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Host {
     Keyed(HostAddress),
     Certified(Name),
@@ -30,13 +31,13 @@ impl FromStr for Host {
 }
 
 /// `KEY@ADDRESS:PORT`.
-#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum HostAddress {
     Numeric(Arc<Target>),
     Named(NamedHost),
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct NamedHost {
     pub identity: Identity,
     pub name: String,

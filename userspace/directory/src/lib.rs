@@ -14,13 +14,14 @@ mod place;
 mod record;
 mod registration;
 mod resolver;
+mod revocation;
 mod route;
 #[cfg(feature = "server")]
 pub mod server;
 mod settings;
 mod trust;
 
-pub use cache::Miss;
+pub use cache::{Miss, SavedRoute};
 pub use certificate::Certificate;
 pub use date::{Date, wall_clock};
 pub use distrust::Distrust;
@@ -31,6 +32,7 @@ pub use place::Place;
 pub use record::{MAX_ADDRESSES, MAX_RECORD, ServiceRecord};
 pub use registration::Registration;
 pub use resolver::Resolver;
+pub use revocation::{RevocationList, Revocations};
 pub use route::{Route, Verified};
 pub use settings::{LocalDirectory, Settings, Transport};
-pub use trust::{CLOCK_SKEW, Trust};
+pub use trust::{AuthorityId, CLOCK_SKEW, Trust};

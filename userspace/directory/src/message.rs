@@ -3,6 +3,8 @@
 use crate::{MAX_RECORD, Name};
 use minimalt_proto::Identity;
 use minimalt_proto::wire::Malformed;
+use minimalt_proto::wire::codec::Reader;
+use serde::{Deserialize, Serialize};
 use std::sync::Arc;
 
 pub const SERVICE: &str = "minimalt.directory";
@@ -20,14 +22,21 @@ const NO_CERT: u16 = 4;
 const FAILED: u16 = 5;
 const REQUEST_HOST: u16 = 6;
 const GIVE_SHARED: u16 = 7;
+const REQUEST_REVOCATIONS: u16 = 8;
+const REQUEST_REVOCATION_PART: u16 = 9;
+const REVOCATIONS: u16 = 10;
 
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Question {
     RequestCert(Name),
     /// Of the hosts that have the name, the first whose key is at least this, or else the least.
     RequestHost(Name, Identity),
     /// A registration.
     GiveCert(Arc<[u8]>),
+    /// The index of the directory's revocation lists.
+    RequestRevocations,
+    /// This authority's list, from this offset on.
+    RequestRevocationPart(Identity, u32),
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -35,6 +44,8 @@ pub enum Answer {
     GiveCert(Arc<[u8]>),
     /// To [`Question::RequestHost`], if other hosts have the name too.
     GiveShared(Arc<[u8]>),
+    /// An index, or a part of a list.
+    Revocations(Arc<[u8]>),
     Ok,
     /// It is not `certain` while a directory that has just started waits for hosts to register.
     NoCert {
@@ -52,6 +63,10 @@ impl Question {
                 (REQUEST_HOST, [&from.0, name.as_str().as_bytes()].concat())
             }
             Self::GiveCert(record) => (GIVE_CERT, record.to_vec()),
+            Self::RequestRevocations => (REQUEST_REVOCATIONS, Vec::new()),
+            Self::RequestRevocationPart(authority, offset) => {
+                (REQUEST_REVOCATION_PART, [&authority.0[..], &offset.to_be_bytes()].concat())
+            }
         }
     }
 
@@ -66,6 +81,12 @@ impl Question {
                 ))
             }
             GIVE_CERT => Ok(Self::GiveCert(payload.into())),
+            REQUEST_REVOCATIONS => Ok(Self::RequestRevocations),
+            REQUEST_REVOCATION_PART => {
+                let mut fields = Reader(payload);
+                let authority = Identity(fields.array()?);
+                Ok(Self::RequestRevocationPart(authority, u32::from_be_bytes(fields.array()?)))
+            }
             _ => Err(Malformed),
         }
     }
@@ -76,6 +97,7 @@ impl Answer {
         match self {
             Self::GiveCert(record) => (GIVE_CERT, record),
             Self::GiveShared(record) => (GIVE_SHARED, record),
+            Self::Revocations(bytes) => (REVOCATIONS, bytes),
             Self::Ok => (OK, &[]),
             Self::NoCert { certain } => (NO_CERT, if *certain { &[1] } else { &[0] }),
             Self::Failed(reason) => (FAILED, reason.as_bytes()),
@@ -87,6 +109,7 @@ impl Answer {
         match function {
             GIVE_CERT => Self::GiveCert(payload.into()),
             GIVE_SHARED => Self::GiveShared(payload.into()),
+            REVOCATIONS => Self::Revocations(payload.into()),
             OK => Self::Ok,
             NO_CERT => Self::NoCert { certain: payload.first() == Some(&1) },
             FAILED => {

@@ -1,6 +1,7 @@
 //! An address as users write it, which may be a name to look up when it is needed.
 
 use crate::MAX_ADDRESSES;
+use serde::{Deserialize, Serialize};
 use std::fmt;
 use std::io;
 use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
@@ -9,7 +10,7 @@ use tokio::sync::Semaphore;
 /// Each lookup in the DNS takes a thread, which nothing can interrupt.
 static DNS_THREADS: Semaphore = Semaphore::const_new(64);
 
-#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Place {
     Address(SocketAddr),
     Name(String, u16),

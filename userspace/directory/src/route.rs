@@ -3,13 +3,14 @@
 use crate::{CLOCK_SKEW, Certificate, Date, ServiceRecord, Trust, wall_clock};
 use minimalt_proto::wire::record::Record;
 use minimalt_proto::{Target, Time};
+use serde::{Deserialize, Serialize};
 use std::sync::Arc;
 use std::time::Duration;
 
 /// How long a record serves while no directory confirms it. Its key still proves who answers.
 const MAX_STALE: Duration = Duration::from_secs(86_400);
 
-#[derive(Clone)]
+#[derive(Clone, Serialize, Deserialize)]
 pub enum Route {
     Bare(Arc<Target>),
     /// Its record spares the probe.
@@ -30,6 +31,7 @@ impl Route {
 }
 
 /// A service record that this host has verified.
+#[derive(Serialize, Deserialize)]
 pub struct Verified {
     pub certificate: Certificate,
     pub expires: Date,

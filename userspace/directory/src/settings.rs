@@ -8,6 +8,7 @@ use minimalt_sodium::SigningKey;
 use std::sync::Arc;
 use std::time::Duration;
 
+#[derive(Clone)]
 pub struct Settings {
     /// This host's own, which it registers.
     pub certificate: Option<Certificate>,
@@ -17,6 +18,14 @@ pub struct Settings {
     pub trust: Trust,
     pub directories: Vec<HostAddress>,
     pub register_interval: Duration,
+}
+
+impl Settings {
+    /// A host that only serves needs no `trust`, and obeys the CA that certified it.
+    pub fn obeys(&self, authority: &Identity) -> bool {
+        self.trust.has_authority(authority)
+            || self.certificate.as_ref().is_some_and(|own| own.is_issued_by(authority))
+    }
 }
 
 impl Default for Settings {

@@ -1,23 +1,31 @@
 //! Decides whether a record speaks for a name.
 
 use crate::certificate::{covers, read_chain};
-use crate::{Certificate, Date, Distrust, Name, ServiceRecord};
+use crate::{Certificate, Date, Distrust, Name, RevocationList, ServiceRecord};
 use anyhow::{Result, anyhow};
 use foldhash::HashSet;
 use minimalt_proto::Identity;
 use minimalt_rpc::{Code, Refusal};
 use rustls_pki_types::{TrustAnchor, UnixTime};
+use std::sync::Arc;
 use std::time::Duration;
 use webpki::{EndEntityCert, KeyUsage};
 
 /// How many seconds a clock may be wrong by.
 pub const CLOCK_SKEW: u64 = 300;
 
-#[derive(Default)]
+/// An Ed25519 key's SubjectPublicKeyInfo, without its outer tag and the key itself.
+const ED25519_PREFIX: &[u8] = b"\x30\x05\x06\x03\x2b\x65\x70\x03\x21\x00";
+
+/// A digest of one trusted CA.
+pub type AuthorityId = [u8; 16];
+
+#[derive(Clone, Default)]
 pub struct Trust {
     anchors: Vec<TrustAnchor<'static>>,
     /// Of hosts and users.
     pub revoked: HashSet<Identity>,
+    pub(crate) lists: Vec<Arc<RevocationList>>,
 }
 
 impl Trust {
@@ -31,9 +39,32 @@ impl Trust {
         Ok(())
     }
 
+    pub fn is_revoked(&self, key: &Identity) -> bool {
+        self.revoked.contains(key) || self.lists.iter().any(|list| list.keys().contains(key))
+    }
+
+    /// The CAs' lists that are in force.
+    pub fn lists(&self) -> &[Arc<RevocationList>] {
+        &self.lists
+    }
+
+    pub(crate) fn has_authority(&self, key: &Identity) -> bool {
+        let keys = self.anchors.iter().map(|anchor| &anchor.subject_public_key_info);
+        keys.filter_map(|info| info.strip_prefix(ED25519_PREFIX)).any(|own| own == key.0)
+    }
+
+    pub fn authorities(&self) -> HashSet<AuthorityId> {
+        let digest = |anchor: &TrustAnchor| {
+            let constraints = anchor.name_constraints.as_deref().unwrap_or_default();
+            let parts = [&*anchor.subject, &anchor.subject_public_key_info, constraints];
+            minimalt_sodium::hash("minimalt authority", &parts)
+        };
+        self.anchors.iter().map(digest).collect()
+    }
+
     pub fn check_host(&self, key: Identity) -> Result<(), Refusal> {
         let revoked = || Code::Untrusted.because(format!("the host's key {key} is revoked"));
-        if self.revoked.contains(&key) { Err(revoked()) } else { Ok(()) }
+        if self.is_revoked(&key) { Err(revoked()) } else { Ok(()) }
     }
 
     pub fn has_authorities(&self) -> bool {
@@ -60,7 +91,7 @@ impl Trust {
 
     pub fn check(&self, certificate: &Certificate, now: Date) -> Result<(), Distrust> {
         use webpki::Error::*;
-        if self.revoked.contains(&certificate.identity) {
+        if self.is_revoked(&certificate.identity) {
             return Err(Distrust::Revoked(certificate.identity));
         }
         let leaf = EndEntityCert::try_from(&certificate.chain[0]).map_err(|_| Distrust::Altered)?;

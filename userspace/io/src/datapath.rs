@@ -10,6 +10,7 @@ use minimalt_proto::{Config, Identity, Time};
 use mio::{Poll, Waker};
 use std::io;
 use std::net::SocketAddr;
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 pub const MAX_WORKERS: u8 = 64;
@@ -125,5 +126,15 @@ impl BoundSockets {
             sockets = (0..workers).map(|_| bind(address, true)).collect::<Result<_, _>>()?;
         }
         Ok(Self { sockets, bound_at: now() })
+    }
+
+    /// Those of another process, one for each of its workers. Until that has stopped, nothing may
+    /// use them, and [`Datapath::bound_at`] does not hold.
+    pub fn inherit(sockets: Vec<OwnedFd>) -> io::Result<Self> {
+        if !(1..=MAX_WORKERS.into()).contains(&sockets.len()) {
+            return Err(io::ErrorKind::InvalidInput.into());
+        }
+        let sockets = sockets.into_iter().map(|socket| Udp::from_socket(socket.into()));
+        Ok(Self { sockets: sockets.collect::<Result<_, _>>()?, bound_at: now() })
     }
 }

@@ -9,15 +9,16 @@ use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{BorrowedFd, OwnedFd};
 
-/// The most in one message are the gate's three programs.
-const CONTROL_LEN: usize = rustix::cmsg_space!(ScmRights(3));
+/// The kernel's limit.
+pub const MAX_IN_MESSAGE: usize = 253;
+const CONTROL_LEN: usize = rustix::cmsg_space!(ScmRights(MAX_IN_MESSAGE));
 
-pub fn send(socket: BorrowedFd, bytes: &[u8], descriptors: &[BorrowedFd]) -> io::Result<()> {
+/// Returns the number of bytes sent, which on a stream may be fewer than given.
+pub fn send(socket: BorrowedFd, bytes: &[u8], descriptors: &[BorrowedFd]) -> io::Result<usize> {
     let mut space = [MaybeUninit::uninit(); CONTROL_LEN];
     let mut control = SendAncillaryBuffer::new(&mut space);
     assert!(control.push(SendAncillaryMessage::ScmRights(descriptors)));
-    sendmsg(socket, &[IoSlice::new(bytes)], &mut control, SendFlags::NOSIGNAL)?;
-    Ok(())
+    Ok(sendmsg(socket, &[IoSlice::new(bytes)], &mut control, SendFlags::NOSIGNAL)?)
 }
 
 /// Returns the number of bytes, and the descriptors that came with them.

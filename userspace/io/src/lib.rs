@@ -12,6 +12,7 @@ mod datapath;
 pub mod descriptors;
 mod error;
 mod gate;
+pub mod handover;
 pub mod netlink;
 mod port;
 mod routes;
@@ -28,6 +29,8 @@ pub use gate::{
 pub use netlink::NetworkWatcher;
 pub use port::{Arrival, CarrierId, Port, PortHandle};
 pub use routes::{Route, Routes, ip_and_udp_headers};
-pub use steering::{KernelGate, KernelTable, MAX_BLOCKED_PREFIXES, Steering, TunnelTable};
+pub use steering::{
+    KernelGate, KernelTable, MAX_BLOCKED_PREFIXES, Steering, TokenState, TunnelTable,
+};
 pub use sys::{is_signal_ignored, now, raise_with_default_action, set_busy_poll, trim_heap};
 pub use udp::{Udp, allow_absent_address};

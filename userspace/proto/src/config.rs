@@ -1,10 +1,11 @@
 use crate::wire::boxing::Version;
 use crate::wire::record::Record;
 use crate::{Failure, RateLimiter};
+use serde::{Deserialize, Serialize};
 use std::time::Duration;
 
 /// A congestion controller. Each end chooses for what it sends.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Algorithm {
     #[default]
     Bbr,

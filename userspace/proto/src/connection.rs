@@ -1,18 +1,20 @@
 //! One connection: its streams, its datagrams and its state.
 
 use crate::handles::TunnelKey;
-use crate::memory::Memory;
+use crate::memory::{Account, Memory};
 use crate::stream::{Datagrams, RecvStream, RpcReader, SendStream};
 use crate::wire::rpc::{Create, RpcHeader};
-use crate::{Failure, Holder, Identity, ServiceName, SessionId, Target, Time};
+use crate::{Counters, Failure, Holder, Identity, ServiceName, SessionId, Target, Time};
 use minimalt_sodium::SigningKey;
+use serde::{Deserialize, Serialize};
 use std::sync::Arc;
 use std::time::Duration;
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Request {
     pub target: Arc<Target>,
     pub service: ServiceName,
+    #[serde(with = "crate::snapshot::user_key")]
     pub user: Option<Arc<SigningKey>>,
     /// Use a tunnel for this connection alone, instead of the one shared with all others.
     pub own_tunnel: bool,
@@ -39,7 +41,7 @@ pub enum SendState {
     Flushed,
 }
 
-#[derive(Debug, Default)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub(crate) enum Stage {
     /// Connection 0.
     #[default]
@@ -54,7 +56,7 @@ pub(crate) enum Stage {
 }
 
 /// Whether the application has a connection's key.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum AppRef {
     /// Not yet, or no longer.
     #[default]
@@ -64,7 +66,7 @@ pub(crate) enum AppRef {
     Notified,
 }
 
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub(crate) struct Connection {
     pub stage: Stage,
     pub failure: Option<Failure>,
@@ -134,6 +136,16 @@ impl Connection {
     pub fn chunks(&self) -> usize {
         let datagrams = self.datagrams.as_ref().map_or(0, |datagrams| datagrams.chunks());
         self.send.chunks() + self.recv.chunks() + datagrams
+    }
+
+    /// Only for an endpoint that is ending, since it settles no account.
+    pub fn erase(&mut self, memory: &mut Memory) {
+        self.send.clear(memory);
+        self.recv.clear(memory);
+        let (growth, counters) = (&mut self.growth(), &mut Counters::default());
+        if let Some(datagrams) = &mut self.datagrams {
+            datagrams.clear(&mut Account { memory, growth, counters });
+        }
     }
 
     pub fn open_datagrams(&mut self) -> &mut Datagrams {

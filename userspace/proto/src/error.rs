@@ -1,9 +1,11 @@
+use crate::snapshot::{Reason, read_reason};
 use crate::wire::Malformed;
 use crate::wire::rpc::ResetCode;
+use serde::{Deserialize, Serialize};
 use std::time::Duration;
 
 /// Why a connection or lookup failed.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error, Serialize, Deserialize)]
 pub enum Failure {
     #[error("{}", refusal(*.0))]
     Refused(ResetCode),
@@ -30,7 +32,7 @@ pub enum Failure {
     #[error("the server's key is revoked")]
     ServerRevoked,
     #[error("this end is at its limit of {0}")]
-    LocalLimit(&'static str),
+    LocalLimit(#[serde(deserialize_with = "read_reason")] Reason),
     #[error("this end aborted it before it was sent")]
     Aborted,
     #[error("the server takes no new tunnels at present")]
@@ -38,9 +40,9 @@ pub enum Failure {
     #[error("the server demands a {bits}-bit puzzle; raise puzzle.max_bits to solve it")]
     PuzzleTooHard { bits: u8, sent: bool },
     #[error("the request may or may not have reached the service: {0}")]
-    UnknownOutcome(&'static str),
+    UnknownOutcome(#[serde(deserialize_with = "read_reason")] Reason),
     #[error("the connection was reset: {0}")]
-    Reset(&'static str),
+    Reset(#[serde(deserialize_with = "read_reason")] Reason),
 }
 
 impl Failure {

@@ -9,10 +9,11 @@ use crate::wire::puzzle::Puzzle;
 use crate::wire::record::Record;
 use crate::{ConnectionKey, Failure, Identity, ServiceName, SessionId};
 use minimalt_sodium::Secret;
+use serde::{Deserialize, Serialize};
 use std::net::SocketAddr;
 use std::time::Duration;
 
-#[derive(Debug)]
+#[derive(Debug, Serialize, Deserialize)]
 pub enum Event {
     /// Answer with `accept` or `reset`, and `release` it in the end.
     Incoming(Incoming),
@@ -37,21 +38,22 @@ pub enum Event {
 }
 
 /// An authentic probe that is yet to be answered.
-#[derive(Debug)]
+#[derive(Debug, Serialize, Deserialize)]
 pub struct PendingProbe {
     pub(crate) from: Path,
     pub(crate) id: TunnelId,
+    #[serde(with = "crate::snapshot::secret")]
     pub(crate) key: Secret,
     pub(crate) question: Option<Question>,
 }
 
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 pub struct MoveHint {
     pub(crate) tunnel: TunnelKey,
     pub worker: u8,
 }
 
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 pub struct Incoming {
     pub connection: ConnectionKey,
     pub service: ServiceName,
@@ -62,10 +64,10 @@ pub struct Incoming {
 }
 
 /// Chosen by the caller, to match a lookup with its result.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct LookupId(pub u64);
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Found {
     pub record: Record,
     pub remaining: Duration,
@@ -74,7 +76,7 @@ pub struct Found {
     pub rtt: Duration,
 }
 
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PuzzleJob {
     pub puzzle: Puzzle,
     pub(crate) owner: Owner,
@@ -88,6 +90,16 @@ pub enum PathKind {
     Relay,
     /// The client uses TCP, to the server or to its relay.
     Tcp,
+}
+
+impl PathKind {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Direct => "direct",
+            Self::Relay => "relay",
+            Self::Tcp => "tcp",
+        }
+    }
 }
 
 #[derive(Debug, Clone)]

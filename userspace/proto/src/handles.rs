@@ -1,5 +1,7 @@
 //! Indexes into one endpoint's tables.
 
+use serde::{Deserialize, Serialize};
+
 slotmap::new_key_type! {
     /// An endpoint's name for a connection. It stays the same if the connection changes tunnels.
     pub struct ConnectionKey;
@@ -8,7 +10,7 @@ slotmap::new_key_type! {
 }
 
 /// What an ID or a timer belongs to.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) enum Owner {
     Tunnel(TunnelKey),
     Lookup(LookupKey),

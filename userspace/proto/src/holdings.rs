@@ -6,6 +6,7 @@
 use crate::{Identity, ServiceName, Time};
 use foldhash::HashMap;
 use foldhash::fast::FixedState;
+use serde::{Deserialize, Serialize};
 use std::hash::BuildHasher;
 use std::net::IpAddr;
 use std::time::Duration;
@@ -22,7 +23,7 @@ pub(crate) fn reserve_of(limit: u64) -> u64 {
 }
 
 /// Whom something counts against: a source address or local uid, then a user, then a service.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Holder([u64; LEVELS]);
 
 impl Holder {

@@ -14,7 +14,7 @@ pub(crate) struct Host {
     pub worker: u8,
     /// The serial of the newest ephemeral key, cached so that a packet need not ask the platform.
     pub key_serial: u64,
-    ids: HashMap<GateKey, Owner>,
+    pub ids: HashMap<GateKey, Owner>,
 }
 
 impl Host {

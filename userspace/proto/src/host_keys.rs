@@ -5,12 +5,14 @@ use crate::wire::boxing::Version;
 use crate::wire::record::{FreshRecord, Record};
 use crate::{Identity, Time};
 use minimalt_sodium::{Secret, SigningKey, public_key};
+use serde::{Deserialize, Serialize};
 use std::sync::Arc;
 use std::time::Duration;
 
-#[derive(Debug)]
+#[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Ephemeral {
     pub serial: u64,
+    #[serde(with = "crate::snapshot::secret")]
     pub secret: Secret,
     pub public: [u8; 32],
     pub created: Time,
@@ -71,6 +73,13 @@ pub struct HostKeys {
     previous: Option<Arc<Ephemeral>>,
 }
 
+/// What a successor needs of [`HostKeys`]. It has the long-term key from its own configuration.
+#[derive(Serialize, Deserialize)]
+pub struct EphemeralKeys {
+    current: Arc<Ephemeral>,
+    previous: Option<Arc<Ephemeral>>,
+}
+
 impl HostKeys {
     /// `wall` is the time since 1970, for the signed record. Rotate every `interval`.
     pub fn new(
@@ -96,6 +105,15 @@ impl HostKeys {
     pub fn rotated(&self, ephemeral: Secret, now: Time, wall: Duration) -> Self {
         let current = self.issuer.issue(self.current.serial + 1, ephemeral, now, wall);
         let previous = Some(self.current.clone()).filter(|key| now < key.erase_at);
+        Self { issuer: self.issuer.clone(), current, previous }
+    }
+
+    pub fn ephemeral_keys(&self) -> EphemeralKeys {
+        EphemeralKeys { current: self.current.clone(), previous: self.previous.clone() }
+    }
+
+    /// They must be of a host with the same key and settings, and come with its replay sets.
+    pub fn with_ephemeral_keys(&self, EphemeralKeys { current, previous }: EphemeralKeys) -> Self {
         Self { issuer: self.issuer.clone(), current, previous }
     }
 

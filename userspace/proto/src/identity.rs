@@ -4,12 +4,13 @@ use crate::limits::MAX_SERVICE_NAME;
 use arrayvec::ArrayString;
 use data_encoding::{BASE32_NOPAD, HEXLOWER};
 use minimalt_sodium::SigningKey;
+use serde::{Deserialize, Serialize};
 use std::fmt;
 use std::net::SocketAddr;
 use std::str::FromStr;
 
 /// The Ed25519 public key of a host or user.
-#[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Identity(pub [u8; 32]);
 
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
@@ -60,7 +61,7 @@ impl fmt::Debug for Identity {
 }
 
 /// A server, and where to try it, in order of preference.
-#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Target {
     pub identity: Identity,
     pub addresses: Vec<SocketAddr>,
@@ -75,7 +76,7 @@ impl Target {
 }
 
 /// Lower case, and safe to print wherever it came from.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct ServiceName(ArrayString<MAX_SERVICE_NAME>);
 
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
@@ -109,7 +110,7 @@ impl fmt::Display for ServiceName {
 }
 
 /// Equal at both ends of one connection and unique to it. It is not secret.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct SessionId(pub [u8; 32]);
 
 impl fmt::Display for SessionId {

@@ -1,8 +1,9 @@
+use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::{Deref, DerefMut};
 
 /// A collection that takes one word until it is first changed. An idle tunnel has many, all empty.
-#[derive(Debug, Default)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Lazy<T>(Option<Box<T>>);
 
 pub(crate) trait Collection: Default + 'static {

@@ -3,6 +3,7 @@
 
 #![forbid(unsafe_code)]
 
+mod chunk;
 mod config;
 mod connection;
 mod context;
@@ -26,6 +27,7 @@ mod rate_limiter;
 mod records;
 mod rekey;
 mod searches;
+pub mod snapshot;
 mod stream;
 mod time;
 mod timers;
@@ -45,7 +47,7 @@ pub use event::{
 };
 pub use handles::ConnectionKey;
 pub use holdings::{Admission, Holder, Holdings};
-pub use host_keys::HostKeys;
+pub use host_keys::{EphemeralKeys, HostKeys};
 pub use identity::{Identity, IdentityError, ServiceName, ServiceNameError, SessionId, Target};
 pub use platform::{Ecn, Origin, PacketSink, Path, Platform, Via};
 pub use rate_limiter::RateLimiter;

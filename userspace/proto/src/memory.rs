@@ -1,16 +1,14 @@
 //! The pool behind all buffers, and the accounting of what is reserved from it.
 
 use crate::Counters;
+use crate::chunk::{CHUNK, Chunk};
 use crate::holdings::reserve_of;
 use crate::limits::{INITIAL_WINDOW, MAX_TUNNEL_GROWTH};
+use serde::{Deserialize, Serialize};
 
-pub(crate) const CHUNK: usize = 16 * 1024;
 const MAX_FREE_CHUNKS: usize = 2048;
 /// A receive window and a send buffer.
 const PER_CONNECTION: u64 = 2 * INITIAL_WINDOW;
-
-/// All zeros while it is in the pool.
-pub(crate) type Chunk = Box<[u8]>;
 
 /// What one tunnel holds of an endpoint's memory.
 #[derive(Clone, Copy)]
@@ -26,21 +24,29 @@ impl TunnelUsage {
     }
 }
 
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub(crate) struct Memory {
+    #[serde(skip)]
     free: Vec<Chunk>,
     /// The fewest free chunks at any time since the last trim.
+    #[serde(skip)]
     unused: usize,
     lent: usize,
     connections: usize,
     pub unvalidated_connections: usize,
     reserved: u64,
+    #[serde(skip)]
     limit: u64,
 }
 
 impl Memory {
     pub fn new(limit: u64) -> Self {
         Self { limit, ..Self::default() }
+    }
+
+    /// Takes over the accounts of a snapshot, under its own limit.
+    pub fn restore(&mut self, saved: Self) {
+        *self = Self { limit: self.limit, ..saved };
     }
 
     pub fn reserved(&self) -> u64 {
@@ -147,7 +153,7 @@ impl Memory {
 
     pub fn take(&mut self) -> Chunk {
         self.lent += 1;
-        let chunk = self.free.pop().unwrap_or_else(|| vec![0; CHUNK].into_boxed_slice());
+        let chunk = self.free.pop().unwrap_or_else(Chunk::zeroed);
         self.unused = self.unused.min(self.free.len());
         chunk
     }

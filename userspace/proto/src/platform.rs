@@ -4,12 +4,13 @@ use crate::HostKeys;
 use crate::limits::MAX_PACKET;
 use crate::wire::header::GateKey;
 use crate::wire::token::{TokenKeys, TunnelIndex};
+use serde::{Deserialize, Serialize};
 use std::any::Any;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
 /// What carries a path's packets.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Via {
     /// To a client, a relay's port is such an address too.
     #[default]
@@ -27,7 +28,7 @@ pub(crate) type Remote = (SocketAddr, Via);
 
 /// A packet's two addresses. The local one is explicit, so that the kernel cannot change a
 /// tunnel's source address or answer from another.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Path {
     pub local: IpAddr,
     pub remote: SocketAddr,

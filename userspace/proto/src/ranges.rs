@@ -1,8 +1,9 @@
+use serde::{Deserialize, Serialize};
 use std::collections::VecDeque;
 use std::ops::Range;
 
 /// A set of numbers, as sorted ranges that neither touch nor overlap.
-#[derive(Debug, Default)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub(crate) struct RangeSet(VecDeque<Range<u64>>);
 
 impl RangeSet {
@@ -78,7 +79,7 @@ impl RangeSet {
 }
 
 /// Numbers that have been seen. Past `MAX_RANGES`, all up to the lowest range count as seen.
-#[derive(Debug, Default)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub(crate) struct ReplayFilter<const MAX_RANGES: usize> {
     ranges: RangeSet,
     floor: u64,

@@ -1,9 +1,10 @@
 use crate::Time;
+use serde::{Deserialize, Serialize};
 use std::time::Duration;
 
 /// A token bucket. The caller keeps its state, `repaid_at`, which is the time at which the bucket
 /// will be full again.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct RateLimiter {
     pub cost_nanos: u64,
     pub burst_nanos: u64,

@@ -8,6 +8,7 @@ use crate::wire::record::{FreshRecord, Record};
 use crate::{Identity, Time, Via};
 use arrayvec::ArrayVec;
 use hashlink::LruCache;
+use serde::{Deserialize, Serialize};
 use std::time::Duration;
 
 /// How long a server's last address and stale keys are kept after its records expire.
@@ -26,7 +27,7 @@ pub(crate) struct CachedRecord {
     pub rtt: Duration,
 }
 
-#[derive(Clone, Default)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub(crate) struct Entry {
     /// The record from the server itself, and that from a directory, each with its expiry.
     direct: Option<(Record, Time)>,
@@ -49,7 +50,8 @@ impl Entry {
     }
 }
 
-pub(crate) struct Records(LruCache<Identity, Entry>);
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Records(#[serde(with = "crate::snapshot::lru")] LruCache<Identity, Entry>);
 
 impl Records {
     pub fn new() -> Self {

@@ -2,6 +2,7 @@
 
 use crate::{Identity, Path, Time};
 use foldhash::HashMap;
+use serde::{Deserialize, Serialize};
 use std::time::Duration;
 
 /// Long enough for the application to hear of the failure, and ask.
@@ -9,7 +10,7 @@ const KEPT_AFTER_END: Duration = Duration::from_secs(10);
 const MAX_KEPT: usize = 4096;
 const MAX_ATTEMPTS: usize = 32;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Seen {
     Nothing,
     /// ICMP port unreachable, or a refused TCP connection.
@@ -20,13 +21,13 @@ pub enum Seen {
     Puzzle,
 }
 
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 pub struct Attempt {
     pub path: Path,
     pub seen: Seen,
 }
 
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 struct Search {
     probes: u32,
     /// Since when the server has been silent, or when the last probe ended.
@@ -34,7 +35,7 @@ struct Search {
     attempts: Vec<Attempt>,
 }
 
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub(crate) struct Searches(HashMap<Identity, Search>);
 
 impl Searches {

@@ -1,9 +1,10 @@
 use crate::Time;
 use crate::handles::Owner;
+use serde::{Deserialize, Serialize};
 use std::collections::BTreeSet;
 
 /// One timer for each tunnel and lookup. The owner keeps the time that its timer is set to.
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub(crate) struct Timers(BTreeSet<(Time, Owner)>);
 
 impl Timers {

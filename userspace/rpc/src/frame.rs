@@ -1,12 +1,13 @@
 //! The frames of `mode=framed`.
 
 use crate::Error;
+use serde::{Deserialize, Serialize};
 
 pub const HEADER_LEN: usize = 7;
 pub const MAX_PAYLOAD: usize = 1 << 20;
 pub const MAX_DATAGRAM: usize = 16 * 1024;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Kind {
     Message = 0,
     End = 1,
@@ -16,7 +17,7 @@ pub enum Kind {
     Datagram = 3,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Header {
     pub kind: Kind,
     pub function: u16,
@@ -73,7 +74,7 @@ pub enum Piece<'a> {
 }
 
 /// Reads what an application sends, however it is split.
-#[derive(Debug, Default)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub struct FrameParser {
     header: [u8; HEADER_LEN],
     header_len: usize,

@@ -58,10 +58,14 @@ impl Driver {
         });
         let (mut task, for_closing) =
             (Task { worker, epoll, shared: StopNotice(shared.clone()) }, shared.clone());
+        let (for_lists, mut lists) = (shared.clone(), maintenance.revocations.subscribe());
         let maintain = async move {
             loop {
                 maintenance.tick().await?;
                 maintenance.renew_names();
+                if lists.borrow_and_update().has_changed() {
+                    for_lists.apply_revocations(&maintenance);
+                }
             }
         };
         tokio::spawn(async move {
@@ -103,6 +107,17 @@ impl Drop for Driver {
 }
 
 impl Shared {
+    fn apply_revocations(
+        &self,
+        Maintenance { resolver, revocations, .. }: &Maintenance<Infallible>,
+    ) {
+        let names = Arc::new(revocations.applied_to(&resolver.settings()));
+        resolver.configure(names.clone(), None);
+        let State { core, handles, .. } = &mut *self.state.lock();
+        handles.set_names(core, names);
+        self.wake.notify_one();
+    }
+
     async fn until_closed(&self) {
         self.closing.notified().await;
         self.state.lock().core.endpoint.drain();

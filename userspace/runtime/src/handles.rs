@@ -2,12 +2,14 @@
 
 use crate::engine::{Application, Core};
 use foldhash::HashMap;
+use minimalt_directory::Settings;
 use minimalt_proto::{
-    ConnectionKey, Delivery, Endpoint, Framing, Identity, Incoming, ResetCode, SendState,
+    ConnectionKey, Delivery, Endpoint, Failure, Framing, Identity, Incoming, ResetCode, SendState,
     ServiceName, Time,
 };
 use std::collections::{HashSet, VecDeque};
 use std::convert::Infallible;
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::task::Waker;
 use std::time::Duration;
@@ -35,6 +37,8 @@ pub(crate) struct Service {
 /// What the worker knows of a connection's two halves.
 #[derive(Default)]
 pub(crate) struct Handle {
+    /// The user that called, or that this end called as.
+    pub user: Option<Identity>,
     pub takes_datagrams: bool,
     pub finished: bool,
     pub sender_dropped: bool,
@@ -54,7 +58,7 @@ impl Handle {
 pub(crate) struct Handles {
     pub connections: HashMap<ConnectionKey, Handle>,
     pub services: HashMap<ServiceName, Service>,
-    pub revoked: foldhash::HashSet<Identity>,
+    pub names: Arc<Settings>,
 }
 
 /// Until the service has accepted, a reset would take the acknowledged bytes with it.
@@ -94,10 +98,25 @@ impl Handles {
         })
     }
 
+    /// Ends the connections and tunnels of the keys that these revoke.
+    pub fn set_names(&mut self, core: &mut Core<Infallible>, names: Arc<Settings>) {
+        core.endpoint.close_tunnels_to(|host| names.trust.is_revoked(host));
+        let open = self.connections.iter().map(|(key, handle)| (*key, handle.user));
+        let waiting = self.services.values().flat_map(|service| &service.backlog);
+        for (key, user) in open.chain(waiting.map(|it| (it.connection, it.user))) {
+            if user.is_some_and(|user| names.trust.is_revoked(&user)) {
+                core.endpoint.reset(key, ResetCode::Revoked);
+            }
+        }
+        self.names = names;
+    }
+
     fn enqueue(&mut self, incoming: Incoming) -> Result<(), ResetCode> {
         let service = self.services.get_mut(&incoming.service).ok_or(ResetCode::NoSuchService)?;
         match (&service.allow, incoming.user) {
-            (_, Some(user)) if self.revoked.contains(&user) => return Err(ResetCode::Revoked),
+            (_, Some(user)) if self.names.trust.is_revoked(&user) => {
+                return Err(ResetCode::Revoked);
+            }
             (Allow::Anyone, _) | (Allow::AnyKey, Some(_)) => {}
             (Allow::Keys(keys), Some(user)) if keys.contains(&user) => {}
             _ => return Err(ResetCode::NotAllowed),
@@ -121,6 +140,19 @@ impl Application for Handles {
     fn on_incoming(&mut self, core: &mut Core<Infallible>, incoming: Incoming) {
         if let Err(code) = self.enqueue(incoming) {
             core.endpoint.refuse(incoming.connection, code);
+        }
+    }
+
+    fn on_authentication_failed(
+        &mut self,
+        core: &mut Core<Infallible>,
+        service: ServiceName,
+        claimed: Identity,
+        peer: SocketAddr,
+    ) {
+        if core.may_log() {
+            let why = Failure::Refused(ResetCode::BadAuthenticator);
+            tracing::info!(%service, %peer, %claimed, "refused: {why}");
         }
     }
 

@@ -80,6 +80,7 @@ impl Listener {
                 if core.endpoint.status(incoming.connection).failure.is_none() {
                     core.endpoint.accept(incoming.connection);
                     handles.insert(core, incoming.connection, self.datagrams, self.max_delay);
+                    handles.get(incoming.connection).user = incoming.user;
                     return Some(incoming);
                 }
                 core.endpoint.release(incoming.connection);

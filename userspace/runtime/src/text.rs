@@ -1,10 +1,10 @@
-//! Reads text files as people really save them.
+//! Reads text files as people really save them, and writes them whole.
 
 use anyhow::{Context, Result, bail, ensure};
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
-use std::fs::File;
-use std::io::Read;
-use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
+use std::fs::{File, Permissions};
+use std::io::{Read, Write};
+use std::os::unix::fs::{FileTypeExt, OpenOptionsExt, PermissionsExt};
 use std::path::Path;
 
 #[derive(Debug, thiserror::Error)]
@@ -31,6 +31,20 @@ pub fn read(path: &Path, max_len: u64) -> Result<String> {
     );
     ensure!(bytes.len() as u64 <= max_len, "{name} is larger than the limit of {max_len} bytes");
     normalise(bytes).with_context(|| format!("cannot read {name}"))
+}
+
+/// Writes a file that anyone may read. A crash leaves either its old contents or the new.
+pub fn replace(path: &Path, contents: &str) -> Result<()> {
+    let write = || {
+        let folder = std::path::absolute(path)?.with_file_name("");
+        let mut new = tempfile::Builder::new().suffix(".new").tempfile_in(&folder)?;
+        new.write_all(contents.as_bytes())?;
+        new.as_file().set_permissions(Permissions::from_mode(0o644))?;
+        new.as_file().sync_all()?;
+        new.persist(path)?;
+        File::open(folder)?.sync_all()
+    };
+    write().with_context(|| format!("cannot write {}", path.display()))
 }
 
 pub fn normalise(mut bytes: Vec<u8>) -> Result<String> {

@@ -4,11 +4,13 @@
 #![allow(unsafe_code, reason = "this crate is the boundary to libsodium")]
 
 pub mod aegis;
+mod buffer;
 mod curve;
 mod hash;
 mod secret;
 pub mod secretbox;
 
+pub use buffer::SecretBuffer;
 pub use curve::{SIGNATURE_LEN, SigningKey, agree, agreement_key, public_key, verify};
 pub use hash::{derive, hash, siphash64, siphash128};
 pub use secret::{Secret, all_secrets_locked};

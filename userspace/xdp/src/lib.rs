@@ -42,6 +42,6 @@ pub use attach::{HELPER_COMMAND, is_dispatcher, serve_helper};
 pub use nic::{Device, Feature, Link};
 pub use options::{AttachMode, Options, Preference, PuzzleSender, SendMode, Sharing};
 pub use program::{DeviceSettings, Program, TestRun, XdpAction};
-pub use setup::{XdpHandle, open};
-pub use supervisor::{DeviceName, InterfaceReport, Losses, Report, XdpInfo};
+pub use setup::{XdpHandle, open, prepare};
+pub use supervisor::{Attachments, DeviceName, InterfaceReport, Losses, Report, XdpInfo};
 pub use xsk::Socket;

@@ -1,5 +1,7 @@
 //! What the configuration asks of XDP.
 
+use serde::{Deserialize, Serialize};
+
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub enum Preference {
     /// XDP where it works, and UDP elsewhere.
@@ -10,7 +12,7 @@ pub enum Preference {
     Udp,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum AttachMode {
     Native,
     Generic,

@@ -4,7 +4,7 @@ use crate::attach::Helper;
 use crate::carrier::Resolver;
 use crate::error::refused;
 use crate::supervisor::Supervisor;
-use crate::{Device, InterfaceReport, Link, Options, Preference, Program, Report};
+use crate::{Attachments, Device, InterfaceReport, Link, Options, Preference, Program, Report};
 use arc_swap::ArcSwap;
 use minimalt_io::{BoundSockets, Datapath, MAX_WORKERS, SetupError};
 use parking_lot::Mutex;
@@ -55,7 +55,18 @@ pub fn open(
     options: &Options,
 ) -> Result<(Datapath, XdpHandle), SetupError> {
     let workers = io.workers.map_or_else(|| default_workers(io, options), Ok)?;
-    let (sockets, handle) = (BoundSockets::bind(io.listen, workers)?, XdpHandle::default());
+    let (datapath, handle) = prepare(BoundSockets::bind(io.listen, workers)?, io, options)?;
+    handle.with_supervisor(Supervisor::attach_all).transpose()?;
+    Ok((datapath, handle))
+}
+
+/// As [`open`], but it attaches nothing. That is left to [`XdpHandle::adopt`].
+pub fn prepare(
+    sockets: BoundSockets,
+    io: &minimalt_io::Options,
+    options: &Options,
+) -> Result<(Datapath, XdpHandle), SetupError> {
+    let handle = XdpHandle::default();
     let gate = match (!options.gated().is_empty()).then(|| load_gate(io, options)) {
         Some(Err(error)) if options.preference != Preference::Xdp => {
             let by_udp = |name: &String| InterfaceReport::by_udp(name, error.clone());
@@ -68,7 +79,7 @@ pub fn open(
     let Some(gate) = gate else { return Ok((Datapath::new(sockets, io, None)?, handle)) };
     let datapath = Datapath::new(sockets, io, Some(gate.0.clone()))?;
     let (resolver, next_hops) = Resolver::new()?;
-    let supervisor = Supervisor::start(options, &datapath, gate, next_hops, handle.report.clone())?;
+    let supervisor = Supervisor::new(options, &datapath, gate, next_hops, handle.report.clone())?;
     *handle.supervisor.lock() = Some(supervisor);
     *handle.resolver.lock() = Some(resolver);
     Ok((datapath, handle))
@@ -86,6 +97,35 @@ impl XdpHandle {
             thread("interfaces").spawn(move || Supervisor::run(&supervisor, &watcher))?;
         }
         Ok(())
+    }
+
+    fn with_supervisor<T>(&self, act: impl FnOnce(&mut Supervisor) -> T) -> Option<T> {
+        self.supervisor.lock().as_mut().map(act)
+    }
+
+    /// Whether the gate is loaded, attached or not.
+    pub fn has_gate(&self) -> bool {
+        self.with_supervisor(|_| ()).is_some()
+    }
+
+    /// Closes the AF_XDP sockets, so that a successor can bind the queues. Until [`Self::resume`],
+    /// what the gate admits goes to the UDP socket. It blocks.
+    pub fn suspend(&self) -> io::Result<Attachments> {
+        self.with_supervisor(Supervisor::suspend).transpose().map(Option::unwrap_or_default)
+    }
+
+    /// It blocks.
+    pub fn resume(&self) {
+        self.with_supervisor(Supervisor::resume);
+    }
+
+    /// Takes the place of a predecessor's gate, and attaches where that had none. Call it once the
+    /// workers run, and before [`Self::supervise`]. It blocks.
+    pub fn adopt(&self, attachments: Attachments) -> io::Result<()> {
+        let adopt = |supervisor: &mut Supervisor| {
+            supervisor.refresh_addresses().and_then(|()| supervisor.adopt(attachments))
+        };
+        self.with_supervisor(adopt).unwrap_or(Ok(()))
     }
 
     pub fn report(&self) -> Arc<Report> {

@@ -16,6 +16,7 @@ const BPF_OBJ_PIN: libc::c_int = 6;
 const BPF_MAP_UPDATE_BATCH: libc::c_int = 26;
 const BPF_MAP_DELETE_BATCH: libc::c_int = 27;
 const BPF_LINK_CREATE: libc::c_int = 28;
+const BPF_LINK_UPDATE: libc::c_int = 29;
 const BPF_XDP: u32 = 37;
 
 /// # Safety
@@ -36,6 +37,13 @@ pub(crate) fn link(program: BorrowedFd, device: u32, mode: AttachMode) -> io::Re
     let mut request = [program.as_raw_fd() as u32, device, BPF_XDP, mode.flag()];
     // SAFETY: these are the first four fields of `link_create`, which returns a new descriptor.
     Ok(unsafe { OwnedFd::from_raw_fd(bpf(BPF_LINK_CREATE, &mut request)? as i32) })
+}
+
+/// Swaps the program between two packets. Unlike attaching, it needs no privilege and resets no NIC.
+pub(crate) fn update_link(link: BorrowedFd, program: BorrowedFd) -> io::Result<()> {
+    let mut request = [link.as_raw_fd() as u32, program.as_raw_fd() as u32];
+    // SAFETY: these are the first two fields of `link_update`.
+    unsafe { bpf(BPF_LINK_UPDATE, &mut request) }.map(drop)
 }
 
 pub(crate) fn pin(object: BorrowedFd, path: &Path) -> io::Result<()> {

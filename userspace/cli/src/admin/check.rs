@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use caps::{CapSet, Capability};
 use minimalt_api::{ApiCommand, Status};
 use minimalt_client::Client;
-use minimalt_daemon::config::Config;
+use minimalt_daemon::config::{Config, StreamAddress, read_revocations};
 use minimalt_directory::{Date, Distrust, Place};
 use minimalt_io::SetupError;
 use minimalt_xdp::{AttachMode, Link, Program, Socket};
@@ -54,10 +54,47 @@ fn certificate(config: &Config) -> Vec<Finding> {
     vec![finding]
 }
 
+fn revocations(config: &Config) -> impl Iterator<Item = Finding> {
+    config.policy.revocation_files.iter().filter_map(|path| match read_revocations(path) {
+        Ok(Some(list)) => (!config.policy.names.obeys(&list.authority())).then(|| {
+            Finding::obstacle(
+                format!("{} is from a CA that is not trusted", path.display()),
+                "add the CA's file to `trust`",
+            )
+        }),
+        Ok(None) => Some(Finding::warning(
+            format!("{} does not exist yet", path.display()),
+            "check the path; the first `minimalt ca revoke` makes it",
+        )),
+        Err(error) => {
+            let text = format!("{error:#}");
+            let (problem, fix) =
+                text.split_once("\n  fix: ").unwrap_or((&text, "check `revocations`"));
+            Some(Finding::obstacle(problem, fix))
+        }
+    })
+}
+
 fn port(place: &Place, bind: fn(SocketAddr) -> io::Result<()>) -> Option<Finding> {
     let address = place.resolve_one_blocking().ok()?;
     let SetupError { problem, fix, .. } = SetupError::cannot_listen(address, &bind(address).err()?);
     Some(Finding::obstacle(problem, fix))
+}
+
+/// Those that the daemon does not have already. It binds an absent address all the same.
+fn proxy_ports(config: &Config, running: &Status) -> impl Iterator<Item = Finding> {
+    let is_bound =
+        |listen: &StreamAddress| running.proxies.iter().any(|one| one.listen == listen.to_string());
+    config.policy.proxies.iter().filter(move |table| !is_bound(&table.listen)).filter_map(|table| {
+        let address = table.listen.place()?.resolve_one_blocking().ok()?;
+        let error = match table.listen {
+            StreamAddress::Udp(_) => UdpSocket::bind(address).err(),
+            _ => TcpListener::bind(address).err(),
+        };
+        let error = error.filter(|error| error.kind() != io::ErrorKind::AddrNotAvailable)?;
+        let problem = format!("[{}]: cannot listen on {}: {error}", table.name, table.listen);
+        Some(Finding::obstacle(problem, "choose another address or port"))
+    })
 }
 
 /// The daemon starts all the same, and looks these up again.
@@ -122,8 +159,13 @@ async fn examine(config: &Config) -> Result<Vec<Finding>> {
             );
         }
     }
-    found.extend(unresolved_names(config));
+    found.extend(unresolved_names(config).chain(revocations(config)));
     let running = running.unwrap_or_default();
+    found.extend(proxy_ports(config, &running));
+    let stale = running.names.revocations_problem.as_ref();
+    found.extend(
+        stale.map(|why| Finding::warning(format!("revocations: {why}"), "see the daemon's log")),
+    );
     let names = config.xdp.gated();
     for relay in &running.relays {
         let warn = |why| {

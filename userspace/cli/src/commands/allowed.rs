@@ -15,6 +15,8 @@ use std::time::Duration;
 use tokio::sync::watch;
 
 const LOOK_EVERY: Duration = Duration::from_millis(250);
+/// So that all fit a socket's buffer, which an older daemon never reads.
+const MAX_LABEL: usize = 256;
 
 /// Each file's inode, length and time of change, if it is there.
 type Stamps = Vec<Option<(u64, u64, i64, i64)>>;
@@ -53,6 +55,19 @@ impl Allowed {
             current: watch::Sender::new(log_warnings(Allow::parse(&entries, Path::new(""))?)),
             entries,
         })
+    }
+
+    /// For the keys that [`Self::for_daemon`] gives without their files.
+    pub fn labels(&self) -> Vec<(String, String)> {
+        let list = self.current.borrow();
+        let labelled = |key: String| {
+            Some((list.label(&key.parse().ok()?)?.chars().take(MAX_LABEL).collect(), key))
+        };
+        self.for_daemon()
+            .into_iter()
+            .filter_map(labelled)
+            .map(|(label, key)| (key, label))
+            .collect()
     }
 
     /// For a LISTEN: the keys themselves, unless they would not fit in its line.

@@ -6,33 +6,20 @@ use anyhow::{Context, Result, bail};
 use minimalt_client::{Client, Connection, Dial};
 use minimalt_daemon::SocketFile;
 use minimalt_daemon::config::StreamAddress;
+use minimalt_daemon::proxy::{FIRST_BYTES_WAIT, tcp_socket};
 use minimalt_directory::Place;
 use socket2::SockRef;
 use std::io::{self, Read};
-use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::time::Duration;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, copy_bidirectional_with_sizes};
-use tokio::net::{TcpListener, TcpSocket, TcpStream, UnixListener, UnixStream};
+use tokio::net::{TcpListener, TcpStream, UnixListener, UnixStream};
 
 const BACKLOG: u32 = 4096;
 const PLAIN_BUFFER: usize = 32 * 1024;
-/// How long a proxy waits for a program's first bytes. Only one whose server speaks first waits
-/// it out; later bytes merely take the next packet.
-const FIRST_BYTES_WAIT: Duration = Duration::from_millis(10);
 
 pub(super) trait Stream: AsyncRead + AsyncWrite + Unpin + Send {}
 
 impl<T: AsyncRead + AsyncWrite + Unpin + Send> Stream for T {}
-
-/// Until both ends are clean, any close is a RST, even that of a process that is killed. Accepted
-/// sockets inherit that from their listener.
-pub(super) fn tcp_socket(address: SocketAddr) -> io::Result<TcpSocket> {
-    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
-    socket.set_nodelay(true)?;
-    SockRef::from(&socket).set_linger(Some(Duration::ZERO))?;
-    Ok(socket)
-}
 
 pub(super) enum Local {
     Tcp(TcpStream),

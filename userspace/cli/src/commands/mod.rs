@@ -2,6 +2,7 @@
 
 mod allowed;
 mod bridge;
+mod connections;
 mod forward;
 mod gateway;
 mod inspect;
@@ -12,9 +13,12 @@ mod running;
 mod serve;
 mod socks;
 mod status;
+mod table;
 mod udp;
+mod upgrade;
 
 pub use bridge::connect;
+pub use connections::connections;
 pub use forward::forward;
 pub use gateway::{GatewayOptions, gateway};
 pub use inspect::{lookup, ping};
@@ -22,6 +26,8 @@ pub use proxy::Proxy;
 pub use serve::{Offer, serve};
 pub use socks::socks;
 pub use status::status;
+pub use table::table;
+pub use upgrade::upgrade;
 
 use anyhow::{Context, Result};
 use minimalt_api::ApiCommand;

@@ -2,12 +2,13 @@
 
 use super::allowed::Allowed;
 use super::invitation::print_invitation;
-use super::local::{Local, tcp_socket};
+use super::local::Local;
 use super::running::{RETRY_PAUSE, spawn, until_stopped, warn};
 use super::udp;
 use anyhow::{Context, Result, bail};
 use minimalt_client::{Client, Connection, Error, Fields, Listener};
 use minimalt_daemon::config::StreamAddress;
+use minimalt_daemon::proxy::tcp_socket;
 use minimalt_directory::Place;
 use minimalt_proto::Identity;
 use std::net::SocketAddr;
@@ -39,7 +40,10 @@ impl Offer {
         let allowed = Allowed::new(&self.allow)?;
         let listen = async || {
             let change = allowed.change();
-            let listener = client.listen(&self.service, &allowed.for_daemon()).await?;
+            let mut listener = client.listen(&self.service, &allowed.for_daemon()).await?;
+            for (key, label) in allowed.labels() {
+                listener.label(&key, &label).await?;
+            }
             Ok::<_, Error>((listener.max_delay(self.max_delay).datagrams(self.datagrams), change))
         };
         let accept_until_lost = async |listener: &Listener| loop {

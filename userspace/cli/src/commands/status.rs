@@ -3,7 +3,7 @@
 use super::print;
 use anyhow::Result;
 use minimalt_api::ApiCommand;
-use minimalt_api::status::{Interface, Status, Tunnel};
+use minimalt_api::status::{Interface, Names, Status, Tunnel};
 use minimalt_client::Client;
 use std::io::IsTerminal;
 use std::time::Duration;
@@ -28,7 +28,7 @@ pub async fn status(client: &Client, json: bool, watch: bool) -> Result<()> {
     }
 }
 
-fn size(bytes: u64) -> String {
+pub(super) fn size(bytes: u64) -> String {
     let power = (bytes.max(1).ilog2() as usize / 10).min(4);
     let unit = ["B", "KiB", "MiB", "GiB", "TiB"][power];
     format!("{:.digits$} {unit}", bytes as f64 / 1024f64.powi(power as i32), digits = power.min(1))
@@ -85,6 +85,16 @@ fn tunnel(tunnel: &Tunnel) -> String {
     )
 }
 
+fn revocations(names: &Names) -> String {
+    let lists = names.revocations.iter().map(|list| {
+        format!(
+            "list {} of {:.8}, {} keys, issued {}",
+            list.number, list.authority, list.keys, list.issued
+        )
+    });
+    Vec::from_iter(lists.chain(names.revocations_problem.clone())).join("; ")
+}
+
 fn render(status: &Status) -> Vec<String> {
     let Status { listen, names, puzzle, tunnel_count, connections, handshakes, rekeys, .. } =
         status;
@@ -134,15 +144,18 @@ fn render(status: &Status) -> Vec<String> {
         ("as a relay", lent.unwrap_or_default()),
         ("name", name.unwrap_or_default()),
         ("directories", directories),
+        ("revocations", revocations(names)),
         ("as a directory", holding.unwrap_or_default()),
         ("datapath", join(interfaces, "\n  datapath: ", datapath)),
         ("services", status.services.join(", ")),
+        ("proxies", join(&status.proxies, ", ", |one| format!("{} on {}", one.name, one.listen))),
         ("activity", activity),
         ("puzzles", format!("{}, {demanded} now, {} bits", puzzle.mode, puzzle.bits)),
         ("blocked", join(&status.blocked, ", ", |block| block.prefix.clone())),
         ("top sources", sources),
     ];
-    let mut lines = vec![format!("minimalt {}", status.version)];
+    let stale = if status.binary_replaced { " (its binary has been replaced)" } else { "" };
+    let mut lines = vec![format!("minimalt {}{stale}", status.version)];
     lines.extend(
         facts
             .iter()

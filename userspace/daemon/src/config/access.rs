@@ -5,6 +5,7 @@ use anyhow::{Context, Result, ensure};
 use hashlink::LinkedHashMap;
 use minimalt_proto::Identity;
 use minimalt_runtime::{keyfile, text};
+use serde::{Deserialize, Serialize};
 use std::path::Path;
 
 const MAX_KEY_FILE: u64 = 16 << 20;
@@ -12,12 +13,13 @@ const MAX_WARNINGS: usize = 20;
 const KEY_TEXT_LEN: usize = 52;
 const COPY_AGAIN: &str = "copy it again from `minimalt pubkey`";
 
-#[derive(Debug, Clone, Default)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Allow {
     anyone: bool,
     any_key: bool,
     /// With their labels, in the order written.
     keys: LinkedHashMap<Identity, String>,
+    #[serde(skip)]
     pub warnings: Vec<Warning>,
 }
 
@@ -78,6 +80,10 @@ impl Allow {
 
     pub fn keys(&self) -> impl Iterator<Item = Identity> {
         self.keys.keys().copied()
+    }
+
+    pub fn lists(&self, user: &Identity) -> bool {
+        self.keys.contains_key(user)
     }
 
     pub fn label(&self, user: &Identity) -> Option<&str> {

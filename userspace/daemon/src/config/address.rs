@@ -2,12 +2,13 @@
 
 use super::locate;
 use minimalt_directory::Place;
+use serde::{Deserialize, Serialize};
 use std::fmt;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 /// A `TARGET` or `LISTEN`.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum StreamAddress {
     Tcp(Place),
     Udp(Place),

@@ -200,6 +200,9 @@ pub struct File {
     pub trust: Vec<PathBuf>,
     pub revoked: Option<PathBuf>,
     #[serde(deserialize_with = "list")]
+    pub revocations: Vec<PathBuf>,
+    pub state: Option<PathBuf>,
+    #[serde(deserialize_with = "list")]
     pub directory: Vec<Parsed<HostAddress>>,
     #[serde(deserialize_with = "list")]
     pub roles: Vec<Parsed<Role>>,
@@ -211,6 +214,8 @@ pub struct File {
     pub service: BTreeMap<String, Service>,
     pub user: BTreeMap<String, User>,
     pub host: BTreeMap<String, Host>,
+    pub forward: BTreeMap<String, Forward>,
+    pub socks: BTreeMap<String, Socks>,
 }
 
 impl Default for File {
@@ -260,6 +265,8 @@ impl Default for File {
             advertise: Vec::new(),
             trust: Vec::new(),
             revoked: None,
+            revocations: Vec::new(),
+            state: None,
             directory: Vec::new(),
             roles: Vec::new(),
             register_interval: minimalt_directory::Settings::default().register_interval,
@@ -269,6 +276,8 @@ impl Default for File {
             service: BTreeMap::new(),
             user: BTreeMap::new(),
             host: BTreeMap::new(),
+            forward: BTreeMap::new(),
+            socks: BTreeMap::new(),
         }
     }
 }
@@ -290,7 +299,7 @@ impl File {
         (self.listen_tcp, self.relay, self.relay_allow) = Default::default();
         self.advertise.clear();
         self.roles.clear();
-        self.service.clear();
+        (self.service, self.forward, self.socks) = Default::default();
         self.host.values_mut().for_each(|host| host.warm = false);
     }
 }
@@ -378,4 +387,29 @@ pub struct Host {
     pub user: Option<String>,
     #[serde(default)]
     pub warm: bool,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Forward {
+    pub listen: Parsed<StreamAddress>,
+    pub host: String,
+    /// Never `None`. Services for SOCKS are named by their ports.
+    #[serde(deserialize_with = "name_or_number")]
+    pub service: Option<String>,
+    pub user: Option<String>,
+    #[serde(default, with = "humantime_serde")]
+    pub max_delay: Duration,
+    #[serde(default, with = "humantime_serde")]
+    pub idle_timeout: Option<Duration>,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Socks {
+    pub listen: Parsed<StreamAddress>,
+    pub user: Option<String>,
+    #[serde(default, with = "humantime_serde")]
+    pub max_delay: Duration,
+    pub plain_fallback: Option<PathBuf>,
 }

@@ -7,14 +7,16 @@ mod forms;
 mod lists;
 mod naming;
 mod policy;
+mod proxies;
 mod relay;
 mod transport;
 
 pub use access::{Allow, Warning, key_file, public_key};
 pub use address::StreamAddress;
 pub use forms::{Listener, Uid, locate};
-pub use naming::read_pem;
-pub use policy::{Policy, Service};
+pub use naming::{read_pem, read_revocations};
+pub use policy::{CONFIGURED_UID, Policy, Service};
+pub use proxies::{DEFAULT_IDLE_TIMEOUT, ProxyKind, ProxyTable};
 
 use crate::logging::LogFormat;
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -34,6 +36,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 const SYSTEM_CONFIG: &str = "/etc/minimalt/minimalt.toml";
+const SYSTEM_STATE: &str = "/var/lib/minimalt";
 const MAX_FILE: u64 = 4 << 20;
 
 const RELOADABLE: &[&str] = &[
@@ -44,6 +47,7 @@ const RELOADABLE: &[&str] = &[
     "dns",
     "drain_timeout",
     "format",
+    "forward",
     "host",
     "name",
     "register_interval",
@@ -51,9 +55,11 @@ const RELOADABLE: &[&str] = &[
     "relay_allow",
     "relay_packets_per_second",
     "relay_ports",
+    "revocations",
     "revoked",
     "roles",
     "service",
+    "socks",
     "trust",
     "user",
 ];
@@ -73,6 +79,8 @@ pub struct Config {
     pub puzzle: file::Puzzle,
     pub socket: PathBuf,
     pub socket_group: Option<String>,
+    /// The folder for what must outlive a restart. It need not exist.
+    pub state: Option<PathBuf>,
     pub drain_timeout: Duration,
     pub spin: Duration,
     pub run_as: Option<nix::unistd::User>,
@@ -117,6 +125,16 @@ fn default_path() -> Option<PathBuf> {
     let base = path_from_env("XDG_CONFIG_HOME")
         .or_else(|| Some(path_from_env("HOME")?.join(".config")))?;
     Some(base.join("minimalt/minimalt.toml"))
+}
+
+/// systemd sets the variable.
+fn default_state() -> Option<PathBuf> {
+    let own = || {
+        let base = path_from_env("XDG_STATE_HOME");
+        Some(base.or_else(|| Some(path_from_env("HOME")?.join(".local/state")))?.join("minimalt"))
+    };
+    path_from_env("STATE_DIRECTORY")
+        .or_else(|| if is_root() { Some(SYSTEM_STATE.into()) } else { own() })
 }
 
 /// The error names the line without quoting it, since it may be a secret key pasted by mistake.
@@ -224,6 +242,7 @@ impl Config {
                 .or_else(default_socket))
             .unwrap_or_else(|| minimalt_api::SYSTEM_SOCKET.into()),
             socket_group: file.socket_group.clone(),
+            state: file.state.as_ref().map(|path| locate(folder, path)).or_else(default_state),
             drain_timeout: file.drain_timeout,
             spin: file.spin,
             run_as: file.run_as.as_deref().map(account).transpose()?,

@@ -6,7 +6,7 @@ use super::locate;
 use anyhow::{Context, Result, anyhow, ensure};
 use minimalt_directory::server::Roles;
 use minimalt_directory::server::dns::{Publisher, Resolver};
-use minimalt_directory::{Certificate, MAX_ADDRESSES, Settings, Trust};
+use minimalt_directory::{Certificate, MAX_ADDRESSES, RevocationList, Settings, Trust};
 use minimalt_proto::Identity;
 use minimalt_runtime::{keyfile, text};
 use std::path::Path;
@@ -24,6 +24,18 @@ pub fn read_pem(path: &Path, tool: &str) -> Result<String> {
         ),
         None => error,
     })
+}
+
+/// `None` if the file is not there, as it is until the CA first revokes a key.
+pub fn read_revocations(path: &Path) -> Result<Option<RevocationList>> {
+    if !path.try_exists().with_context(|| format!("cannot open {}", path.display()))? {
+        let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty());
+        ensure!(folder.is_none_or(Path::exists), "the folder of {} does not exist", path.display());
+        return Ok(None);
+    }
+    let contents = text::read(path, RevocationList::MAX_FILE)?;
+    let list = RevocationList::from_lines(text::lines(&contents));
+    list.map(Some).with_context(|| format!("cannot use {}", path.display()))
 }
 
 fn read_certificate(file: &File, path: &Path, own: Option<Identity>) -> Result<Certificate> {

@@ -3,8 +3,8 @@
 use super::file::File;
 use super::forms::Uid;
 use super::relay::RelayPolicy;
-use super::{Allow, StreamAddress, Warning, locate, naming, relay};
-use anyhow::{Context, Result, ensure};
+use super::{Allow, ProxyKind, ProxyTable, StreamAddress, Warning, locate, naming, proxies, relay};
+use anyhow::{Context, Result, anyhow, ensure};
 use foldhash::HashMap;
 use minimalt_directory::server::Roles;
 use minimalt_directory::{Host, Settings};
@@ -15,6 +15,10 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+/// Stands for the configuration as a caller, which may use any of its users. It is no account's.
+pub const CONFIGURED_UID: u32 = u32::MAX;
+
+#[derive(Clone)]
 pub struct Service {
     pub to: Option<StreamAddress>,
     pub uids: Vec<u32>,
@@ -23,17 +27,26 @@ pub struct Service {
     pub max_delay: Duration,
 }
 
+#[derive(Clone)]
 struct User {
     key: Arc<SigningKey>,
     uids: Vec<u32>,
 }
 
+impl User {
+    fn serves(&self, uid: u32) -> bool {
+        uid == CONFIGURED_UID || self.uids.contains(&uid)
+    }
+}
+
+#[derive(Clone)]
 struct Alias {
     address: Host,
     user: Option<String>,
     warm: bool,
 }
 
+#[derive(Clone)]
 pub struct Policy {
     pub names: Arc<Settings>,
     /// `None` unless this host is a directory.
@@ -41,6 +54,9 @@ pub struct Policy {
     /// `None` unless this host is a relay.
     pub relay: Option<RelayPolicy>,
     pub services: HashMap<ServiceName, Service>,
+    pub proxies: Vec<ProxyTable>,
+    /// The files of CAs' lists that this host reads itself.
+    pub revocation_files: Vec<PathBuf>,
     /// Where relative paths start.
     pub folder: PathBuf,
     pub warnings: Vec<Warning>,
@@ -130,7 +146,9 @@ impl Policy {
         let named = |(name, service): (String, _)| {
             Ok((name.parse().with_context(|| format!("[service.{name}]"))?, service))
         };
-        Ok(Self {
+        let policy = Self {
+            proxies: proxies::tables(file.forward, file.socks, folder)?,
+            revocation_files: file.revocations.iter().map(|path| locate(folder, path)).collect(),
             names,
             directory,
             relay,
@@ -140,7 +158,26 @@ impl Policy {
             admin_uids: file.admin_uids.map_or_else(|| vec![0, own_uid], numbers),
             users,
             aliases,
-        })
+        };
+        for table in &policy.proxies {
+            policy.check_proxy(table).with_context(|| format!("[{}]", table.name))?;
+        }
+        Ok(policy)
+    }
+
+    /// Finds the mistakes that would fail every connection.
+    fn check_proxy(&self, table: &ProxyTable) -> Result<()> {
+        if let Some(user) = &table.to.user {
+            ensure!(self.users.contains_key(&fold(user)), "there is no [user.{user}]");
+        }
+        if matches!(table.kind, ProxyKind::Forward { .. }) {
+            self.host(&table.to.host).map_err(|refusal| anyhow!(refusal.explanation))?;
+        }
+        Ok(())
+    }
+
+    pub fn keeps_authorities_of(&self, old: &Self) -> bool {
+        self.names.trust.has_all_authorities_of(&old.names.trust)
     }
 
     pub fn has_directory(&self) -> bool {
@@ -152,7 +189,7 @@ impl Policy {
     }
 
     pub fn is_revoked(&self, key: &Identity) -> bool {
-        self.names.trust.revoked.contains(key)
+        self.names.trust.is_revoked(key)
     }
 
     /// What the configuration has against a caller. A LISTEN has its own list besides.
@@ -169,6 +206,24 @@ impl Policy {
         }
     }
 
+    /// A label that some list of keys has for this one.
+    pub fn any_label(&self, user: &Identity) -> Option<&str> {
+        let lists = self.services.values().map(|service| &service.allow);
+        lists
+            .chain(self.relay.iter().map(|relay| &relay.allow))
+            .filter_map(|list| list.label(user))
+            .min()
+    }
+
+    /// The name under which the daemon holds this user's key.
+    pub fn user_name(&self, key: &Identity) -> Option<&str> {
+        self.users
+            .iter()
+            .filter(|(_, user)| Identity::of(&user.key) == *key)
+            .map(|(name, _)| &**name)
+            .min()
+    }
+
     pub fn relays_for(&self, host: &Identity) -> bool {
         !self.is_revoked(host) && self.relay.as_ref().is_some_and(|it| it.allow.admits(Some(host)))
     }
@@ -183,7 +238,7 @@ impl Policy {
     }
 
     pub fn may_call_as(&self, key: &Identity, uid: u32) -> bool {
-        let holds = |user: &User| Identity::of(&user.key) == *key && user.uids.contains(&uid);
+        let holds = |user: &User| Identity::of(&user.key) == *key && user.serves(uid);
         !self.is_revoked(key) && self.users.values().any(holds)
     }
 
@@ -219,7 +274,7 @@ impl Policy {
         let user = self.users.get(&fold(name));
         let user =
             user.ok_or_else(|| Code::NotFound.because(format!("the daemon has no user {name:?}")))?;
-        if !user.uids.contains(&uid) {
+        if !user.serves(uid) {
             return Err(
                 Code::Denied.because(format!("uid {uid} is not among the uids of user {name:?}"))
             );

@@ -8,6 +8,7 @@ use minimalt_runtime::engine::ranges::check_number;
 use minimalt_runtime::engine::relay::RelaySettings;
 use std::path::Path;
 
+#[derive(Clone)]
 pub struct RelayPolicy {
     pub allow: Allow,
     pub settings: RelaySettings,

@@ -1,13 +1,12 @@
 //! Streams the workers' packets as a pcap file, since tcpdump misses what the gate redirects.
 
+use super::exchange::Exchange;
 use crate::caller::has_hung_up;
 use crate::server::Node;
 use etherparse::PacketBuilder;
 use minimalt_runtime::engine::{Captured, WorkerCommand};
 use std::net::{IpAddr, SocketAddr};
 use std::time::{Duration, SystemTime};
-use tokio::io::AsyncWriteExt;
-use tokio::net::UnixStream;
 use tokio::sync::mpsc;
 
 const QUEUE_LEN: usize = 8192;
@@ -44,13 +43,16 @@ fn append(out: &mut Vec<u8>, packet: &Captured, port: u16) {
 }
 
 /// Runs until the application closes its socket.
-pub(super) async fn capture(node: &Node, mut stream: UnixStream) {
+pub(super) async fn capture(node: &Node, exchange: &Exchange) {
     let ((sender, mut packets), mut batch) = (mpsc::channel(QUEUE_LEN), Vec::new());
     node.broadcast(|| WorkerCommand::Capture(sender.clone()));
-    let mut out = [b"OK\n", FILE_HEADER.map(u32::to_le_bytes).as_flattened()].concat();
-    while stream.write_all(&out).await.is_ok() && !has_hung_up(&stream) {
-        out.clear();
+    if !exchange.is_answered() {
+        exchange.answer([b"OK\n", FILE_HEADER.map(u32::to_le_bytes).as_flattened()].concat());
+    }
+    while exchange.flush().await.is_ok() && !has_hung_up(&exchange.socket) {
         let _ = tokio::time::timeout(HANG_UP_CHECK, packets.recv_many(&mut batch, 256)).await;
+        let mut out = Vec::new();
         batch.drain(..).for_each(|packet| append(&mut out, &packet, node.steering.port()));
+        exchange.answer(out);
     }
 }

@@ -1,35 +1,15 @@
-//! LOOKUP and RESOLVE.
+//! LOOKUP.
 
 use crate::server::Node;
 use crate::shared::Shared;
 use data_encoding::HEXLOWER;
 use minimalt_api::reply::{Certified, Found};
-use minimalt_directory::{Host, Name, Verified};
+use minimalt_directory::Verified;
 use minimalt_proto::wire::boxing::Version;
-use minimalt_rpc::{Code, Refusal};
-use std::net::IpAddr;
+use minimalt_rpc::Refusal;
 
 fn with_commas(items: impl IntoIterator<Item: ToString>) -> String {
     items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(",")
-}
-
-/// False only when that is certain, since it lets a proxy send in the clear.
-pub(super) async fn is_known(shared: &Shared, text: &str) -> Result<bool, Refusal> {
-    let policy = shared.policy.load_full();
-    // A resolver would take other spellings, such as 10.5, for addresses that may have an alias.
-    let is_plain =
-        text.parse::<Name>().is_ok() || text.trim_matches(['[', ']']).parse::<IpAddr>().is_ok();
-    match policy.host(text) {
-        Err(refusal) if refusal.code == Code::NotFound && is_plain => Ok(false),
-        Ok((host @ Host::Certified(_), _)) if !policy.is_alias(text) => {
-            drop(policy);
-            match shared.resolver.find(&host).await {
-                Err(miss) if !miss.certain => Err(miss.refusal),
-                found => Ok(found.is_ok()),
-            }
-        }
-        other => other.map(|_| true),
-    }
 }
 
 /// The words that follow `OK`.

@@ -8,12 +8,13 @@ use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper::{Method, Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
-use minimalt_api::Status;
+use minimalt_api::status::{RevocationList, ServiceCounts, Status};
 use prometheus_client::encoding::text;
 use prometheus_client::metrics::counter::{ConstCounter, Counter};
 use prometheus_client::metrics::family::Family;
-use prometheus_client::metrics::gauge::ConstGauge;
+use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
 use prometheus_client::registry::Registry;
+use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
@@ -24,6 +25,35 @@ const MAX_SCRAPES: usize = 16;
 const MAX_REQUEST: usize = 8192;
 const TIMEOUT: Duration = Duration::from_secs(5);
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+
+type Labelled<M> = Family<[(&'static str, String); 1], M>;
+
+/// The encoder writes a value as it is, and an interface's name may hold a quote.
+fn label(name: &'static str, value: &str) -> [(&'static str, String); 1] {
+    [(name, value.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n"))]
+}
+
+fn counters_by<'a>(
+    name: &'static str,
+    values: impl IntoIterator<Item = (&'a String, u64)>,
+) -> Labelled<Counter> {
+    let family = Labelled::<Counter>::default();
+    values
+        .into_iter()
+        .for_each(|(key, value)| _ = family.get_or_create(&label(name, key)).inc_by(value));
+    family
+}
+
+fn gauges_by<'a>(
+    name: &'static str,
+    values: impl IntoIterator<Item = (&'a String, u64)>,
+) -> Labelled<Gauge> {
+    let family = Labelled::<Gauge>::default();
+    values
+        .into_iter()
+        .for_each(|(key, value)| _ = family.get_or_create(&label(name, key)).set(value as i64));
+    family
+}
 
 fn registry(status: &Status) -> Registry {
     let (names, directory) = (&status.names, status.names.directory.as_ref());
@@ -39,6 +69,34 @@ fn registry(status: &Status) -> Registry {
         ("puzzles_active", "1 while the gate demands puzzles", Some(status.puzzle.active.into())),
         ("puzzle_bits", "The puzzles' difficulty", Some(status.puzzle.bits.into())),
         ("certificate_expiry_seconds", "Time until our certificate expires", names.expires_in_s),
+        (
+            "binary_replaced",
+            "1 if the daemon's file has changed since it started",
+            Some(status.binary_replaced.into()),
+        ),
+        (
+            "registered",
+            "1 while some directory has this host's record",
+            names
+                .name
+                .as_ref()
+                .map(|_| names.directories.iter().any(|it| it.problem.is_none()).into()),
+        ),
+        (
+            "directories_down",
+            "This host's directories that fail",
+            Some(names.directories.iter().filter(|it| it.problem.is_some()).count() as u64),
+        ),
+        (
+            "revocations_checked_age_seconds",
+            "Time since this host knew that it has the newest lists",
+            names.revocations_checked_s,
+        ),
+        (
+            "revocations_problem",
+            "1 while lists cannot be read, fetched or stored",
+            Some(names.revocations_problem.is_some().into()),
+        ),
         ("cached_names", "Verified names that this host holds", Some(names.cached)),
         (
             "relay_hosts",
@@ -64,12 +122,65 @@ fn registry(status: &Status) -> Registry {
     for (name, help, value) in counters.chain(lookups).chain(requests) {
         registry.register(name, help, ConstCounter::new(value));
     }
-    let gate = Family::<_, Counter>::default();
-    for (verdict, count) in &status.gate {
-        gate.get_or_create(&[("verdict", verdict.clone())]).inc_by(*count);
+    let verdicts = status.gate.iter().map(|(verdict, count)| (verdict, *count));
+    registry.register(
+        "gate_packets",
+        "Packets by the gate's verdict",
+        counters_by("verdict", verdicts),
+    );
+    let mut fallbacks = BTreeMap::new();
+    for one in &status.interfaces {
+        *fallbacks.entry(&one.interface).or_default() |= u64::from(one.fallback_reason.is_some());
     }
-    registry.register("gate_packets", "Packets by the gate's verdict", gate);
+    registry.register(
+        "gate_fallback",
+        "1 while the gate is not attached as configured",
+        gauges_by("interface", fallbacks),
+    );
+    register_lists(&mut registry, &names.revocations);
+    register_services(&mut registry, &status.by_service);
     registry
+}
+
+fn register_lists(registry: &mut Registry, lists: &[RevocationList]) {
+    let each = |field: fn(&RevocationList) -> u64| {
+        gauges_by("authority", lists.iter().map(|list| (&list.authority, field(list))))
+    };
+    registry.register(
+        "revocations_number",
+        "The number of each CA's list",
+        each(|list| list.number),
+    );
+    registry.register(
+        "revocations_age_seconds",
+        "Time since each list was issued",
+        each(|list| list.age_s),
+    );
+    registry.register("revoked_keys", "Keys on each list", each(|list| list.keys as u64));
+}
+
+fn register_services(registry: &mut Registry, services: &BTreeMap<String, ServiceCounts>) {
+    let each = |field: fn(&ServiceCounts) -> u64| {
+        services.iter().map(move |(name, counts)| (name, field(counts)))
+    };
+    registry.register(
+        "service_connections",
+        "Open connections",
+        gauges_by("service", each(|it| it.connections)),
+    );
+    for (name, help, counts) in [
+        ("service_admitted", "Callers that were let in", each(|it| it.admitted)),
+        ("service_refused", "Callers that were turned away", each(|it| it.refused)),
+        (
+            "service_backend_failures",
+            "Connections that the target or program failed",
+            each(|it| it.backend_failures),
+        ),
+        ("service_sent_bytes", "Bytes from the service", each(|it| it.bytes_sent)),
+        ("service_received_bytes", "Bytes to the service", each(|it| it.bytes_received)),
+    ] {
+        registry.register(name, help, counters_by("service", counts));
+    }
 }
 
 async fn scrape(source: &StatusSource, request: Request<Incoming>) -> Result<Response<String>> {

@@ -2,32 +2,42 @@
 //! any worker fails, the daemon exits.
 
 mod capture;
+mod exchange;
 mod files;
 mod forward;
 mod heap;
+mod listen;
 mod lookup;
+mod messages;
 mod metrics;
+mod offering;
 mod quotas;
 mod reload;
 mod requests;
+mod revocations;
+mod revoking;
 mod status;
+mod take_over;
+mod workers;
 
 pub(crate) use reload::notify;
+pub(crate) use take_over::Predecessor;
 
 use crate::config::Config;
-use crate::descriptors::Descriptors;
-use crate::listeners::LateListener;
+use crate::listeners::{LateListener, Listeners};
+use crate::proxy::{Prepared, Proxies};
 use crate::server::{ApiListener, ApiServer, Command, LISTENING_WORKER, Node};
 use crate::shared::{ControlRequest, Shared};
 use anyhow::{Context, Result};
-use minimalt_directory::server::Server;
+use messages::Fixed;
 use minimalt_io::{Datapath, now};
 use minimalt_proto::Time;
-use minimalt_runtime::engine::relay::Relay;
-use minimalt_runtime::engine::{Maintenance, NodeConfig, TcpAcceptor, Worker, WorkerCommand};
+use minimalt_runtime::engine::{Maintenance, NodeConfig, Worker, WorkerCommand};
 use minimalt_xdp::XdpHandle;
+use offering::{Offering, Successor};
 use reload::{Origin, Reloader};
 use requests::Requests;
+use revocations::RevocationFiles;
 use socket2::Socket;
 use status::StatusSource;
 use std::cell::Cell;
@@ -36,92 +46,155 @@ use std::net::SocketAddr;
 use std::path::Path;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::thread::JoinHandle;
 use std::time::Duration;
-use tokio::sync::{Semaphore, mpsc};
-use tokio::task::spawn_local;
+use take_over::Restored;
+use tokio::sync::mpsc;
+use tokio::task::{spawn_blocking, spawn_local};
+use workers::{Paused, Workers};
 
 const DRAIN_CHECK: Duration = Duration::from_millis(20);
-const MAX_WAITING_REQUESTS: usize = 8192;
-const MAX_OPEN_QUESTIONS: usize = 1024;
-const MAX_WAITING_FOR_TARGETS: usize = 4096;
 /// For goodbyes to pass from the workers that made them to the tunnels of the relays.
 const RELAY_FLUSH: Duration = Duration::from_millis(50);
 
 pub struct Daemon {
     requests: Rc<Requests>,
     inbox: mpsc::Receiver<ControlRequest>,
+    successors: mpsc::Receiver<Successor>,
     maintenance: Maintenance<Command>,
     is_draining: Rc<Cell<bool>>,
-    workers: Vec<JoinHandle<()>>,
+    workers: Workers,
 }
 
-impl Daemon {
-    pub(crate) fn start(
+/// A daemon that has not sent or received anything yet.
+pub(crate) struct ReadyDaemon(Daemon, Prepared);
+
+impl ReadyDaemon {
+    /// A private one serves only this process.
+    pub fn new(
         config: Config,
         (datapath, xdp): (Datapath, XdpHandle),
-        listener: Socket,
+        (api, listeners): (Socket, Rc<Listeners>),
         is_private: bool,
     ) -> Result<Self> {
-        let origin = Origin::of(&config);
-        let Config {
-            protocol,
-            host_key,
-            versions,
-            port_is_random,
-            puzzle,
-            policy,
-            spin,
-            drain_timeout,
-            ..
-        } = config;
+        let (origin, fixed) = (Origin::of(&config), (!is_private).then(|| Fixed::of(&config)));
+        let Config { protocol, host_key, versions, port_is_random, puzzle, policy, .. } = config;
         policy.warnings.iter().for_each(|warning| tracing::warn!("{}", warning.on_one_line()));
         let (node, parts) =
             Node::new(datapath, NodeConfig { protocol, host_key, versions, port_is_random })?;
         node.defence().set_mode(puzzle.mode, Some(puzzle.bits))?;
         let maintenance = Maintenance::new(node.clone()).context("cannot open a netlink socket")?;
-        let ((control, inbox), policy) = (mpsc::channel(MAX_WAITING_REQUESTS), Arc::new(policy));
-        let tcp = TcpAcceptor::new();
-        let shared = Arc::new(Shared {
-            policy: policy.clone().into(),
-            resolver: maintenance.resolver.clone(),
-            directory: Server::new(now),
-            lookup_permits: Semaphore::new(MAX_OPEN_QUESTIONS).into(),
-            registration_permits: Semaphore::new(MAX_OPEN_QUESTIONS).into(),
-            target_permits: Semaphore::new(MAX_WAITING_FOR_TARGETS).into(),
-            relay: Relay::new(node.address().ip(), tcp.clone(), node.whereabouts.clone()),
-            tcp,
-            targets: Arc::default(),
-            offers: Default::default(),
-            descriptors: Descriptors::new(parts.len()),
-            control,
-        });
-        shared.set_policy(policy);
-        let (mut listener, mut workers) = (Some(listener), Vec::new());
+        let (shared, inbox) = Shared::new(&node, &maintenance, policy);
+        let revocation_files = RevocationFiles::open(shared.clone(), config.state.as_deref());
+        shared.apply_revocations();
+        let (mut api, mut paused) = (Some(api), Vec::new());
         for (index, parts) in parts.into_iter().enumerate() {
-            let (worker, mut core) = Worker::new(node.clone(), parts)?;
-            let socket = listener.take_if(|_| index == LISTENING_WORKER);
-            let api = socket.map(|socket| ApiListener::new(socket, is_private, &core.registry));
-            let mut server = ApiServer::new(shared.clone(), api.transpose()?);
-            let run = move || {
-                worker
-                    .run(&mut core, &mut server, spin)
-                    .unwrap_or_else(|error| panic!("worker {index} failed: {error}"))
-            };
-            workers.push(std::thread::Builder::new().name(format!("worker-{index}")).spawn(run)?);
+            let (worker, core) = Worker::new(node.clone(), parts)?;
+            let socket = api.take_if(|_| index == LISTENING_WORKER);
+            let listener =
+                socket.map(|socket| ApiListener::new(socket, is_private, &core.registry));
+            paused.push(Paused {
+                worker,
+                core,
+                server: ApiServer::new(shared.clone(), listener.transpose()?),
+            });
         }
-        xdp.supervise()?;
-        let registration = &maintenance.registration;
-        let status = StatusSource::new(node.clone(), shared.clone(), registration.clone(), xdp);
-        let reloader = Reloader::new(
+        let (registration, is_draining) = (&maintenance.registration, Rc::<Cell<bool>>::default());
+        let status = Rc::new(StatusSource::new(
             node.clone(),
             shared.clone(),
             registration.clone(),
+            (Arc::new(xdp), revocation_files),
+            config.path,
+        ));
+        let proxies = Proxies::new(node.clone(), shared.clone(), listeners.clone());
+        let prepared = proxies.prepare(&shared.policy.load().proxies)?;
+        let reloader = Rc::new(Reloader::new(
+            node.clone(),
+            shared.clone(),
+            registration.clone(),
+            proxies,
             origin,
-            drain_timeout,
-        );
-        let requests = Rc::new(Requests::new(node, shared, status, reloader));
-        Ok(Self { requests, inbox, maintenance, is_draining: Rc::default(), workers })
+            config.drain_timeout,
+        ));
+        let (ready, successors) = mpsc::channel(1);
+        let offering = Offering {
+            node: node.clone(),
+            status: status.clone(),
+            reloader: reloader.clone(),
+            listeners,
+            fixed,
+            is_draining: is_draining.clone(),
+            ready,
+        };
+        let requests = Rc::new(Requests::new((node, shared), status, reloader, offering));
+        let workers = Workers::new(paused, config.spin);
+        Ok(Self(
+            Daemon { requests, inbox, successors, maintenance, is_draining, workers },
+            prepared,
+        ))
+    }
+
+    pub fn start(self) -> Result<Daemon> {
+        let Self(mut daemon, proxies) = self;
+        let requests = daemon.requests.clone();
+        requests.reloader.proxies.apply(proxies, Vec::new());
+        daemon.admit_once_checked();
+        daemon.workers.run()?;
+        requests.status.xdp.supervise()?;
+        let _ = requests.status.has_attached.set(());
+        Ok(daemon)
+    }
+
+    /// Once this succeeds, the old daemon has gone for good. The result puts the gate in place.
+    pub fn take_over(
+        self,
+        predecessor: Predecessor,
+    ) -> Result<(Daemon, impl Future<Output = Result<()>>)> {
+        let Self(mut daemon, proxies) = self;
+        let requests = daemon.requests.clone();
+        let Restored { attachments, paused_at, tunnels, connections, reset } =
+            predecessor.take_over(&requests, &mut daemon.workers.paused, proxies)?;
+        daemon.workers.run()?;
+        if let Some(paused_at) = paused_at {
+            let paused_us = (now() - paused_at).as_micros() as u64;
+            tracing::info!(tunnels, connections, reset, paused_us, "took over");
+        }
+        daemon.admit_once_checked();
+        // On a thread at once, since the old gate drops the packets of new tunnels.
+        let xdp = requests.status.xdp.clone();
+        let adopted = spawn_blocking(move || xdp.adopt(attachments));
+        let attach = async move {
+            let Requests { node, status, reloader, .. } = &*requests;
+            if let Err(error) = adopted.await? {
+                tracing::warn!(
+                    "cannot take the gate over, and will try to attach it anew: {error}"
+                );
+            }
+            drop(predecessor);
+            status.xdp.supervise()?;
+            let _ = status.has_attached.set(());
+            // The old daemon has had every key that is in use.
+            node.ask_all(WorkerCommand::Rekey).await;
+            reloader.read_offered_again().await;
+            Ok(())
+        };
+        Ok((daemon, attach))
+    }
+}
+
+impl Daemon {
+    /// A key may have been revoked while this host was down.
+    fn admit_once_checked(&self) {
+        let requests = self.requests.clone();
+        let admit =
+            |node: &Node| node.broadcast(|| WorkerCommand::Application(Command::AdmitHeldBack));
+        if !requests.shared.resolver.has_remote_directory() {
+            return admit(&requests.node);
+        }
+        spawn_local(async move {
+            revoking::until_checked(&requests.shared, &requests.reloader).await;
+            admit(&requests.node);
+        });
     }
 
     /// The UDP address that it is bound to.
@@ -133,15 +206,15 @@ impl Daemon {
         self.requests.reloader.clone()
     }
 
-    pub(crate) fn serve_metrics(&self, listener: LateListener) {
+    pub(crate) fn serve_metrics(&self, mut listener: LateListener) {
         let status = self.requests.status.clone();
-        spawn_local(async { metrics::serve(listener.ready().await, status).await });
+        spawn_local(async move { metrics::serve(listener.ready().await, status).await });
     }
 
-    pub(crate) fn serve_tcp(&self, listener: LateListener) {
+    pub(crate) fn serve_tcp(&self, mut late: LateListener) {
         let (node, shared) = (self.requests.node.clone(), self.requests.shared.clone());
         spawn_local(async move {
-            let listener = listener.ready().await;
+            let listener = late.ready().await;
             let port = listener.local_addr().ok().map(|address| address.port());
             node.change_whereabouts(|own| own.tcp_port = port);
             let (relay, own) = (shared.relay.clone(), Arc::downgrade(&node.bridge));
@@ -153,17 +226,22 @@ impl Daemon {
         });
     }
 
-    pub(crate) fn log_ready(&self, socket: &Path) {
-        let Requests { node, status, .. } = &*self.requests;
-        let interfaces = &status.xdp.report().interfaces;
-        for (one, reason) in interfaces.iter().filter_map(|one| Some((one, one.fallback.as_ref()?)))
-        {
-            tracing::warn!("{}", one.warning(reason));
+    /// Once awaited, logs that it is ready.
+    pub(crate) fn log_ready(&self, socket: &Path) -> impl Future<Output = ()> + use<> {
+        let (requests, socket) = (self.requests.clone(), socket.to_owned());
+        async move {
+            let Requests { node, status, .. } = &*requests;
+            let interfaces = &status.xdp.report().interfaces;
+            for (one, reason) in
+                interfaces.iter().filter_map(|one| Some((one, one.fallback.as_ref()?)))
+            {
+                tracing::warn!("{}", one.warning(reason));
+            }
+            let each: Vec<_> = interfaces.iter().map(ToString::to_string).collect();
+            let datapath = if each.is_empty() { "UDP".into() } else { each.join(", ") };
+            let (key, listen) = (node.identity().map(tracing::field::display), node.address());
+            tracing::info!(key, %listen, socket = %socket.display(), workers = node.mailboxes.len(), "ready, using {datapath}");
         }
-        let each: Vec<_> = interfaces.iter().map(ToString::to_string).collect();
-        let datapath = if each.is_empty() { "UDP".into() } else { each.join(", ") };
-        let (key, listen) = (node.identity().map(tracing::field::display), node.address());
-        tracing::info!(key, %listen, socket = %socket.display(), workers = self.workers.len(), "ready, using {datapath}");
     }
 
     /// Once awaited, takes nothing new, and waits up to `drain_timeout` for connections to end.
@@ -186,25 +264,30 @@ impl Daemon {
 
     /// Serves until `work` is done, and then ends every tunnel. It must be inside a tokio `LocalSet`.
     pub async fn run_until(self, work: impl Future<Output = Result<()>>) -> Result<()> {
-        let Self { requests, mut inbox, maintenance, is_draining, workers } = self;
+        let Self { requests, mut inbox, mut successors, maintenance, is_draining, mut workers } =
+            self;
         let answer = async {
-            while let Some(request) = inbox.recv().await {
-                spawn_local(requests.clone().answer(request));
+            loop {
+                tokio::select! {
+                    Some(request) = inbox.recv() => requests.take(request),
+                    Some(successor) = successors.recv() => {
+                        take_over::hand_over(successor, (&requests, &mut inbox), &mut workers, is_draining.get())?
+                    }
+                }
             }
         };
+        let Requests { shared, reloader, status, .. } = &*requests;
         let result = tokio::select! {
             result = work => result,
-            () = answer => Ok(()),
+            failed = answer => failed,
+            () = revoking::follow(shared, reloader, &status.revocation_files) => Ok(()),
             Err(error) = maintain(maintenance, &requests, &is_draining) => Err(error),
         };
         if !requests.shared.policy.load().names.relays.is_empty() {
             requests.node.broadcast(|| WorkerCommand::CloseRelayed);
             tokio::time::sleep(RELAY_FLUSH).await;
         }
-        requests.node.broadcast(|| WorkerCommand::Stop);
-        for worker in workers {
-            worker.join().ok().context("a worker panicked")?;
-        }
+        workers.stop(&requests.node)?;
         requests.node.bridge.flush().await;
         requests.status.xdp.close();
         result

@@ -1,31 +1,32 @@
 //! Applies the configuration file again: all of it that can change, or none.
 
 use super::files;
-use crate::config::{Allow, Config, Policy, Warning};
+use crate::config::{Allow, Config, Policy, Warning, key_file};
+use crate::proxy::Proxies;
 use crate::server::{Command, Node};
 use crate::shared::Shared;
 use anyhow::{Result, ensure};
 use minimalt_api::reply::Reloaded;
 use minimalt_directory::Registration;
 use minimalt_io::PuzzleMode;
-use minimalt_proto::Identity;
+use minimalt_proto::{Identity, ServiceName};
 use minimalt_rpc::{Code, Refusal};
 use minimalt_runtime::engine::WorkerCommand;
 use sd_notify::NotifyState;
 use std::cell::Cell;
 use std::collections::BTreeSet;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 use tokio::sync::{Mutex, watch};
 
 /// What the daemon started with.
 pub(super) struct Origin {
-    path: Option<PathBuf>,
+    pub path: Option<PathBuf>,
     fixed: toml::Table,
     identity: Option<Identity>,
     /// As last read, so that a reload undoes `minimalt puzzle` only if the file has changed.
-    puzzle: Cell<(PuzzleMode, u8)>,
+    pub puzzle: Cell<(PuzzleMode, u8)>,
 }
 
 impl Origin {
@@ -54,12 +55,13 @@ pub(crate) fn notify(states: &[NotifyState]) {
 
 pub(crate) struct Reloader {
     pub drain_timeout: Cell<Duration>,
+    pub(super) proxies: Proxies,
     node: Arc<Node>,
     shared: Arc<Shared>,
     registration: Arc<Registration>,
-    origin: Origin,
-    /// Held through a reload, so that an earlier one cannot undo a later.
-    reloading: Mutex<()>,
+    pub(super) origin: Origin,
+    /// Held through a reload, so that an earlier one cannot undo a later, and through a take-over.
+    pub(super) reloading: Mutex<()>,
     reloaded: watch::Sender<()>,
 }
 
@@ -68,12 +70,14 @@ impl Reloader {
         node: Arc<Node>,
         shared: Arc<Shared>,
         registration: Arc<Registration>,
+        proxies: Proxies,
         origin: Origin,
         drain_timeout: Duration,
     ) -> Self {
         let (reloading, reloaded) = Default::default();
         Self {
             drain_timeout: drain_timeout.into(),
+            proxies,
             node,
             shared,
             registration,
@@ -127,10 +131,7 @@ impl Reloader {
         let (path, offered) = (self.origin.path.clone(), self.shared.offers.allow_entries());
         let (config, lists) = files::read(move || {
             let config = Config::load(path, None)?;
-            let read = |(service, entries): (_, Arc<[String]>)| {
-                (service, Allow::read_again(&entries, &config.policy.folder), entries)
-            };
-            let lists: Vec<_> = offered.into_iter().map(read).collect();
+            let lists = read_offered(offered, &config.policy.folder);
             Ok((config, lists))
         })
         .await?;
@@ -140,14 +141,24 @@ impl Reloader {
             certified.is_none() || certified == self.origin.identity,
             "the certificate is for a new key, and a new key needs a restart"
         );
+        let proxies = self.proxies.prepare(&config.policy.proxies)?;
         let puzzle = (config.puzzle.mode, config.puzzle.bits);
         if self.origin.puzzle.get() != puzzle {
             self.node.defence().set_mode(puzzle.0, Some(puzzle.1))?;
             self.origin.puzzle.set(puzzle);
         }
         self.drain_timeout.set(config.drain_timeout);
-        let policy = Arc::new(config.policy);
-        let mut warnings = policy.warnings.clone();
+        let warnings = [config.policy.warnings.clone(), self.replace_offered(lists)].concat();
+        self.registration.renew_soon();
+        self.registration.warn_again();
+        let resets = self.enforce(config.policy);
+        // After the workers have been sent the policy, which may have the new tables' aliases.
+        self.proxies.apply(proxies, Vec::new());
+        Ok((resets.await, restart.into_iter().collect(), warnings))
+    }
+
+    fn replace_offered(&self, lists: Vec<OfferedList>) -> Vec<Warning> {
+        let mut warnings = Vec::new();
         for (service, allow, entries) in lists {
             match allow {
                 Ok(mut allow) => {
@@ -161,12 +172,62 @@ impl Reloader {
                 }),
             }
         }
+        warnings
+    }
+
+    /// Puts a policy in force at once. The result is the number of connections that this resets.
+    fn enforce(&self, policy: Policy) -> impl Future<Output = usize> + use<> {
         self.shared.set_policy(policy);
         self.reloaded.send_replace(());
-        self.registration.renew_soon();
-        self.registration.warn_again();
         let resets =
-            self.node.ask_all(|reply| WorkerCommand::Application(Command::Reloaded(reply))).await;
-        Ok((resets.iter().sum(), restart.into_iter().collect(), warnings))
+            self.node.ask_all(|reply| WorkerCommand::Application(Command::Reloaded(reply)));
+        async { resets.await.iter().sum() }
     }
+
+    /// Does nothing if the newest lists are in force.
+    pub(super) async fn enforce_revocations(&self) {
+        let old = self.shared.policy.load().names.clone();
+        let new = self.shared.revocations.applied_to(&old);
+        let is_new = |list: &&Arc<_>| !old.trust.lists().iter().any(|held| Arc::ptr_eq(held, list));
+        let changed = Vec::from_iter(new.trust.lists().iter().filter(is_new));
+        if !changed.is_empty() {
+            let reset = self.enforce_again().await;
+            for list in changed {
+                let (authority, number, keys) =
+                    (list.authority(), list.number(), list.keys().len());
+                tracing::info!(%authority, number, keys, reset, "a revocation list is in force");
+            }
+        }
+    }
+
+    async fn enforce_again(&self) -> usize {
+        self.enforce(Policy::clone(&self.shared.policy.load())).await
+    }
+
+    /// The part of a reload that a take-over leaves.
+    pub(super) async fn read_offered_again(&self) {
+        let (offered, folder) =
+            (self.shared.offers.allow_entries(), self.shared.policy.load().folder.clone());
+        if offered
+            .iter()
+            .flat_map(|(_, entries)| &**entries)
+            .any(|entry| key_file(entry.trim()).is_some())
+            && let Ok(lists) = files::read(move || Ok(read_offered(offered, &folder))).await
+        {
+            self.replace_offered(lists)
+                .iter()
+                .for_each(|warning| tracing::warn!("{}", warning.on_one_line()));
+            self.enforce_again().await;
+        }
+    }
+}
+
+/// A LISTEN's service, its list as it now is, and the entries that make that up.
+type OfferedList = (ServiceName, Result<Allow>, Arc<[String]>);
+
+fn read_offered(offered: Vec<(ServiceName, Arc<[String]>)>, folder: &Path) -> Vec<OfferedList> {
+    let read = |(service, entries): (_, Arc<[String]>)| {
+        (service, Allow::read_again(&entries, folder), entries)
+    };
+    offered.into_iter().map(read).collect()
 }

@@ -1,60 +1,81 @@
 //! Answers what the workers pass to the control plane.
 
+use super::exchange::Exchange;
+use super::offering::Offering;
 use super::quotas::{Permit, Quotas};
 use super::reload::Reloader;
 use super::status::StatusSource;
-use super::{capture, files, forward, lookup};
-use crate::caller::{Caller, until_closed};
-use crate::config::{Allow, key_file};
+use super::{capture, forward, listen, lookup};
+use crate::caller::{Caller, ConnectOptions};
 use crate::server::{Command, Node};
 use crate::shared::{ControlRequest, Shared};
+use crate::tasks::Tasks;
 use minimalt_api::reply::{Rekeyed, Resolved};
 use minimalt_api::{ApiCommand, PuzzleMode};
-use minimalt_directory::LocalDirectory;
+use minimalt_directory::{Host, LocalDirectory, Place, Question};
 use minimalt_io::now;
-use minimalt_proto::Time;
 use minimalt_proto::wire::puzzle::MAX_BITS;
+use minimalt_proto::{ConnectionKey, Identity, Incoming, Time};
 use minimalt_rpc::{Code, Refusal};
 use minimalt_runtime::engine::{WorkerCommand, parse_service};
+use serde::{Deserialize, Serialize};
+use std::cell::RefCell;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::time::Duration;
-use tokio::io::AsyncWriteExt;
-use tokio::net::UnixStream;
-use tokio::sync::Semaphore;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-const WRITE_TIMEOUT: Duration = Duration::from_secs(10);
 /// A full status is large, so only a few are built at once.
 const MAX_STATUSES: usize = 4;
+
+/// A [`ControlRequest`] that is in progress.
+#[derive(Serialize, Deserialize)]
+pub(super) enum Job {
+    Command(Exchange),
+    Resolve(Host, RefCell<Option<(Caller, ConnectOptions)>>),
+    Target {
+        worker: usize,
+        incoming: Incoming,
+        place: Place,
+    },
+    Question {
+        worker: usize,
+        connection: ConnectionKey,
+        asker: Option<Identity>,
+        question: Question,
+    },
+}
 
 pub(super) struct Requests {
     pub node: Arc<Node>,
     pub shared: Arc<Shared>,
     pub status: Rc<StatusSource>,
     pub reloader: Rc<Reloader>,
+    offering: Offering,
+    jobs: Tasks<Job>,
     quotas: Quotas,
     statuses: Semaphore,
     admin_statuses: Semaphore,
     captures: Semaphore,
 }
 
-/// If the application has gone or does not read, there is nobody to tell.
-async fn reply(stream: &mut UnixStream, text: &str) {
-    let _ = tokio::time::timeout(WRITE_TIMEOUT, stream.write_all(text.as_bytes())).await;
+fn json_answer(value: impl Serialize) -> String {
+    format!("OK\n{}\n", serde_json::to_string(&value).expect("its keys are strings"))
 }
 
 impl Requests {
     pub fn new(
-        node: Arc<Node>,
-        shared: Arc<Shared>,
-        status: StatusSource,
-        reloader: Reloader,
+        (node, shared): (Arc<Node>, Arc<Shared>),
+        status: Rc<StatusSource>,
+        reloader: Rc<Reloader>,
+        offering: Offering,
     ) -> Self {
         Self {
             node,
             shared,
-            status: Rc::new(status),
-            reloader: Rc::new(reloader),
+            status,
+            reloader,
+            offering,
+            jobs: Tasks::default(),
             quotas: Quotas::default(),
             statuses: Semaphore::new(MAX_STATUSES),
             admin_statuses: Semaphore::new(MAX_STATUSES),
@@ -62,103 +83,167 @@ impl Requests {
         }
     }
 
-    pub async fn answer(self: Rc<Self>, request: ControlRequest) {
-        match request {
-            // Nobody can keep an admin from looking, blocking or reloading.
-            ControlRequest::Command(caller, command)
-                if self.shared.policy.load().is_admin(caller.uid) =>
-            {
-                self.on_command(caller, command, None).await
-            }
-            ControlRequest::Command(caller, command) => {
-                match self.quotas.admit(caller.uid) {
-                    None => caller.refuse(&Refusal::overloaded()),
-                    Some(_) if command.needs_admin() => caller.refuse(&Code::Denied.because(
-                        format!("uid {} is not among the daemon's admin_uids", caller.uid),
-                    )),
-                    permit => self.on_command(caller, command, permit).await,
-                }
+    pub fn take(self: &Rc<Self>, request: ControlRequest) {
+        let (job, permit) = match request {
+            ControlRequest::Command(Caller { socket, uid, .. }, command) => {
+                let Ok(exchange) = Exchange::new(socket, uid, command) else { return };
+                (Job::Command(exchange), None)
             }
             ControlRequest::Resolve(caller, host, options) => {
-                let Some(_permit) = self.quotas.admit(caller.uid) else {
-                    return caller.refuse(&Refusal::overloaded());
+                (Job::Resolve(host, Some((caller, options)).into()), None)
+            }
+            ControlRequest::Target { worker, incoming, place, permit } => {
+                (Job::Target { worker, incoming, place }, Some(permit))
+            }
+            ControlRequest::Question { worker, connection, asker, question, permit } => {
+                (Job::Question { worker, connection, asker, question }, Some(permit))
+            }
+        };
+        self.start(Rc::new(job), permit);
+    }
+
+    pub fn start(self: &Rc<Self>, job: Rc<Job>, permit: Option<OwnedSemaphorePermit>) {
+        let requests = self.clone();
+        self.jobs.spawn(job, async move |job| {
+            requests.run(job).await;
+            drop(permit);
+        });
+    }
+
+    /// Without the take-over that they are for.
+    pub fn jobs(&self) -> Vec<Rc<Job>> {
+        let is_this_take_over = |job: &Job| matches!(job, Job::Command(it) if it.command == ApiCommand::TakeOver && it.is_answered());
+        self.jobs.states().into_iter().filter(|job| !is_this_take_over(job)).collect()
+    }
+
+    async fn run(&self, job: &Job) {
+        match job {
+            Job::Command(exchange) => self.on_command(exchange).await,
+            Job::Resolve(host, waiting) => {
+                let uid = waiting.borrow().as_ref().map(|(caller, _)| caller.uid);
+                let found = match uid.and_then(|uid| self.quotas.admit(uid)) {
+                    Some(_permit) => {
+                        self.shared.resolver.find(host).await.map_err(|miss| miss.refusal)
+                    }
+                    None => Err(Refusal::overloaded()),
                 };
-                match self.shared.resolver.find(&host).await {
-                    Ok(route) => {
+                match (found, waiting.take()) {
+                    (Ok(route), Some((caller, options))) => {
                         let worker = self.node.choose_worker(route.target(), options.own_tunnel);
                         self.node.send(worker, Command::Connect(caller, route, options));
                     }
-                    Err(miss) => caller.refuse(&miss.refusal),
+                    (Err(refusal), Some((caller, _))) => caller.refuse(&refusal),
+                    (_, None) => {}
                 }
             }
-            ControlRequest::Target { worker, incoming, place, permit: _permit } => {
-                let address = self.shared.targets.resolve(&place).await;
-                self.node.send(worker, Command::Resolved(incoming, place, address));
+            Job::Target { worker, incoming, place } => {
+                let address = self.shared.targets.resolve(place).await;
+                self.node.send(*worker, Command::Resolved(*incoming, place.clone(), address));
             }
-            ControlRequest::Question { worker, connection, asker, question, permit: _permit } => {
-                let answer = self.shared.directory.clone().answer(asker, question).await;
-                self.node.send(worker, Command::Answer(connection, answer));
+            Job::Question { worker, connection, asker, question } => {
+                let answer = self.shared.directory.clone().answer(*asker, question.clone()).await;
+                self.node.send(*worker, Command::Answer(*connection, answer));
             }
         }
     }
 
-    /// An admin has no `permit`.
-    async fn on_command(
-        &self,
-        Caller { socket, uid, .. }: Caller,
-        command: ApiCommand,
-        permit: Option<Permit>,
-    ) {
-        let Ok(mut stream) = UnixStream::from_std(socket.into()) else { return };
-        let (node, done) = (&self.node, |()| "OK\n".to_owned());
-        let demoted = self.reloader.until_denied(|policy| policy.is_admin(uid));
-        let answer = match command {
+    /// An admin needs no permit, so that nobody can keep one from looking, blocking or reloading. Nor
+    /// does what a predecessor has begun.
+    fn admit(&self, exchange: &Exchange) -> Result<Option<Permit>, Refusal> {
+        let uid = exchange.uid;
+        if self.shared.policy.load().is_admin(uid) {
+            return Ok(None);
+        }
+        match self.quotas.admit(uid) {
+            permit if exchange.is_answered() => Ok(permit),
+            None => Err(Refusal::overloaded()),
+            Some(_) if exchange.command.needs_admin() => {
+                Err(Code::Denied.because(format!("uid {uid} is not among the daemon's admin_uids")))
+            }
+            permit => Ok(permit),
+        }
+    }
+
+    async fn on_command(&self, exchange: &Exchange) {
+        let permit = self.admit(exchange);
+        let outcome = match &permit {
+            Ok(permit) => self.perform(exchange, permit.as_ref()).await,
+            Err(refusal) => Err(refusal.clone()),
+        };
+        if let Err(refusal) = outcome {
+            exchange.answer(refusal.to_line());
+        }
+        exchange.finish().await;
+    }
+
+    async fn perform(&self, exchange: &Exchange, permit: Option<&Permit>) -> Result<(), Refusal> {
+        let (node, done) = (&*self.node, |()| "OK\n".to_owned());
+        let demoted = self.reloader.until_denied(|policy| policy.is_admin(exchange.uid));
+        let answer = match &exchange.command {
             ApiCommand::Listen { service, allow } => {
-                match self.listen(&mut stream, uid, &service, allow.into()).await {
-                    Ok(()) => return,
-                    Err(refusal) => Err(refusal),
-                }
+                let parts = (node, &*self.shared, &*self.reloader);
+                return listen::listen(parts, exchange, parse_service(service)?, allow).await;
             }
+            ApiCommand::Forward(to) => {
+                parse_service(&to.service)?;
+                forward::forward(node, exchange, to, demoted).await;
+                return Ok(());
+            }
+            ApiCommand::Capture => {
+                let busy = |_| Code::Busy.because("another capture is running");
+                let _only = self.captures.try_acquire().map_err(busy)?;
+                tokio::select! { () = capture::capture(node, exchange) => {}, () = demoted => {} }
+                return Ok(());
+            }
+            _ if exchange.is_answered() => return Ok(()),
+            ApiCommand::TakeOver => return self.offering.offer(exchange).await,
             ApiCommand::Status { max_tunnels } => {
-                let _turn = match &permit {
-                    Some(permit) => (Some(permit.turn.lock().await), self.statuses.acquire().await),
-                    None => (None, self.admin_statuses.acquire().await),
-                };
-                let status = self.status.status(max_tunnels.unwrap_or(usize::MAX)).await;
-                let json = serde_json::to_string(&{ status }).expect("its keys are strings");
-                return reply(&mut stream, &format!("OK\n{json}\n")).await;
+                let status = self.status.status(max_tunnels.unwrap_or(usize::MAX));
+                return self.answer_at_length(exchange, permit, status).await;
             }
-            ApiCommand::Forward(to) => match parse_service(&to.service) {
-                Ok(_) => return forward::forward(node, stream, uid, to, demoted).await,
-                Err(refusal) => Err(refusal),
-            },
-            ApiCommand::Capture => match self.captures.try_acquire() {
-                Ok(_only) => {
-                    return tokio::select! { () = capture::capture(node, stream) => {}, () = demoted => {} };
-                }
-                Err(_) => Err(Code::Busy.because("another capture is running")),
-            },
+            ApiCommand::Connections => {
+                let connections = self.status.connections(permit.map(|_| exchange.uid));
+                return self.answer_at_length(exchange, permit, connections).await;
+            }
             ApiCommand::Lookup { host } => {
-                lookup::lookup(node, &self.shared, &host).await.map(|words| format!("OK {words}\n"))
+                format!("OK {}\n", lookup::lookup(node, &self.shared, host).await?)
             }
             ApiCommand::Resolve { host } => {
-                lookup::is_known(&self.shared, &host).await.map(|known| {
-                    format!("OK {}\n", Resolved { known: if known { "yes" } else { "no" }.into() })
-                })
+                let known = if self.shared.is_known(host).await? { "yes" } else { "no" };
+                format!("OK {}\n", Resolved { known: known.into() })
             }
-            ApiCommand::Reload => self.reloader.reload().await,
-            ApiCommand::Rekey => Ok(format!(
-                "OK {}\n",
-                Rekeyed { tunnels: node.ask_all(WorkerCommand::Rekey).await.iter().sum() }
-            )),
-            ApiCommand::Puzzle { mode, bits } => self.set_puzzle(mode, bits).map(done),
-            ApiCommand::Block { network, duration } => node
-                .defence()
-                .block(network, duration.map_or(Time::NEVER, |span| now() + span))
-                .map(done),
-            ApiCommand::Unblock { network } => node.defence().unblock(network).map(done),
+            ApiCommand::Reload => self.reloader.reload().await?,
+            ApiCommand::Rekey => {
+                format!(
+                    "OK {}\n",
+                    Rekeyed { tunnels: node.ask_all(WorkerCommand::Rekey).await.iter().sum() }
+                )
+            }
+            ApiCommand::Puzzle { mode, bits } => self.set_puzzle(*mode, *bits).map(done)?,
+            ApiCommand::Block { network, duration } => {
+                let until = duration.map_or(Time::NEVER, |span| now() + span);
+                node.defence().block(*network, until).map(done)?
+            }
+            ApiCommand::Unblock { network } => node.defence().unblock(*network).map(done)?,
         };
-        reply(&mut stream, &answer.unwrap_or_else(|refusal| refusal.to_line())).await;
+        exchange.answer(answer);
+        Ok(())
+    }
+
+    /// For large answers, of which only a few are in memory at once.
+    async fn answer_at_length(
+        &self,
+        exchange: &Exchange,
+        permit: Option<&Permit>,
+        value: impl Future<Output = impl Serialize>,
+    ) -> Result<(), Refusal> {
+        let _turn = match permit {
+            Some(permit) => (Some(permit.turn.lock().await), self.statuses.acquire().await),
+            None => (None, self.admin_statuses.acquire().await),
+        };
+        exchange.answer(json_answer(value.await));
+        exchange.finish().await;
+        Ok(())
     }
 
     fn set_puzzle(&self, mode: PuzzleMode, bits: Option<u8>) -> Result<(), Refusal> {
@@ -171,36 +256,5 @@ impl Requests {
             PuzzleMode::Never => minimalt_io::PuzzleMode::Never,
         };
         self.node.defence().set_mode(mode, bits).map_err(|error| Code::Busy.because(error))
-    }
-
-    /// Offers a service until the socket closes, or a reload forbids it.
-    async fn listen(
-        &self,
-        stream: &mut UnixStream,
-        uid: u32,
-        service: &str,
-        entries: Arc<[String]>,
-    ) -> Result<(), Refusal> {
-        let (service, policy) = (parse_service(service)?, self.shared.policy.load_full());
-        if self.node.identity().is_none() {
-            return Err(Code::Denied.because(
-                "this daemon has no key, so nobody can call it; set `key` in its configuration",
-            ));
-        }
-        // The daemon may be able to read files that the caller cannot.
-        if !policy.is_admin(uid) && entries.iter().any(|entry| key_file(entry.trim()).is_some()) {
-            return Err(Code::Denied.because("only admins may name a file; list the keys instead"));
-        }
-        let listed = entries.clone();
-        let allow = files::read(move || Allow::parse(&listed, &policy.folder)).await;
-        let allow = allow.map_err(|error| Code::BadRequest.because(format!("{error:#}")))?;
-        self.shared.offers.open(&self.shared.policy.load(), service, uid, (entries, allow))?;
-        reply(stream, "OK\n").await;
-        let denied = self.reloader.until_denied(|policy| policy.may_offer(&service, uid));
-        tokio::select! { () = until_closed(stream) => {}, () = denied => {} }
-        for queued in self.shared.offers.withdraw(&service) {
-            self.node.send(queued.worker, Command::Withdrawn(queued.connection));
-        }
-        Ok(())
     }
 }

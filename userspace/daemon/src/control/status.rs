@@ -1,26 +1,34 @@
 //! Gathers what `status --json` prints. `docs/api.md` explains the fields.
 
+use super::revocations::RevocationFiles;
 use crate::config::file::Keyword;
-use crate::server::Node;
+use crate::server::{Command, Node};
 use crate::shared::Shared;
-use minimalt_api::status::{self, Counts, Status};
-use minimalt_directory::{Certificate, Date, Registration};
+use minimalt_api::status::{self, Counts, ServiceCounts, Status};
+use minimalt_directory::{Certificate, Date, Registration, RevocationList};
 use minimalt_io::{Counter, GateStats, SetupError, now};
 use minimalt_proto::wire::header::Role;
-use minimalt_proto::{PathKind, Time, TunnelInfo};
-use minimalt_runtime::engine::Report;
+use minimalt_proto::{Time, TunnelInfo};
 use minimalt_runtime::engine::relay::RelayCounts;
+use minimalt_runtime::engine::{Report, WorkerCommand};
 use minimalt_xdp::{InterfaceReport, Losses, XdpHandle};
 use std::cell::RefCell;
-use std::collections::VecDeque;
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, VecDeque};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
+use tokio::sync::SetOnce;
 
 const RATE_WINDOW: Duration = Duration::from_secs(1);
 const TOP_SOURCES: usize = 5;
 
 pub(super) struct StatusSource {
-    pub xdp: XdpHandle,
+    pub xdp: Arc<XdpHandle>,
+    pub revocation_files: RevocationFiles,
+    /// Until then a daemon that has taken over does not know its datapath.
+    pub has_attached: SetOnce<()>,
+    config: Option<PathBuf>,
     node: Arc<Node>,
     shared: Arc<Shared>,
     registration: Arc<Registration>,
@@ -63,12 +71,7 @@ fn tunnel(worker: usize, tunnel: &TunnelInfo) -> status::Tunnel {
         id: tunnel.id.map(|id| format!("{id:?}")),
         server: tunnel.server.map(|server| server.to_string()),
         peer: tunnel.peer.to_string(),
-        path: match tunnel.path {
-            PathKind::Direct => "direct",
-            PathKind::Relay => "relay",
-            PathKind::Tcp => "tcp",
-        }
-        .into(),
+        path: tunnel.path.name().into(),
         validated: tunnel.validated,
         worker,
         box_version: tunnel.version as u8,
@@ -82,6 +85,16 @@ fn tunnel(worker: usize, tunnel: &TunnelInfo) -> status::Tunnel {
         bytes_received: tunnel.bytes_received,
         age_ms: tunnel.age.as_millis() as u64,
         silence_ms: tunnel.silence.as_millis() as u64,
+    }
+}
+
+fn revocation_list(list: &RevocationList) -> status::RevocationList {
+    status::RevocationList {
+        authority: list.authority().to_string(),
+        number: list.number(),
+        keys: list.keys().len(),
+        issued: list.issued().to_string(),
+        age_s: Date::now().0.saturating_sub(list.issued().0),
     }
 }
 
@@ -113,9 +126,21 @@ impl StatusSource {
         node: Arc<Node>,
         shared: Arc<Shared>,
         registration: Arc<Registration>,
-        xdp: XdpHandle,
+        (xdp, revocation_files): (Arc<XdpHandle>, RevocationFiles),
+        config: Option<PathBuf>,
     ) -> Self {
-        Self { xdp, node, shared, registration, samples: RefCell::default(), started: now() }
+        let (has_attached, samples, started) = (SetOnce::new(), RefCell::default(), now());
+        Self {
+            xdp,
+            revocation_files,
+            has_attached,
+            config,
+            node,
+            shared,
+            registration,
+            samples,
+            started,
+        }
     }
 
     pub fn sample_rates(&self) {
@@ -153,6 +178,19 @@ impl StatusSource {
                 requests,
                 unpublished,
             }),
+            revocations: policy
+                .names
+                .trust
+                .lists()
+                .iter()
+                .map(|list| revocation_list(list))
+                .collect(),
+            revocations_checked_s: (!policy.names.directories.is_empty()
+                || !policy.revocation_files.is_empty())
+            .then(|| {
+                (now() - self.revocation_files.checked_at().unwrap_or(self.started)).as_secs()
+            }),
+            revocations_problem: self.revocation_files.problem(),
         }
     }
 
@@ -191,7 +229,32 @@ impl StatusSource {
         names.iter().map(ToString::to_string).collect()
     }
 
+    /// Every service that is offered is there, so that its metrics start at zero.
+    async fn by_service(&self) -> BTreeMap<String, ServiceCounts> {
+        let mut total = BTreeMap::from_iter(
+            self.services().into_iter().map(|name| (name, ServiceCounts::default())),
+        );
+        let by_worker =
+            self.node.ask_all(|reply| WorkerCommand::Application(Command::ServiceCounts(reply)));
+        for (service, counts) in by_worker.await.into_iter().flatten() {
+            *total.entry(service).or_default() += counts;
+        }
+        total
+    }
+
+    /// The oldest first. With `only`, those of that uid.
+    pub async fn connections(&self, only: Option<u32>) -> status::Connections {
+        let by_worker = self
+            .node
+            .ask_all(|reply| WorkerCommand::Application(Command::Connections(only, reply)));
+        let mut connections = Vec::from_iter(by_worker.await.into_iter().flatten());
+        connections.sort_by_key(|connection| Reverse(connection.age_ms));
+        status::Connections { format: status::FORMAT, connections }
+    }
+
     pub async fn status(&self, max_tunnels: usize) -> Status {
+        self.has_attached.wait().await;
+        let by_service = self.by_service().await;
         let reports = self.node.reports(max_tunnels).await;
         let total = |field: fn(&Report) -> u64| reports.iter().map(field).sum::<u64>();
         let (now, steering, xdp) = (now(), &self.node.steering, self.xdp.report());
@@ -216,6 +279,11 @@ impl StatusSource {
         Status {
             format: status::FORMAT,
             version: env!("CARGO_PKG_VERSION").into(),
+            pid: std::process::id(),
+            config: self.config.as_ref().map(|path| path.display().to_string()),
+            // Linux adds "(deleted)" to the name of a program whose file has gone.
+            binary_replaced: std::env::current_exe()
+                .is_ok_and(|path| path.to_string_lossy().ends_with(" (deleted)")),
             key: self.node.identity().map(|key| key.to_string()),
             address: self.node.public_address(),
             tcp_port: self.node.whereabouts.load().tcp_port,
@@ -229,6 +297,13 @@ impl StatusSource {
             xdp: on_xdp,
             interfaces,
             services: self.services(),
+            by_service,
+            proxies: (self.shared.policy.load().proxies.iter())
+                .map(|table| status::Proxy {
+                    name: table.name.clone(),
+                    listen: table.listen.to_string(),
+                })
+                .collect(),
             workers: reports.iter().map(worker).collect(),
             tunnel_count: total(|report| report.tunnel_count as u64),
             tunnel_ids: steering.tunnel_ids() as u64,

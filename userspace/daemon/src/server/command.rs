@@ -4,9 +4,13 @@ use crate::caller::{Caller, ConnectOptions, Forward};
 use crate::config::Policy;
 use crate::descriptors::Victim;
 use crate::session::Session;
+use minimalt_api::Connect;
+use minimalt_api::status::{Connection, ServiceCounts};
 use minimalt_directory::{Answer, Place, Route};
+use minimalt_io::handover::Shared;
 use minimalt_proto::{ConnectionKey, Incoming, MovedTunnel, ServiceName};
 use socket2::Socket;
+use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use tokio::sync::oneshot;
@@ -23,7 +27,14 @@ pub enum Command {
     Resolved(Incoming, Place, Option<SocketAddr>),
     /// There is a new policy. Answered with the number of connections reset.
     Reloaded(oneshot::Sender<usize>),
-    Forward(Socket, Arc<Forward>),
+    /// The revocations are as fresh as they will get for now, so callers need no longer wait.
+    AdmitHeldBack,
+    /// Answered with those of this uid, or with all.
+    Connections(Option<u32>, oneshot::Sender<Vec<Connection>>),
+    ServiceCounts(oneshot::Sender<BTreeMap<String, ServiceCounts>>),
+    /// A caller that the control plane has accepted.
+    Call(Caller, Connect),
+    Forward(Socket, Connect, Shared<Forward>),
     ForwardEnded,
     /// A newcomer on another worker needs its descriptor.
     Evict(Victim),

@@ -1,14 +1,15 @@
 //! From a peer's new connection to a service.
 
+use super::journal::{Call, Outcome};
 use super::{ApiServer, Command, Core};
 use crate::authorization::Authorization;
 use crate::caller::{Caller, send_line};
 use crate::config::StreamAddress;
 use crate::offers::Queued;
-use crate::session::Session;
+use crate::session::{SLOW_BACKEND, Session};
 use crate::shared::ControlRequest;
 use minimalt_directory::{Place, SERVICE, WARM};
-use minimalt_proto::{ConnectionKey, Failure, Holder, Incoming, ResetCode, ServiceName};
+use minimalt_proto::{ConnectionKey, Holder, Incoming, ResetCode, ServiceName};
 use minimalt_rpc::{Code, Fields};
 use minimalt_runtime::engine::relay;
 use socket2::{SockAddr, Socket, Type};
@@ -23,6 +24,7 @@ enum Routed {
     Done,
     /// It comes back as a [`Command::Resolved`].
     AwaitsDns,
+    TargetFailed(io::Error),
 }
 
 fn holder(Incoming { peer, user, service, .. }: &Incoming) -> Holder {
@@ -37,7 +39,7 @@ fn dial(
 ) -> io::Result<Socket> {
     let address = match target {
         StreamAddress::Unix(path) => SockAddr::unix(path)?,
-        _ => address.ok_or(io::ErrorKind::NotFound)?.into(),
+        _ => address.ok_or_else(|| io::Error::other("its name does not resolve"))?.into(),
     };
     let kind = if matches!(target, StreamAddress::Udp(_)) { Type::DGRAM } else { Type::STREAM };
     let mut socket = Socket::new(address.domain(), kind.nonblocking(), None)?;
@@ -63,20 +65,27 @@ impl ApiServer {
         resolved: Resolved,
     ) {
         let Incoming { connection, service, peer, user, .. } = incoming;
-        let verdict = match self.route(core, incoming, resolved) {
+        let outcome = match self.route(core, incoming, resolved) {
             Ok(Routed::AwaitsDns) => return,
-            routed => routed.map(drop).inspect_err(|code| core.endpoint.refuse(connection, *code)),
+            Ok(Routed::Done) => Outcome::Admitted,
+            Ok(Routed::TargetFailed(error)) => {
+                let is_busy =
+                    matches!(error.raw_os_error(), Some(libc::EAGAIN | libc::EADDRNOTAVAIL));
+                core.endpoint.refuse(
+                    connection,
+                    if is_busy { ResetCode::Busy } else { ResetCode::ServiceDown },
+                );
+                Outcome::target_failed(&self.policy, &service, error)
+            }
+            Err(code) => {
+                core.endpoint.refuse(connection, code);
+                Outcome::Refused(code)
+            }
         };
         // The daemons' own calls come every few seconds, and would fill the log.
-        let is_routine = service.as_str() == if verdict.is_ok() { SERVICE } else { WARM };
-        if !is_routine && core.may_log() {
-            let label =
-                user.and_then(|user| self.policy.services.get(&service)?.allow.label(&user));
-            let user = user.map(tracing::field::display);
-            match verdict.map_err(Failure::Refused) {
-                Ok(()) => tracing::info!(%service, %peer, user, label, "admitted"),
-                Err(why) => tracing::info!(%service, %peer, user, label, "refused: {why}"),
-            }
+        let routine = if matches!(outcome, Outcome::Admitted) { SERVICE } else { WARM };
+        if service.as_str() != routine {
+            self.record(core, Call { service, user, peer }, outcome);
         }
     }
 
@@ -145,13 +154,13 @@ impl ApiServer {
             };
             let holder = holder(&incoming);
             let admit = |socket: &mut _| self.admit_socket(core, socket, holder).is_ok();
-            let socket =
-                dial(target, address, admit).map_err(|error| match error.raw_os_error() {
-                    Some(libc::EAGAIN | libc::EMFILE | libc::ENFILE | libc::EADDRNOTAVAIL) => {
-                        ResetCode::Busy
-                    }
-                    _ => ResetCode::ServiceDown,
-                })?;
+            let socket = match dial(target, address, admit) {
+                Ok(socket) => socket,
+                Err(error) if matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE)) => {
+                    return Err(ResetCode::Busy);
+                }
+                Err(error) => return Ok(Routed::TargetFailed(error)),
+            };
             self.add_session(
                 core,
                 connection,
@@ -216,18 +225,25 @@ impl ApiServer {
         let Some((incoming, uid)) = self.backlog.remove(&key) else {
             return self.on_accept(core, caller, service);
         };
-        if !self.hand_over(core, caller, &incoming, uid)
-            && let Err(code) = self.route(core, incoming, None)
-        {
-            core.endpoint.refuse(key, code);
+        if !self.hand_over(core, caller, &incoming, uid) {
+            match self.route(core, incoming, None) {
+                Ok(Routed::Done | Routed::AwaitsDns) => {}
+                Ok(Routed::TargetFailed(_)) => core.endpoint.refuse(key, ResetCode::ServiceDown),
+                Err(code) => core.endpoint.refuse(key, code),
+            }
         }
     }
 
     pub(super) fn on_backlog_changed(&mut self, core: &mut Core, connection: ConnectionKey) {
-        if let Some((incoming, _)) = self.backlog.get(&connection)
+        if let Some(&(Incoming { service, user, peer, .. }, _)) = self.backlog.get(&connection)
             && core.endpoint.status(connection).failure.is_some()
         {
-            self.shared.offers.forget(&incoming.service, Queued { worker: core.index, connection });
+            self.shared.offers.forget(&service, Queued { worker: core.index, connection });
+            let age = core.endpoint.age(connection);
+            if age >= SLOW_BACKEND {
+                let why = format!("its program took no caller in {} s", age.as_secs());
+                self.record(core, Call { service, user, peer }, Outcome::BackendFailed(why));
+            }
             self.backlog.remove(&connection);
             core.endpoint.release(connection);
         }

@@ -11,6 +11,7 @@ use minimalt_proto::Time;
 use minimalt_rpc::{Code, MAX_LINE, Refusal};
 use mio::Registry;
 use nix::sys::socket::{getsockopt, sockopt};
+use serde::{Deserialize, Serialize};
 use socket2::Socket;
 use std::collections::BTreeSet;
 use std::io::{self, ErrorKind, Read};
@@ -22,7 +23,11 @@ const MAX_PENDING: usize = 4096;
 pub(super) const FEW_PENDING: usize = 16;
 const LINE_TIMEOUT: Duration = Duration::from_secs(60);
 
-struct PendingRequest {
+pub(super) type PendingRequests = HashMap<RawFd, PendingRequest>;
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct PendingRequest {
+    #[serde(with = "minimalt_io::handover::descriptor")]
     socket: Socket,
     uid: u32,
     partial: Vec<u8>,
@@ -35,7 +40,7 @@ pub struct ApiListener {
     spare: Option<Socket>,
     /// Only this process may call.
     is_private: bool,
-    pending: HashMap<RawFd, PendingRequest>,
+    pending: PendingRequests,
     /// Each uid's, the oldest first.
     by_uid: HashMap<u32, BTreeSet<(Time, RawFd)>>,
     ready: Vec<RawFd>,
@@ -52,6 +57,15 @@ impl ApiListener {
             by_uid: HashMap::default(),
             ready: Vec::new(),
         })
+    }
+
+    pub(super) fn pending(&self) -> &PendingRequests {
+        &self.pending
+    }
+
+    /// Takes a predecessor's, whose descriptors had other numbers there.
+    pub(super) fn restore(&mut self, registry: &Registry, saved: PendingRequests) {
+        saved.into_values().for_each(|request| drop(self.watch(registry, request)));
     }
 
     pub(super) fn on_ready(&mut self, descriptor: RawFd) {
@@ -134,15 +148,25 @@ impl ApiListener {
         if is_short && self.evict(registry, 1) {
             renumber(&mut request.socket);
         }
+        if let Err(refused) = self.watch(registry, request) {
+            send_line(&refused.socket, &Refusal::overloaded().to_line());
+        }
+    }
+
+    fn watch(
+        &mut self,
+        registry: &Registry,
+        request: PendingRequest,
+    ) -> Result<(), PendingRequest> {
         if self.pending.len() > MAX_PENDING || tokens::watch(registry, &request.socket).is_err() {
-            send_line(&request.socket, &Refusal::overloaded().to_line());
-            return;
+            return Err(request);
         }
         self.by_uid
             .entry(request.uid)
             .or_default()
             .insert((request.expires, request.socket.as_raw_fd()));
         self.pending.insert(request.socket.as_raw_fd(), request);
+        Ok(())
     }
 
     fn take(&mut self, registry: &Registry, descriptor: RawFd) -> Option<PendingRequest> {

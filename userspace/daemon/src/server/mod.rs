@@ -5,15 +5,19 @@ mod acceptor;
 mod command;
 mod forwards;
 mod incoming;
+mod inventory;
+mod journal;
 mod listener;
 mod outgoing;
 mod pressure;
 mod questions;
 mod sessions;
+mod snapshot;
 mod tokens;
 
 pub use command::Command;
 pub use listener::ApiListener;
+pub use snapshot::{SavedServer, SavingServer};
 
 use crate::authorization::{Authorization, Review};
 use crate::caller::Caller;
@@ -23,11 +27,14 @@ use crate::shared::Shared;
 use command::Migration;
 use foldhash::HashMap;
 use forwards::Forwards;
-use minimalt_proto::{ConnectionKey, Incoming, MoveHint, ResetCode, Time};
+use journal::{Call, Outcome};
+use minimalt_directory::SERVICE;
+use minimalt_proto::{ConnectionKey, Identity, Incoming, MoveHint, ResetCode, ServiceName, Time};
 use minimalt_rpc::Refusal;
 use minimalt_runtime::engine::{self, Application};
 use pressure::Pressure;
 use sessions::Sessions;
+use std::net::SocketAddr;
 use std::sync::Arc;
 use tokens::Source;
 
@@ -35,7 +42,7 @@ use tokens::Source;
 pub const LISTENING_WORKER: usize = 0;
 
 pub type Node = engine::Node<Command>;
-type Core = engine::Core<Command>;
+pub type Core = engine::Core<Command>;
 
 pub struct ApiServer {
     shared: Arc<Shared>,
@@ -46,6 +53,8 @@ pub struct ApiServer {
     sessions: Sessions,
     /// Connections that wait for an ACCEPT, each with the uid that offers its service.
     backlog: HashMap<ConnectionKey, (Incoming, u32)>,
+    /// Callers with a key, while a daemon that has just started asks what is revoked.
+    held_back: Option<Vec<Incoming>>,
     questions: questions::Arriving,
     pressure: Pressure,
 }
@@ -62,6 +71,7 @@ impl ApiServer {
             forwards: Forwards::default(),
             sessions: Sessions::new(shared.clone()),
             backlog: HashMap::default(),
+            held_back: Some(Vec::new()),
             questions: Default::default(),
             pressure: Pressure::new(),
             shared,
@@ -71,6 +81,10 @@ impl ApiServer {
     fn add_session(&mut self, core: &mut Core, key: ConnectionKey, session: Session) {
         self.pressure.count(session.holder, (core.index, key), core.now);
         self.sessions.insert(core, key, session);
+    }
+
+    fn record(&mut self, core: &Core, call: Call, outcome: Outcome) {
+        self.sessions.journal.record((&self.policy, &self.shared.offers), core.now, call, outcome);
     }
 
     /// Gives a caller to a worker, or refuses it if that one is overloaded.
@@ -90,11 +104,11 @@ impl ApiServer {
         }
     }
 
-    /// Resets the connections that `old` allowed and `policy` does not. Returns how many, besides
-    /// those to revoked hosts.
-    fn enforce(&mut self, core: &mut Core, old: &Policy, policy: &Policy) -> usize {
+    /// Resets the connections that `policy` does not allow. Returns how many, besides those to
+    /// revoked hosts.
+    fn enforce(&mut self, core: &mut Core, policy: &Policy, keeps_authorities: bool) -> usize {
         core.endpoint.close_tunnels_to(|host| policy.is_revoked(host));
-        let mut review = Review::new(old, policy, &self.shared.offers);
+        let mut review = Review::new(policy, &self.shared.offers, keeps_authorities);
         let mut count =
             self.sessions.reset_where(core, |session| !review.allows(&session.authorization));
         for &(Incoming { connection, service, user, .. }, uid) in self.backlog.values() {
@@ -121,7 +135,7 @@ impl ApiServer {
         }
         let latest = self.shared.policy.load_full();
         if !Arc::ptr_eq(&policy, &latest) {
-            self.enforce(core, &policy, &latest);
+            self.enforce(core, &latest, latest.keeps_authorities_of(&policy));
         }
     }
 }
@@ -152,10 +166,18 @@ impl Application for ApiServer {
             }
             Command::Reloaded(reply) => {
                 let old = std::mem::replace(&mut self.policy, self.shared.policy.load_full());
-                let _ = reply.send(self.enforce(core, &old, &self.policy.clone()));
+                let new = self.policy.clone();
+                let _ = reply.send(self.enforce(core, &new, new.keeps_authorities_of(&old)));
             }
-            Command::Forward(listener, forward) => {
-                self.forwards.add(&core.registry, listener, forward)
+            Command::AdmitHeldBack => {
+                let callers = self.held_back.take().into_iter().flatten();
+                callers.for_each(|incoming| self.admit_incoming(core, incoming, None));
+            }
+            Command::Connections(only, reply) => drop(reply.send(self.connections(core, only))),
+            Command::ServiceCounts(reply) => drop(reply.send(self.service_counts())),
+            Command::Call(caller, to) => self.on_connect(core, caller, &to),
+            Command::Forward(listener, to, forward) => {
+                self.forwards.add(&core.registry, listener, to, forward)
             }
             Command::ForwardEnded => {
                 self.forwards.remove_ended(&core.registry);
@@ -180,13 +202,27 @@ impl Application for ApiServer {
             self.on_request(core, caller, request);
         }
         self.forwards.begin_turn();
-        while let Some((caller, forward)) = self.forwards.next() {
-            self.on_connect(core, caller, &forward.to);
+        while let Some((caller, to)) = self.forwards.next() {
+            self.on_connect(core, caller, &to);
         }
     }
 
     fn on_incoming(&mut self, core: &mut Core, incoming: Incoming) {
-        self.admit_incoming(core, incoming, None);
+        let may_wait = incoming.user.is_some() && incoming.service.as_str() != SERVICE;
+        match self.held_back.as_mut().filter(|_| may_wait) {
+            Some(held_back) => held_back.push(incoming),
+            None => self.admit_incoming(core, incoming, None),
+        }
+    }
+
+    fn on_authentication_failed(
+        &mut self,
+        core: &mut Core,
+        service: ServiceName,
+        claimed: Identity,
+        peer: SocketAddr,
+    ) {
+        self.record(core, Call { service, user: None, peer }, Outcome::Unproved(claimed));
     }
 
     fn on_changed(&mut self, core: &mut Core, key: ConnectionKey) {
@@ -231,6 +267,7 @@ impl Application for ApiServer {
         self.forwards.on_ready(None);
         self.questions.expire(&mut core.endpoint, core.now);
         self.sessions.maintain(core);
+        self.sessions.journal.maintain(&self.policy, &self.shared.offers);
         self.pressure.maintain(core, &self.shared.descriptors);
     }
 

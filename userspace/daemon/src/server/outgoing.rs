@@ -9,6 +9,7 @@ use crate::session::Session;
 use crate::shared::ControlRequest;
 use minimalt_api::{Connect, Request};
 use minimalt_directory::Route;
+use minimalt_io::handover::Shared;
 use minimalt_proto::{Holder, Identity};
 use minimalt_rpc::{Code, Refusal};
 use minimalt_runtime::engine::parse_service;
@@ -89,8 +90,13 @@ impl ApiServer {
             .and_then(|()| self.admit_socket(core, &mut caller.socket, holder))
             .and_then(|()| self.admit_call(core, holder))
             .and_then(|()| core.connect(&route, options.service, options.user, options.own_tunnel));
-        let authorization =
-            Authorization::Calling { uid: caller.uid, user, record: route.record().cloned() };
+        let authorization = Authorization::Calling {
+            uid: caller.uid,
+            server,
+            service: options.service,
+            user,
+            record: route.record().cloned().map(Shared),
+        };
         match connected {
             Ok(key) => self.add_session(
                 core,

@@ -1,9 +1,12 @@
 //! A worker's sessions, and the order in which they run.
 
+use super::journal::{Call, Journal, Outcome};
 use super::{Core, tokens};
+use crate::authorization::Authorization;
 use crate::session::{Scratch, Session, Step};
 use crate::shared::Shared;
 use minimalt_proto::{ConnectionKey, ResetCode, Time};
+use serde::{Deserialize, Serialize};
 use slotmap::SecondaryMap;
 use socket2::Socket;
 use std::collections::VecDeque;
@@ -19,17 +22,22 @@ enum Priority {
     Data,
 }
 
-struct Entry {
-    session: Session,
+#[derive(Serialize, Deserialize)]
+pub(super) struct Entry {
+    pub session: Session,
+    #[serde(skip)]
     queued: Option<Priority>,
     /// The last [`Step::WaitAtMost`] that was given a deadline.
+    #[serde(skip)]
     timeout: Option<Duration>,
 }
 
+/// Boxed, since idle tunnels have keys too.
+pub(super) type Entries = SecondaryMap<ConnectionKey, Box<Entry>>;
+
 pub(super) struct Sessions {
     shared: Arc<Shared>,
-    /// Boxed, since idle tunnels have keys too.
-    entries: SecondaryMap<ConnectionKey, Box<Entry>>,
+    entries: Entries,
     run_queue: VecDeque<ConnectionKey>,
     endings: VecDeque<ConnectionKey>,
     endings_wait_since: Option<Time>,
@@ -38,6 +46,7 @@ pub(super) struct Sessions {
     to_watch: Vec<ConnectionKey>,
     to_close: Vec<Socket>,
     pub scratch: Scratch,
+    pub journal: Journal,
 }
 
 impl Sessions {
@@ -52,7 +61,16 @@ impl Sessions {
             to_watch: Vec::new(),
             to_close: Vec::new(),
             scratch: Scratch::new(),
+            journal: Journal::default(),
         }
+    }
+
+    pub fn entries(&self) -> &Entries {
+        &self.entries
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (ConnectionKey, &Session)> {
+        self.entries.iter().map(|(key, entry)| (key, &entry.session))
     }
 
     pub fn contains(&self, key: ConnectionKey) -> bool {
@@ -165,6 +183,21 @@ impl Sessions {
 
     fn end(&mut self, core: &mut Core, key: ConnectionKey) {
         if let Some(session) = self.remove(core, key) {
+            if let Authorization::Serving { service, user, .. } = session.authorization {
+                self.journal.add_bytes(
+                    service,
+                    session.socket.bytes_read,
+                    session.socket.bytes_written,
+                );
+                if let Some((peer, cause)) = session.target_failure(core.endpoint.age(key)) {
+                    let policy = self.shared.policy.load();
+                    let (call, outcome) = (
+                        Call { service, user, peer },
+                        Outcome::target_failed(&policy, &service, cause),
+                    );
+                    self.journal.record((&policy, &self.shared.offers), core.now, call, outcome);
+                }
+            }
             core.endpoint.release(key);
             self.to_close.push(session.socket.socket);
         }

@@ -6,8 +6,10 @@ use minimalt_api::Mode;
 use minimalt_proto::{ConnectionKey, Endpoint};
 use minimalt_rpc::frame::HEADER_LEN;
 use minimalt_runtime::engine::{FrameWriter, Plaintext};
+use serde::{Deserialize, Serialize};
 use std::io::ErrorKind;
 
+#[derive(Serialize, Deserialize)]
 pub(super) struct Input {
     pub state: Direction,
     /// `None` for a raw stream.
@@ -36,6 +38,7 @@ impl Input {
         scratch: &mut Scratch,
     ) -> Result<bool, String> {
         let early = std::mem::take(&mut self.early);
+        socket.bytes_read += early.bytes().len() as u64;
         self.forward(endpoint, key, early.bytes())?;
         let room = match self.state {
             _ if !socket.readable => 0,
@@ -60,7 +63,7 @@ impl Input {
                 endpoint.finish(key);
                 self.state = Direction::Ended;
             }
-            _ => self.state = Direction::Broken,
+            read => (self.state, socket.error) = (Direction::Broken, read.err()),
         }
         Ok(socket.readable)
     }

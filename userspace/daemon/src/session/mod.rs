@@ -17,11 +17,15 @@ use minimalt_api::Mode;
 use minimalt_proto::{ConnectionKey, Endpoint, Holder, Identity, Incoming};
 use minimalt_rpc::MAX_LINE;
 use minimalt_runtime::engine::Plaintext;
+use serde::{Deserialize, Serialize};
 use socket::AppSocket;
 use socket2::Socket;
-use std::sync::Arc;
+use std::net::SocketAddr;
 use std::time::Duration;
 use stream::{Peer, Phase, Stream};
+
+/// A caller that gives up sooner says nothing of its backend.
+pub const SLOW_BACKEND: Duration = Duration::from_secs(1);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Step {
@@ -32,7 +36,7 @@ pub enum Step {
     Done,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 enum Direction {
     Open,
     Ended,
@@ -40,11 +44,14 @@ enum Direction {
     Broken,
 }
 
+#[derive(Serialize, Deserialize)]
 pub struct Session {
     pub socket: AppSocket,
     pub authorization: Authorization,
     pub holder: Holder,
     pub max_delay: Duration,
+    /// Where a caller of a configured target was when it called.
+    called_from: Option<SocketAddr>,
     /// `None` for a UDP target.
     stream: Option<Stream>,
 }
@@ -64,7 +71,7 @@ impl Session {
         let (peer, phase) =
             (via.map_or(Peer::Api, Peer::Forwarded), server.map_or(Phase::Open, Phase::Calling));
         let stream = Some(Stream::new(peer, phase, mode, early));
-        Self { socket, authorization, holder, max_delay: mode.max_delay, stream }
+        Self { socket, authorization, holder, max_delay: mode.max_delay, called_from: None, stream }
     }
 
     /// For a socket that is connecting to a configured service's target.
@@ -93,6 +100,7 @@ impl Session {
             },
             holder,
             max_delay: service.max_delay,
+            called_from: Some(incoming.peer),
             stream: peer.map(|peer| {
                 Stream::new(peer, Phase::Dialling, Mode::default(), Plaintext::default())
             }),
@@ -100,12 +108,23 @@ impl Session {
     }
 
     /// The `forward` whose listener it came to.
-    pub fn forward(&self) -> Option<&Arc<Forward>> {
+    pub fn forward(&self) -> Option<&Forward> {
         if let Peer::Forwarded(forward) = &self.stream.as_ref()?.peer {
             Some(forward)
         } else {
             None
         }
+    }
+
+    /// For one that has ended after `age`: its caller's address, and how its target failed, if it did.
+    pub fn target_failure(&self, age: Duration) -> Option<(SocketAddr, String)> {
+        let is_silent =
+            age >= SLOW_BACKEND && self.stream.as_ref().is_some_and(Stream::is_dialling);
+        let silence = || is_silent.then(|| format!("no answer in {} s", age.as_secs()));
+        Some((
+            self.called_from?,
+            self.socket.error.as_ref().map(ToString::to_string).or_else(silence)?,
+        ))
     }
 
     /// Whether the peer's end is still to be passed to the application.
@@ -122,7 +141,7 @@ impl Session {
     ) -> Step {
         match &mut self.stream {
             Some(stream) => stream.pump(&mut self.socket, endpoint, key, scratch),
-            None => relay::pump(&self.socket, endpoint, key, scratch),
+            None => relay::pump(&mut self.socket, endpoint, key, scratch),
         }
     }
 }

@@ -5,11 +5,13 @@ use super::{Direction, Scratch};
 use minimalt_api::Mode;
 use minimalt_proto::{ConnectionKey, Delivery, Endpoint, Framing};
 use minimalt_rpc::frame::{HEADER_LEN, Header, Kind, MAX_DATAGRAM};
+use serde::{Deserialize, Serialize};
 use std::io::IoSlice;
 
 /// The most bytes of datagrams that are written at once.
 const BATCH: usize = 4 * (HEADER_LEN + MAX_DATAGRAM);
 
+#[derive(Serialize, Deserialize)]
 pub(super) struct Output {
     pub state: Direction,
     pub mode: Mode,

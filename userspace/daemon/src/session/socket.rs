@@ -4,6 +4,7 @@ use minimalt_runtime::engine::Plaintext;
 use mio::event::Event;
 use mio::unix::SourceFd;
 use mio::{Interest, Registry, Token};
+use serde::{Deserialize, Serialize};
 use socket2::Socket;
 use std::io::{self, IoSlice, Read};
 use std::os::fd::AsRawFd;
@@ -11,7 +12,7 @@ use std::os::fd::AsRawFd;
 /// One more than the endpoint offers at once.
 const MAX_SLICES: usize = 65;
 
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(super) enum Hangup {
     None,
     /// The application has shut down, so a short read is followed by no other event.
@@ -20,22 +21,31 @@ pub(super) enum Hangup {
     Full,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) enum Writes {
     Ready,
     Blocked,
     Failed,
 }
 
+#[derive(Serialize, Deserialize)]
 pub struct AppSocket {
+    #[serde(with = "minimalt_io::handover::descriptor")]
     pub socket: Socket,
     pub(super) readable: bool,
     pub(super) writes: Writes,
     pub(super) hangup: Hangup,
     /// The daemon's own bytes for the application, which go before any others.
     pub(super) pending: Plaintext,
+    /// What the application has written, and what it has been given.
+    pub bytes_read: u64,
+    pub bytes_written: u64,
+    /// Why reading or connecting failed.
+    #[serde(skip)]
+    pub(super) error: Option<io::Error>,
     /// TCP has marked urgent data, where a read stops short with more to come.
     urgent: bool,
+    #[serde(skip)]
     interest: Option<Interest>,
 }
 
@@ -47,6 +57,9 @@ impl AppSocket {
             writes: Writes::Ready,
             hangup: Hangup::None,
             pending: Plaintext::default(),
+            bytes_read: 0,
+            bytes_written: 0,
+            error: None,
             urgent: false,
             interest: None,
         }
@@ -97,6 +110,7 @@ impl AppSocket {
     pub(super) fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let read = (&self.socket).read(buffer);
         self.readable = matches!(read, Ok(len @ 1..) if len == buffer.len() || self.hangup > Hangup::None || self.urgent);
+        self.bytes_read += *read.as_ref().unwrap_or(&0) as u64;
         read
     }
 
@@ -113,6 +127,7 @@ impl AppSocket {
                     }
                     let own = sent.min(self.pending.bytes().len());
                     self.pending.consume(own);
+                    self.bytes_written += (sent - own) as u64;
                     return sent - own;
                 }
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {

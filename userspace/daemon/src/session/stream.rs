@@ -6,12 +6,13 @@ use super::socket::{AppSocket, Hangup, Writes};
 use super::{Direction, Scratch, Step};
 use crate::caller::Forward;
 use minimalt_api::Mode;
+use minimalt_io::handover::Shared;
 use minimalt_proto::{ConnectionKey, Endpoint, Failure, Identity, ResetCode, SendState};
 use minimalt_rpc::frame::Header;
 use minimalt_rpc::{Code, Fields};
 use minimalt_runtime::engine::{Plaintext, explained_refusal};
+use serde::{Deserialize, Serialize};
 use std::net::Shutdown;
-use std::sync::Arc;
 use std::time::Duration;
 
 /// How long a reset waits for the application's last bytes to get through.
@@ -19,7 +20,7 @@ const LAST_BYTES_TIMEOUT: Duration = Duration::from_secs(3);
 /// As Linux waits for the other end of a TCP socket that has been closed.
 const ORPHAN_TIMEOUT: Duration = Duration::from_secs(60);
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) enum Phase {
     /// The application is owed its OK or ERR line.
     Calling(Identity),
@@ -29,14 +30,16 @@ pub(super) enum Phase {
 }
 
 /// What is at the socket's other end.
+#[derive(Serialize, Deserialize)]
 pub(super) enum Peer {
     Api,
-    Forwarded(Arc<Forward>),
+    Forwarded(Shared<Forward>),
     TcpTarget,
     /// It connects at once, and does not linger.
     UnixTarget,
 }
 
+#[derive(Serialize, Deserialize)]
 pub(super) struct Stream {
     pub peer: Peer,
     phase: Phase,
@@ -56,6 +59,10 @@ impl Stream {
 
     pub fn is_delivering(&self) -> bool {
         self.phase == Phase::Open && self.output.state == Direction::Open
+    }
+
+    pub fn is_dialling(&self) -> bool {
+        self.phase == Phase::Dialling
     }
 
     pub fn pump(
@@ -142,6 +149,7 @@ impl Stream {
                 (self.phase, socket.writes) = (Phase::Open, Writes::Ready);
             }
             Phase::Dialling if socket.hangup > Hangup::None => {
+                socket.error = socket.socket.take_error().ok().flatten();
                 endpoint.reset(key, ResetCode::ServiceDown)
             }
             Phase::Dialling => socket.writes = Writes::Blocked,

@@ -186,7 +186,7 @@ impl Resolver {
                 Err(Miss { refusal: Code::NotFound.because(why), certain })
             }
             Answer::Failed(why) => Err(failed(&why).into()),
-            Answer::Ok => Err(failed("it gave no record").into()),
+            Answer::Ok | Answer::Revocations(_) => Err(failed("it gave no record").into()),
         }
     }
 }

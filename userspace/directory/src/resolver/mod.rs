@@ -2,10 +2,10 @@
 
 mod asking;
 
-use crate::cache::{Cache, Cached, Miss, Outcome};
+use crate::cache::{Cache, Cached, Miss, Outcome, SavedRoute};
 use crate::{
     Answer, Host, HostAddress, LocalDirectory, NamedHost, Place, Question, Route, Settings,
-    Transport,
+    Transport, Verified,
 };
 use arc_swap::ArcSwap;
 use foldhash::{HashMap, HashSet};
@@ -87,16 +87,37 @@ impl Resolver {
         let sources =
             local.map(Source::Local).into_iter().chain(remote.cloned().map(Source::Remote));
         self.sources.store(Arc::new(sources.collect()));
-        self.settings.store(settings.clone());
+        let keeps_all =
+            settings.trust.has_all_authorities_of(&self.settings.swap(settings.clone()).trust);
+        let is_trusted = |held: &Arc<Verified>| match keeps_all {
+            true => !settings.trust.is_revoked(&held.target.identity),
+            false => held.is_trusted_by(&settings.trust),
+        };
         // Chains are slow to check, and workers must not wait for the lock meanwhile.
         let entries = self.state.lock().cache.entries();
         for (host, outcome) in entries {
-            if !outcome.is_ok_and(|route| {
-                route.record().is_none_or(|held| held.is_trusted_by(&settings.trust))
-            }) {
+            if !outcome.is_ok_and(|route| route.record().is_none_or(is_trusted)) {
                 self.state.lock().cache.remove(&host);
             }
         }
+    }
+
+    pub fn save(&self) -> Vec<SavedRoute> {
+        self.state.lock().cache.save()
+    }
+
+    /// Call after [`Self::configure`]. Unless it `trusts_same` CAs as its predecessor, it checks
+    /// each chain again.
+    pub fn restore(&self, saved: Vec<SavedRoute>, trusts_same: bool) {
+        let trust = &self.settings.load().trust;
+        let is_trusted = |SavedRoute { route, .. }: &SavedRoute| {
+            !trust.is_revoked(&route.target().identity)
+                && (trusts_same || route.record().is_none_or(|held| held.is_trusted_by(trust)))
+        };
+        saved
+            .into_iter()
+            .filter(is_trusted)
+            .for_each(|entry| self.state.lock().cache.restore(entry));
     }
 
     /// The certified names that are held, and the lookups of them that have been made.
@@ -165,6 +186,10 @@ impl Resolver {
                 }
             });
         }
+    }
+
+    pub fn has_remote_directory(&self) -> bool {
+        self.sources.load().iter().any(|source| matches!(source, Source::Remote(_)))
     }
 
     pub fn settings(&self) -> Arc<Settings> {

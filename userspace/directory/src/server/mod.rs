@@ -2,8 +2,12 @@
 
 pub mod dns;
 mod publishing;
+mod snapshot;
 mod store;
 
+pub use snapshot::SavedDirectory;
+
+use crate::revocation::transfer;
 use crate::{
     Answer, Date, LocalDirectory, MAX_RECORD, Name, Question, ServiceRecord, Settings, wall_clock,
 };
@@ -11,6 +15,7 @@ use arc_swap::{ArcSwap, ArcSwapOption};
 use futures_util::future::BoxFuture;
 use minimalt_proto::{Identity, RateLimiter, Time};
 use parking_lot::{Mutex, RwLock};
+use serde::{Deserialize, Serialize};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
@@ -39,7 +44,7 @@ impl Roles {
     }
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Serialize, Deserialize)]
 struct Registered {
     identity: Identity,
     /// The digest of the certificate, whose chain need not be checked again.
@@ -88,6 +93,9 @@ impl LocalDirectory for Server {
                     None => return self.give_cert(name).await,
                 },
                 Question::GiveCert(record) => self.register(asker, record).err(),
+                Question::RequestRevocations | Question::RequestRevocationPart(..) => {
+                    return self.answer_at_once(asker, &question).expect("these never wait");
+                }
             };
             if let Some(why) = refused.as_ref().filter(|_| self.may_log()) {
                 let user = asker.map(tracing::field::display);
@@ -169,6 +177,16 @@ impl Server {
                 let refusal =
                     || Answer::Failed("only the key that is certified may register".into());
                 return asker.is_none().then(refusal);
+            }
+            Question::RequestRevocations => {
+                return Some(transfer::index(self.settings.load().trust.lists()));
+            }
+            Question::RequestRevocationPart(authority, offset) => {
+                return Some(transfer::part(
+                    self.settings.load().trust.lists(),
+                    *authority,
+                    *offset,
+                ));
             }
         };
         self.requests.fetch_add(1, Relaxed);
@@ -266,7 +284,7 @@ impl Server {
             .records
             .write()
             .registered
-            .sweep(now, |held| settings.trust.revoked.contains(&held.identity));
+            .sweep(now, |held| settings.trust.is_revoked(&held.identity));
         gone.into_iter().for_each(|(name, record)| self.publish(name, Some(record)));
     }
 }

@@ -27,6 +27,10 @@ impl Queue {
         self.names.len()
     }
 
+    pub fn names(&self) -> Vec<Name> {
+        self.order.iter().cloned().collect()
+    }
+
     fn push(&mut self, name: Name, withdrawn: Withdrawn) {
         if self.len() < MAX_NAMES && self.names.insert(name.clone(), withdrawn).is_none() {
             self.order.push_back(name);

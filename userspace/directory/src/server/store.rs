@@ -65,6 +65,11 @@ impl<T> Store<T> {
         fits
     }
 
+    /// Each name's oldest first, which is the order to put them back in.
+    pub fn entries(&self) -> impl Iterator<Item = (&Name, &Entry<T>)> {
+        self.records.iter().flat_map(|(name, all)| all.iter().map(move |entry| (name, entry)))
+    }
+
     pub fn notes(&mut self) -> impl Iterator<Item = &mut T> {
         self.records.values_mut().flatten().map(|(.., note)| note)
     }

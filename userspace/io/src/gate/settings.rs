@@ -11,11 +11,12 @@ use minimalt_proto::wire::header::{KnockKey, TunnelId};
 use minimalt_proto::wire::puzzle::address_bytes;
 use minimalt_proto::wire::token::{TokenKey, TokenKeys, WINDOW_WORDS};
 use minimalt_sodium::{random, siphash64};
+use serde::{Deserialize, Serialize};
 use std::net::IpAddr;
 
 const _: () = assert!(WINDOW_WORDS == bindings::WINDOW_WORDS as usize);
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum PuzzleMode {
     Auto = bindings::PUZZLE_AUTO as isize,
     Always = bindings::PUZZLE_ALWAYS as isize,

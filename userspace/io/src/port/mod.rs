@@ -18,6 +18,7 @@ use mio::{Registry, Token, Waker};
 use send::SendBuffer;
 use std::io;
 use std::net::SocketAddr;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender, channel};
 
@@ -158,6 +159,10 @@ impl Port {
 
     pub fn address(&self) -> SocketAddr {
         self.udp.address()
+    }
+
+    pub fn udp_socket(&self) -> BorrowedFd<'_> {
+        self.udp.as_fd()
     }
 
     /// Moves to a new random port, so that the old one cannot link two addresses. Only for a

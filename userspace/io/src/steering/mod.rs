@@ -10,7 +10,9 @@ use crate::gate::{Gate, GateStats, PuzzleMode, Rules, Secrets, Settings, millise
 use ipnet::IpNet;
 use minimalt_proto::Time;
 use minimalt_proto::wire::puzzle::address_bytes;
+use minimalt_proto::wire::token::TokenKeys;
 use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::io;
@@ -34,6 +36,13 @@ pub struct Steering {
     ids_taken: AtomicU32,
     /// A bit for each worker.
     overloaded: AtomicU64,
+}
+
+/// What keeps the tokens that peers hold good at another daemon's gates.
+#[derive(Serialize, Deserialize)]
+pub struct TokenState {
+    keys: TokenKeys,
+    next_tunnel_index: u32,
 }
 
 impl Steering {
@@ -97,20 +106,37 @@ impl Steering {
         self.change(|rules| rules.secrets.rotate_token_keys())
     }
 
+    pub fn token_state(&self) -> TokenState {
+        let keys = self.gate.rules.load().secrets.tokens;
+        TokenState { keys, next_tunnel_index: self.next_tunnel_index.load(Relaxed) }
+    }
+
+    pub fn restore_tokens(&self, saved: TokenState) -> io::Result<()> {
+        self.next_tunnel_index.store(saved.next_tunnel_index, Relaxed);
+        self.change(|rules| rules.secrets.tokens = saved.keys)
+    }
+
     /// The caller keeps within [`MAX_BLOCKED_PREFIXES`], and unblocks only what it has blocked.
-    pub fn set_blocked(&self, network: IpNet, blocked: bool) -> io::Result<()> {
-        let address = address_bytes(network.network());
-        let length = network.prefix_len() + (128 - network.max_prefix_len());
-        self.kernel.iter().try_for_each(|kernel| kernel.set_blocked(address, length, blocked))?;
+    pub fn set_blocked(&self, networks: &[IpNet], blocked: bool) -> io::Result<()> {
+        let prefixes = || {
+            let length = |network: &IpNet| network.prefix_len() + (128 - network.max_prefix_len());
+            networks.iter().map(move |network| (address_bytes(network.network()), length(network)))
+        };
+        if let Some(kernel) = &self.kernel {
+            prefixes()
+                .try_for_each(|(address, length)| kernel.set_blocked(address, length, blocked))?;
+        }
         self.change(|rules| {
             let by_length = Arc::make_mut(&mut rules.blocked);
-            let (prefixes, prefix) =
-                (by_length.entry(length).or_default(), prefix(address, length));
-            if blocked {
-                prefixes.insert(prefix)
-            } else {
-                prefixes.remove(&prefix)
-            };
+            for (address, length) in prefixes() {
+                let (held, prefix) =
+                    (by_length.entry(length).or_default(), prefix(address, length));
+                if blocked {
+                    held.insert(prefix)
+                } else {
+                    held.remove(&prefix)
+                };
+            }
             by_length.retain(|_, prefixes| !prefixes.is_empty());
         })
     }

@@ -71,6 +71,11 @@ impl Udp {
         allow_absent_address(&socket, address)?;
         socket.set_reuse_port(reuse_port)?;
         socket.bind(&address.into())?;
+        Self::from_socket(socket)
+    }
+
+    /// For one that is bound already.
+    pub fn from_socket(socket: Socket) -> io::Result<Self> {
         // Without privilege the system's maximum applies.
         if setsockopt(&socket, sockopt::RcvBufForce, &SOCKET_BUFFER).is_err() {
             socket.set_recv_buffer_size(SOCKET_BUFFER)?;
@@ -86,7 +91,7 @@ impl Udp {
             peers_without_gso: HashSet::default(),
             closed_ports: ClosedPorts::new(&socket),
             state,
-            address: socket.local_addr()?.as_socket().expect("it is an IP socket"),
+            address: socket.local_addr()?.as_socket().ok_or(io::ErrorKind::InvalidInput)?,
             socket,
             is_readable: true,
             may_have_queued: Cell::new(false),

@@ -5,7 +5,9 @@ use crate::connection::{AppRef, Connection, Stage};
 use crate::limits::{MAX_DATAGRAM, MAX_MESSAGE};
 use crate::memory::Account;
 use crate::wire::rpc::{ACCEPT, RpcHeader};
-use crate::{ConnectionKey, Failure, Framing, Path, Request, ResetCode, SendState, Status, Time};
+use crate::{
+    ConnectionKey, Failure, Framing, Path, Request, ResetCode, SendState, Status, Time, TunnelInfo,
+};
 use std::io::IoSlice;
 use std::time::Duration;
 
@@ -65,6 +67,14 @@ impl Endpoint {
             session: connection.is_open().then_some(connection.session),
             failure: connection.failure,
         }
+    }
+
+    pub fn age(&self, key: ConnectionKey) -> Duration {
+        self.cx.now - self.cx.connections[key].created
+    }
+
+    pub fn tunnel_of(&self, key: ConnectionKey) -> Option<TunnelInfo> {
+        Some(self.tunnels[self.cx.connections[key].tunnel?].info(self.cx.now))
     }
 
     /// The path that its tunnel uses now.

@@ -8,22 +8,31 @@ use crate::transport::INITIAL_RTT;
 use crate::wire::header::Header;
 use crate::wire::record::Record;
 use crate::{ConnectionKey, Event, Failure, Found, LookupId, PacketSink, Path, Target, Time, Via};
+use serde::{Deserialize, Serialize};
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 enum Waiter {
     Connection(ConnectionKey),
     Lookup(LookupId),
 }
 
+#[derive(Serialize, Deserialize)]
 pub(super) struct Lookup {
     pub probe: Box<Probe>,
     pub target: Arc<Target>,
     /// Sorted by the time at which each gives up.
     waiters: VecDeque<(Time, Waiter)>,
     timer: Time,
+}
+
+impl Lookup {
+    /// Leaves the connections that wait for it.
+    pub fn forget_askers(&mut self) {
+        self.waiters.retain(|(_, waiter)| matches!(waiter, Waiter::Connection(_)));
+    }
 }
 
 impl Endpoint {

@@ -9,6 +9,7 @@ mod migration;
 mod receive;
 mod searching;
 mod shared_state;
+mod snapshot;
 
 pub use api::Delivery;
 pub use migration::MovedTunnel;

@@ -5,11 +5,14 @@ use crate::handles::TunnelKey;
 use crate::limits::{MAX_TOMBSTONES, TOMBSTONE_LIFETIME};
 use crate::wire::header::TunnelId;
 use crate::wire::schedule::Handle;
-use crate::{Config, Time};
+use crate::{Config, Time, snapshot};
 use foldhash::{HashMap, HashSet};
+use minimalt_sodium::SecretBuffer;
 use parking_lot::{Mutex, MutexGuard};
+use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, VecDeque};
-use std::hash::BuildHasher;
+use std::io;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 /// A shard is locked during a key agreement, so there are enough that workers seldom wait.
@@ -17,23 +20,32 @@ const SHARDS_PER_WORKER: usize = 16;
 
 pub struct SharedState {
     shards: Box<[Mutex<Shard>]>,
-    hasher: foldhash::quality::RandomState,
+    /// Odd and secret. An ID's shard follows from their product, in every release.
+    multiplier: AtomicU64,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Saved<S> {
+    multiplier: u64,
+    shards: Vec<S>,
 }
 
 /// The tunnels whose first IDs hash alike.
+#[derive(Serialize, Deserialize)]
 pub(super) struct Shard {
     /// The latest time that any worker has used, so that all agree on which keys have expired.
     pub now: Time,
     /// The replay sets: the IDs accepted under each ephemeral key, by its serial. Nothing leaves a
     /// set until its key is erased.
     pub replays: BTreeMap<u64, HashSet<TunnelId>>,
+    #[serde(skip)]
     pub max_replays: usize,
     pub locations: HashMap<Handle, Location>,
     pub tombstones: Tombstones,
 }
 
 /// Where a live tunnel is.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Serialize, Deserialize)]
 pub(super) enum Location {
     /// A worker, and its key for the tunnel.
     At(u8, TunnelKey),
@@ -53,11 +65,39 @@ impl SharedState {
                 tombstones: Tombstones::new(now, MAX_TOMBSTONES / per_worker),
             })
         };
-        Self { shards: (0..workers * per_worker).map(shard).collect(), hasher: Default::default() }
+        let multiplier = (u64::from_ne_bytes(minimalt_sodium::random()) | 1).into();
+        Self { shards: (0..workers * per_worker).map(shard).collect(), multiplier }
+    }
+
+    /// For a host that was made ready while its predecessor ran, and got no snapshot from it. `now`
+    /// must be after that one's end.
+    pub fn start_at(&self, now: Time) {
+        self.shards.iter().for_each(|shard| lock(shard, now).tombstones.horizon = now);
+    }
+
+    /// No worker may run meanwhile.
+    pub fn save(&self) -> io::Result<SecretBuffer> {
+        let locked = Vec::from_iter(self.shards.iter().map(Mutex::lock));
+        let shards = locked.iter().map(|shard| &**shard).collect();
+        snapshot::encode(&Saved::<&Shard> { multiplier: self.multiplier.load(Relaxed), shards })
+    }
+
+    /// Takes the place of one that had as many workers.
+    pub fn restore(&self, snapshot: &[u8]) -> io::Result<()> {
+        let Saved::<Shard> { multiplier, shards } = snapshot::decode(snapshot)?;
+        if shards.len() != self.shards.len() {
+            return Err(io::Error::other("the snapshot is of another number of workers"));
+        }
+        self.multiplier.store(multiplier, Relaxed);
+        for (mut shard, saved) in self.shards.iter().map(Mutex::lock).zip(shards) {
+            *shard = Shard { max_replays: shard.max_replays, ..saved };
+        }
+        Ok(())
     }
 
     pub(super) fn lock(&self, first_id: TunnelId, now: Time) -> MutexGuard<'_, Shard> {
-        lock(&self.shards[self.hasher.hash_one(first_id) as usize % self.shards.len()], now)
+        let hash = first_id.bits().wrapping_mul(self.multiplier.load(Relaxed)) >> 32;
+        lock(&self.shards[(hash as usize * self.shards.len()) >> 32], now)
     }
 
     /// Each worker frees what has expired in its share of the shards.
@@ -76,7 +116,7 @@ fn lock(shard: &Mutex<Shard>, now: Time) -> MutexGuard<'_, Shard> {
     shard
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) enum Ending {
     Ended,
     /// A probe put its ID in the replay set before any first packet arrived.
@@ -87,6 +127,7 @@ pub(super) enum Ending {
 pub(super) const NEVER_OPENED: Duration = Duration::from_secs(u32::MAX as u64);
 
 /// When recent tunnels ended.
+#[derive(Serialize, Deserialize)]
 pub(super) struct Tombstones {
     ended: HashMap<Handle, (Time, Ending)>,
     oldest_first: VecDeque<(Time, Handle)>,

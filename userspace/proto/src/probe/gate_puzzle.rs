@@ -3,9 +3,10 @@ use crate::handles::Owner;
 use crate::wire::header::TunnelId;
 use crate::wire::puzzle::{Puzzle, Solution};
 use crate::{Event, PuzzleJob};
+use serde::{Deserialize, Serialize};
 
 /// The puzzle that a gate has posed for one ID.
-#[derive(Debug, Default)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub(crate) struct GatePuzzle {
     pub solution: Option<Solution>,
     /// The difficulty of the last puzzle, if that was above the limit.

@@ -13,13 +13,17 @@ use crate::wire::puzzle::Solution;
 use crate::wire::schedule::ChainKey;
 use crate::{Failure, Identity, Path};
 use minimalt_sodium::{Secret, agree, agreement_key};
+use serde::{Deserialize, Serialize};
 
+#[derive(Serialize, Deserialize)]
 pub(super) struct ProbeKeys {
     pub id: TunnelId,
+    #[serde(with = "crate::snapshot::secret")]
     pub receive: Secret,
     /// Where its last packet went.
     pub path: Path,
     client_key: ClientKey,
+    #[serde(with = "crate::snapshot::secret")]
     send: Secret,
     next_nonce: u64,
 }

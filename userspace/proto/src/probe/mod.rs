@@ -20,6 +20,7 @@ use crate::wire::puzzle::Solution;
 use crate::{Ecn, Failure, Identity, PacketSink, Path, Seen, Time};
 use keys::ProbeKeys;
 use race::Race;
+use serde::{Deserialize, Serialize};
 use std::time::Duration;
 
 pub(crate) struct Answered {
@@ -37,6 +38,7 @@ pub(crate) enum Purpose {
     Upgrade,
 }
 
+#[derive(Serialize, Deserialize)]
 pub(crate) struct Probe {
     pub puzzle: GatePuzzle,
     pub server: Identity,

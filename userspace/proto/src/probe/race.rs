@@ -5,6 +5,7 @@ use crate::host::Host;
 use crate::platform::Remote;
 use crate::transport::max_backoff;
 use crate::{Config, Path, Target, Time, Via};
+use serde::{Deserialize, Serialize};
 use std::time::Duration;
 
 const STAGGER: Duration = Duration::from_millis(50);
@@ -33,12 +34,14 @@ pub(crate) fn all_remotes(target: &Target, config: &Config) -> Vec<Remote> {
     by_udp(target).chain(by_tcp.filter(|_| config.tcp_fallback)).collect()
 }
 
+#[derive(Serialize, Deserialize)]
 struct Entrant {
     remote: Remote,
     last_sent: Time,
     tries: u32,
 }
 
+#[derive(Serialize, Deserialize)]
 pub(super) struct Race {
     pub due: Time,
     pub started: Time,

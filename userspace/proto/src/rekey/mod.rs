@@ -14,13 +14,17 @@ use crate::wire::header::{ClientKey, GateKey, Role, TunnelId};
 use crate::wire::schedule::ChainKey;
 use arrayvec::ArrayVec;
 use minimalt_sodium::Secret;
+use serde::{Deserialize, Serialize};
 use std::net::SocketAddr;
 
+#[derive(Serialize, Deserialize)]
 pub(crate) struct Generation {
     pub number: u64,
     pub id: TunnelId,
     pub client_key: ClientKey,
+    #[serde(with = "crate::snapshot::secret")]
     pub send: Secret,
+    #[serde(with = "crate::snapshot::secret")]
     receive: Secret,
     pub next_nonce: u64,
     pub started: Time,
@@ -33,14 +37,14 @@ pub(crate) struct Generation {
 }
 
 /// How far an announcement has come on its way to the server.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Progress {
     Due,
     Sent,
     Accepted,
 }
 
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 pub(crate) struct Announced {
     pub announcement: Announcement,
     pub progress: Progress,
@@ -72,6 +76,7 @@ pub(crate) struct FirstKeys {
     pub erase_at: Time,
 }
 
+#[derive(Serialize, Deserialize)]
 pub(crate) struct KeyChain {
     pub role: Role,
     pub version: Version,

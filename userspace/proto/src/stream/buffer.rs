@@ -1,9 +1,11 @@
-use crate::memory::{CHUNK, Chunk, Memory};
+use crate::chunk::{CHUNK, Chunk};
+use crate::memory::Memory;
+use serde::{Deserialize, Serialize};
 use std::collections::VecDeque;
 use std::ops::Range;
 
 /// A range of a stream in pooled chunks, addressed by stream offset. Released bytes are wiped.
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub(super) struct Buffer {
     /// A chunk that lies wholly in a gap is absent.
     chunks: VecDeque<Option<Chunk>>,

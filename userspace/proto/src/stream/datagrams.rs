@@ -2,14 +2,16 @@
 
 use super::buffer::Buffer;
 use crate::Time;
+use crate::chunk::{CHUNK, Chunk};
 use crate::limits::{
     MAX_DATAGRAM, MAX_DATAGRAM_GAPS, MAX_DATAGRAM_QUEUE, MAX_PARTIAL_DATAGRAMS, REASSEMBLY_TIMEOUT,
 };
-use crate::memory::{Account, CHUNK, Chunk, Memory};
+use crate::memory::{Account, Memory};
 use crate::ranges::{RangeSet, ReplayFilter};
 use crate::wire::codec::Writer;
 use crate::wire::frame::Fragment;
 use minimalt_sodium::wipe;
+use serde::{Deserialize, Serialize};
 
 /// In a queue, a datagram follows its function and its length.
 const ENTRY_HEADER: u64 = 4;
@@ -21,7 +23,7 @@ const PREAMBLE: usize = 8 + 28 + 12 + 75;
 
 const _: () = assert!(MAX_DATAGRAM <= CHUNK);
 
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 struct Queue {
     buffer: Buffer,
     start: u64,
@@ -87,6 +89,7 @@ impl Queue {
 }
 
 /// A datagram of which some fragments have come.
+#[derive(Serialize, Deserialize)]
 struct Partial {
     /// The first fragment to come, which the others must agree with.
     first: Fragment,
@@ -104,7 +107,7 @@ impl Partial {
     }
 }
 
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub(crate) struct Datagrams {
     outgoing: Queue,
     /// The first outgoing datagram's number, and how much of it has left.

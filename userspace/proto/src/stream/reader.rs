@@ -5,6 +5,7 @@ use crate::memory::Memory;
 use crate::wire::Malformed;
 use crate::wire::rpc::{CRITICAL, HEADER_LEN, RpcHeader};
 use arrayvec::ArrayVec;
+use serde::{Deserialize, Serialize};
 use std::io::IoSlice;
 use std::ops::Range;
 
@@ -17,7 +18,7 @@ pub enum Framing {
     Framed,
 }
 
-#[derive(Debug, Clone, Copy, Default)]
+#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
 pub(crate) struct RpcReader {
     offset: u64,
     /// Where the present RPC's payload starts, and where it ends.

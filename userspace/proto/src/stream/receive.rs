@@ -4,13 +4,14 @@ use crate::error::{Reject, Result};
 use crate::limits::{INITIAL_WINDOW, MAX_STREAM_GAPS, MAX_WINDOW, WINDOW_PER_GAP};
 use crate::memory::{Account, Memory};
 use crate::ranges::RangeSet;
+use serde::{Deserialize, Serialize};
 use std::num::NonZeroU64;
 use std::time::Duration;
 
 /// On a short path, scheduling delays matter more than the round trip.
 const MIN_TUNING_PERIOD: Duration = Duration::from_micros(500);
 
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub(crate) struct RecvStream {
     pub(super) buffer: Buffer,
     consumed: u64,

@@ -2,9 +2,10 @@ use super::buffer::Buffer;
 use crate::limits::{INITIAL_WINDOW, MAX_WINDOW};
 use crate::memory::{Account, Memory};
 use crate::ranges::RangeSet;
+use serde::{Deserialize, Serialize};
 
 /// The part of a stream that one frame carries.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Segment {
     pub offset: u64,
     pub len: u16,
@@ -12,7 +13,7 @@ pub(crate) struct Segment {
 }
 
 /// The state of the end of the stream, its FIN.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 enum End {
     #[default]
     Open,
@@ -23,7 +24,7 @@ enum End {
     Acknowledged,
 }
 
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub(crate) struct SendStream {
     buffer: Buffer,
     capacity: u64,

@@ -10,6 +10,7 @@ use crate::limits::{MAX_TOKENS, TOKEN_HOLD_PERIOD};
 use crate::memory::Account;
 use crate::wire::token::{TOKEN_LEN, Token};
 use seen::SeenTokens;
+use serde::{Deserialize, Serialize};
 use std::collections::VecDeque;
 
 /// What an idle tunnel holds.
@@ -21,7 +22,7 @@ const RESERVE: usize = 12;
 /// Round trips' worth to hold: slow start doubles the need before a refill can come.
 const ROUNDS_AHEAD: usize = 4;
 
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub(crate) struct TokenPool {
     /// In the order of issue, which the gate's window needs.
     tokens: VecDeque<Token>,

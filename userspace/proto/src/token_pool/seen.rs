@@ -4,8 +4,8 @@
 use crate::memory::Account;
 use crate::wire::token::Token;
 use foldhash::fast::FixedState;
+use serde::{Deserialize, Serialize};
 use std::collections::{HashSet, VecDeque};
-use std::hash::BuildHasher;
 
 /// What fits in a hash table of 512 buckets. A set of this size reserves no memory.
 const BASE_CAPACITY: usize = 448;
@@ -13,21 +13,46 @@ const MAX_CAPACITY: usize = BASE_CAPACITY << 10;
 /// A bucket is 5 bytes, and removals can leave the table under half full.
 const BYTES_PER_TOKEN: u64 = 12;
 
-#[derive(Default)]
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(from = "Saved", into = "Saved")]
 pub(super) struct SeenTokens {
     /// A collision is harmless: the later token goes unused.
     fingerprints: HashSet<u32, FixedState>,
     capacity: usize,
+    seed: u64,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Saved {
+    fingerprints: Vec<u32>,
+    capacity: usize,
+    seed: u64,
+}
+
+impl From<SeenTokens> for Saved {
+    fn from(SeenTokens { fingerprints, capacity, seed }: SeenTokens) -> Self {
+        Self { fingerprints: Vec::from_iter(fingerprints), capacity, seed }
+    }
+}
+
+impl From<Saved> for SeenTokens {
+    fn from(Saved { fingerprints, capacity, seed }: Saved) -> Self {
+        let mut seen = Self { capacity, ..Self::new(seed) };
+        seen.fingerprints.extend(fingerprints);
+        seen
+    }
 }
 
 impl SeenTokens {
     pub fn new(seed: u64) -> Self {
         let fingerprints = HashSet::with_hasher(FixedState::with_seed(seed));
-        Self { fingerprints, capacity: BASE_CAPACITY }
+        Self { fingerprints, capacity: BASE_CAPACITY, seed }
     }
 
+    /// Snapshots hold these, so the function must never change.
     fn fingerprint(&self, token: &Token) -> u32 {
-        self.fingerprints.hasher().hash_one(token) as u32
+        let bits = u128::from_le_bytes(token.0);
+        ((bits as u64 ^ (bits >> 64) as u64).wrapping_mul(self.seed | 1) >> 32) as u32
     }
 
     /// False if it has been seen, or there is no room to remember it.

@@ -5,8 +5,9 @@ use crate::ranges::ReplayFilter;
 use crate::wire::codec::Writer;
 use crate::wire::frame::{Ack, EcnCounts};
 use crate::{Ecn, Time};
+use serde::{Deserialize, Serialize};
 
-#[derive(Debug, Default)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Acks {
     received: ReplayFilter<MAX_ACK_RANGES>,
     /// The peer knows of all that arrived below this.

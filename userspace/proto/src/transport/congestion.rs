@@ -5,11 +5,40 @@ use super::controller::{Controller, INITIAL_WINDOW};
 use super::cubic::Cubic;
 use super::rtt::Rtt;
 use crate::{Algorithm, Time};
+use serde::{Deserialize, Serialize};
+use std::ops::{Deref, DerefMut};
 
 /// Most tunnels never fill half of the initial window, and so need no controller's memory or time.
+#[derive(Serialize, Deserialize)]
 pub(super) struct Congestion {
     algorithm: Algorithm,
-    pub controller: Option<Box<dyn Controller>>,
+    pub controller: Option<AnyController>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) enum AnyController {
+    Bbr(Box<Bbr>),
+    Cubic(Box<Cubic>),
+}
+
+impl Deref for AnyController {
+    type Target = dyn Controller;
+
+    fn deref(&self) -> &Self::Target {
+        match self {
+            Self::Bbr(bbr) => &**bbr,
+            Self::Cubic(cubic) => &**cubic,
+        }
+    }
+}
+
+impl DerefMut for AnyController {
+    fn deref_mut(&mut self) -> &mut Self::Target {
+        match self {
+            Self::Bbr(bbr) => &mut **bbr,
+            Self::Cubic(cubic) => &mut **cubic,
+        }
+    }
 }
 
 impl Congestion {
@@ -26,9 +55,9 @@ impl Congestion {
             Algorithm::Bbr => {
                 // The second half is paced, which takes a measured round trip.
                 let window = if rtt.is_measured() { 2 * INITIAL_WINDOW } else { INITIAL_WINDOW };
-                Box::new(Bbr::new(now, rtt.smoothed(), window as f64))
+                AnyController::Bbr(Box::new(Bbr::new(now, rtt.smoothed(), window as f64)))
             }
-            Algorithm::Cubic => Box::new(Cubic::new()),
+            Algorithm::Cubic => AnyController::Cubic(Box::new(Cubic::new())),
         })
     }
 }

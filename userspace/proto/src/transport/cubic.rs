@@ -5,6 +5,7 @@ use super::delivery::Sample;
 use super::hystart::HyStart;
 use crate::Time;
 use crate::limits::MAX_PACKET;
+use serde::{Deserialize, Serialize};
 use std::time::Duration;
 
 const BETA: f64 = 0.7;
@@ -12,7 +13,7 @@ const C: f64 = 0.4;
 const RENO_ALPHA: f64 = 3.0 * (1.0 - BETA) / (1.0 + BETA);
 const MIN_WINDOW: f64 = 2.0 * MAX_PACKET as f64;
 
-#[derive(Debug, Clone, Copy, Default)]
+#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
 struct Curve {
     window: f64,
     ssthresh: f64,
@@ -26,7 +27,7 @@ struct Curve {
     recovery_start: Time,
 }
 
-#[derive(Debug, Default)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub(super) struct Cubic {
     curve: Curve,
     /// As it was before the last loss, which may prove spurious (§4.9).

@@ -1,10 +1,11 @@
 //! Measures how fast the path delivers, as in draft-ietf-ccwg-bbr §4.1.
 
 use crate::Time;
+use serde::{Deserialize, Serialize};
 use std::time::Duration;
 
 /// The sampler's state when a packet was sent.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 pub(super) struct Stamp {
     delivered: u64,
     delivered_at: Time,
@@ -37,7 +38,7 @@ impl Sample {
     }
 }
 
-#[derive(Debug, Default)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub(super) struct Sampler {
     delivered: u64,
     delivered_at: Time,

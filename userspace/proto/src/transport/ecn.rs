@@ -2,13 +2,14 @@
 //! peer has sent counts, so a peer that does not know them never gets one.
 
 use crate::wire::frame::EcnCounts;
+use serde::{Deserialize, Serialize};
 
 /// Few, since a path may drop every marked packet.
 const TEST_PACKETS: u8 = 4;
 /// A path that marks every packet through this many reductions does so whatever its load.
 const MAX_ALL_CE_EPISODES: u8 = 8;
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 enum State {
     #[default]
     Unknown,
@@ -21,7 +22,7 @@ enum State {
     Failed,
 }
 
-#[derive(Debug, Default)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub(super) struct EcnValidator {
     state: State,
     /// The peer's last.

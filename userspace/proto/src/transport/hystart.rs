@@ -1,6 +1,7 @@
 //! HyStart++, RFC 9406: leaves slow start when the round trip grows, before the queue overflows.
 
 use super::delivery::Sample;
+use serde::{Deserialize, Serialize};
 use std::time::Duration;
 
 const MIN_RTT_THRESH: Duration = Duration::from_millis(4);
@@ -10,7 +11,7 @@ const N_RTT_SAMPLE: u32 = 8;
 const CSS_GROWTH_DIVISOR: f64 = 4.0;
 const CSS_ROUNDS: u8 = 5;
 
-#[derive(Debug, Clone, Copy, Default)]
+#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
 pub(super) struct HyStart {
     /// The round ends when a packet that was sent after this much had been delivered is acknowledged.
     round_end: u64,

@@ -5,6 +5,7 @@
 
 use crate::Time;
 use crate::limits::{BASE_PACKET, MAX_JUMBO_PACKET, MAX_PACKET};
+use serde::{Deserialize, Serialize};
 use std::time::Duration;
 
 const IPV6_EXTRA: u16 = 20;
@@ -14,7 +15,7 @@ const PRECISION: u16 = 16;
 const BLACK_HOLE_THRESHOLD: u8 = 3;
 const SEARCH_AGAIN_AFTER: Duration = Duration::from_secs(600);
 
-#[derive(Debug, Default)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Mtu {
     current: u16,
     /// What a link with an MTU of 1,500 carries.

@@ -3,6 +3,7 @@
 use super::controller::INITIAL_WINDOW;
 use crate::Time;
 use crate::limits::MAX_PACKET;
+use serde::{Deserialize, Serialize};
 use std::time::Duration;
 
 /// Timers tick in milliseconds, so a late one must be able to catch up.
@@ -11,7 +12,7 @@ const MIN_BURST: f64 = 2.0 * MAX_PACKET as f64;
 /// Many NICs have receive rings of 256 frames.
 const MAX_BURST: f64 = 256.0 * MAX_PACKET as f64;
 
-#[derive(Debug, Default)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub(super) struct Pacer {
     /// Bytes sent ahead of the pacing rate, as of `updated`.
     debt: f64,

@@ -9,10 +9,12 @@ use super::rtt::Rtt;
 use crate::host::Host;
 use crate::wire::puzzle::{Puzzle, Solution};
 use crate::{Algorithm, Ecn, Path, Time};
+use serde::{Deserialize, Serialize};
 use std::net::SocketAddr;
 use std::time::Duration;
 
 /// An address that packets have come from, and that is not yet validated.
+#[derive(Serialize, Deserialize)]
 struct Candidate {
     path: Path,
     credit: usize,
@@ -23,6 +25,7 @@ struct Candidate {
     challenge_due: bool,
 }
 
+#[derive(Serialize, Deserialize)]
 pub(crate) struct TunnelPath {
     /// At least one of these two is always set.
     validated: Option<Path>,

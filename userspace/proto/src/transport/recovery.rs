@@ -12,6 +12,7 @@ use crate::lazy::Lazy;
 use crate::limits::{BASE_PACKET, MAX_PACKETS_IN_FLIGHT};
 use crate::stream::Segment;
 use crate::wire::frame::{Ack, EcnCounts};
+use serde::{Deserialize, Serialize};
 use std::collections::VecDeque;
 use std::num::NonZeroU64;
 use std::time::Duration;
@@ -31,7 +32,7 @@ pub(crate) fn max_backoff(silence: Duration) -> Duration {
 }
 
 /// A frame whose sender is told when it is acknowledged or lost.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum SentFrame {
     Ack { below: u64 },
     Data { connection: u64, segment: Segment },
@@ -46,13 +47,13 @@ pub(crate) enum SentFrame {
     Addresses,
 }
 
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 pub(crate) enum Outcome {
     Acked(SentFrame),
     Lost(SentFrame),
 }
 
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 pub(crate) struct PacketInfo {
     pub number: u64,
     pub size: u16,
@@ -60,7 +61,7 @@ pub(crate) struct PacketInfo {
     pub is_ect: bool,
 }
 
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 struct Sent {
     info: PacketInfo,
     time: Time,
@@ -71,7 +72,7 @@ struct Sent {
     acknowledged: bool,
 }
 
-#[derive(Debug, Default)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Recovery {
     /// Packets that want an acknowledgment, by number. The first is always still in flight.
     sent: Lazy<VecDeque<Sent>>,

@@ -3,6 +3,7 @@
 
 use crate::Time;
 use crate::wire::frame::Ack;
+use serde::{Deserialize, Serialize};
 use std::collections::VecDeque;
 use std::time::Duration;
 
@@ -13,7 +14,7 @@ const EPISODES_TO_FORGET: u8 = 16;
 const SHORT_PATH_WINDOW: Duration = Duration::from_millis(20);
 
 /// It is made at a tunnel's first loss.
-#[derive(Debug, Default)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub(super) struct Reordering {
     /// `None` until a packet that was called lost has arrived.
     pub window: Option<Duration>,

@@ -1,13 +1,14 @@
 //! Round-trip estimation, RFC 9002 §5.
 
 use crate::limits::MAX_ACK_DELAY;
+use serde::{Deserialize, Serialize};
 use std::time::Duration;
 
 pub(crate) const INITIAL_RTT: Duration = Duration::from_millis(100);
 const GRANULARITY: Duration = Duration::from_millis(1);
 
 /// In nanoseconds, which take half the room of a `Duration`.
-#[derive(Debug)]
+#[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Rtt {
     smoothed: u64,
     latest: u64,

@@ -4,6 +4,7 @@ use super::{Client, Core, Origin, Tunnel};
 use crate::context::Context;
 use crate::handles::TunnelKey;
 use crate::{Event, MoveHint, Time};
+use serde::{Deserialize, Serialize};
 use std::time::Duration;
 
 /// Authentic packets in a row from one other worker, after which the tunnel should move.
@@ -13,7 +14,7 @@ const IGNORED_AFTER_HINT: i16 = 24;
 /// A move reorders packets, and some NICs change a flow's queue whenever its sender changes CPU.
 const STAY_AFTER_MOVING: Duration = Duration::from_secs(1);
 
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub(super) struct Affinity {
     reader: u8,
     /// Negative while packets are ignored.

@@ -7,6 +7,7 @@
 use super::Core;
 use crate::Time;
 use crate::limits::CLOSED_PORT_TIMEOUT;
+use serde::{Deserialize, Serialize};
 use std::time::Duration;
 
 /// Few NATs keep a mapping for less.
@@ -14,7 +15,7 @@ const SHORTEST_NAT_TIMEOUT: Duration = Duration::from_secs(30);
 const PING_AFTER: Duration = Duration::from_secs(24);
 
 /// What is known of the peer since it was last heard.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) enum Liveness {
     Heard,
     Pinged,

@@ -15,6 +15,7 @@ pub(crate) use server::Server;
 use crate::context::Context;
 use crate::handles::{Owner, TunnelKey};
 use crate::rekey::{FirstKeys, KeyChain, OpenedBy};
+use crate::snapshot::{Reason, read_reason};
 use crate::transport::{Acks, Outcome, Recovery, SentFrame, TunnelPath};
 use crate::wire::header::{GateKey, TunnelId};
 use crate::wire::schedule::Handle;
@@ -23,16 +24,17 @@ use affinity::Affinity;
 use connections::Connections;
 use liveness::Liveness;
 use one_time::OneTimeIds;
+use serde::{Deserialize, Serialize};
 use std::time::Duration;
 
 /// A tunnel that has carried less is not worth a look at its route's MTU.
 const BYTES_BEFORE_JUMBO: u64 = 64 * 1024;
 const SHRINK_AFTER_SILENCE: Duration = Duration::from_millis(100);
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum CloseReason {
     /// This end closed it, and tells the peer.
-    Local(&'static str),
+    Local(#[serde(deserialize_with = "read_reason")] Reason),
     /// This end no longer trusts the server, and sends no request to it again.
     Revoked,
     /// The peer closed it, and had seen no connection above this ID.
@@ -50,6 +52,7 @@ pub(crate) struct Arrival {
     pub by_token: bool,
 }
 
+#[derive(Serialize, Deserialize)]
 pub(crate) struct Core {
     key: TunnelKey,
     keys: KeyChain,
@@ -75,11 +78,13 @@ pub(crate) struct Core {
     bytes_received: u64,
 }
 
+#[derive(Serialize, Deserialize)]
 pub(crate) enum Side {
     Client(Box<Client>),
     Server(Server),
 }
 
+#[derive(Serialize, Deserialize)]
 pub(crate) struct Tunnel {
     pub core: Core,
     pub side: Side,
@@ -124,7 +129,7 @@ impl Core {
     }
 
     /// Tells the gate the peer's address, for each ID.
-    fn update_gate(&self, cx: &mut Context) {
+    pub fn update_gate(&self, cx: &mut Context) {
         let token_key = self.token_gate_key().map(|id| (id, false));
         for (id, throttled) in self.keys.ids().chain(token_key) {
             cx.host.platform.update(id, self.path.peer(), throttled);

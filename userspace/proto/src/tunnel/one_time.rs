@@ -15,6 +15,7 @@ use crate::wire::codec::{ELEMENT_HEADER, Writer};
 use crate::wire::frame::{Frame, MAX_SMALL_FRAME, write_tokens};
 use crate::wire::header::{GateKey, Role};
 use crate::wire::token::{TOKEN_LEN, Token, TokenContent, TunnelIndex};
+use serde::{Deserialize, Serialize};
 
 /// What a packet grants when the peer may have none, or when it has little room.
 const SMALL_GRANT: u64 = 4;
@@ -24,6 +25,7 @@ const LARGE_GRANT: u64 = 64;
 const RESERVED_ROOM: usize = 3 * MAX_SMALL_FRAME;
 const TIMEOUTS_BEFORE_DISCARD: u32 = 5;
 
+#[derive(Serialize, Deserialize)]
 pub(super) struct OneTimeIds {
     index: TunnelIndex,
     pool: TokenPool,

@@ -2,8 +2,9 @@
 
 use super::header::{SHORT_HEADER, TAG, field};
 use minimalt_sodium::{Forged, Secret, aegis, hash, secretbox};
+use serde::{Deserialize, Serialize};
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Version {
     /// XSalsa20-Poly1305.
     Salsa = 0,

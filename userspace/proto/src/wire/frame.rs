@@ -8,6 +8,7 @@ use super::puzzle::Puzzle;
 use super::rpc::ResetCode;
 use super::token::{TOKEN_LEN, Token};
 use crate::limits::{MAX_ACK_RANGES, MAX_DATAGRAM};
+use serde::{Deserialize, Serialize};
 use std::ops::Range;
 use std::time::Duration;
 
@@ -35,7 +36,7 @@ const PUNCH: u8 = 19;
 pub const MAX_SMALL_FRAME: usize = ELEMENT_HEADER + 8 + 32;
 
 /// The key whose hash will be the tunnel's ID in a later generation.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Announcement {
     pub generation: u64,
     pub key: ClientKey,
@@ -51,14 +52,14 @@ pub struct Epochs {
 }
 
 /// The packets that have arrived with each ECN mark, modulo 2³².
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct EcnCounts {
     pub ect0: u32,
     pub ce: u32,
 }
 
 /// Where a frame's bytes belong in a datagram.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Fragment {
     /// Counts the datagrams of one direction of a connection.
     pub number: u64,

@@ -4,6 +4,7 @@ use super::solution::Solution;
 use crate::Identity;
 use crate::limits::{BASE_PACKET, MAX_JUMBO_PACKET, MAX_PACKET};
 use minimalt_sodium::{hash, siphash64};
+use serde::{Deserialize, Serialize};
 use std::fmt;
 use std::ops::Range;
 
@@ -19,10 +20,10 @@ const ID_BITS: u32 = 61;
 const KNOCK: Range<usize> = 88..96;
 
 /// An X25519 public key that a client uses once.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ClientKey(pub [u8; 32]);
 
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct TunnelId(u64);
 
 impl TunnelId {
@@ -54,10 +55,11 @@ impl fmt::Debug for TunnelId {
 /// An ID with the receiver's role, so that one host can be both ends of a tunnel.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 // Unaligned, so that the table of IDs needs no padding.
+#[derive(Serialize, Deserialize)]
 #[repr(Rust, packed(4))]
 pub struct GateKey(pub u64);
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Role {
     Client,
     Server,
@@ -157,7 +159,7 @@ pub(super) fn field<const N: usize>(packet: &[u8], at: usize) -> [u8; N] {
 }
 
 /// Shows the gate that a sender knows whom it is calling.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct KnockKey(pub [u8; 16]);
 
 impl KnockKey {

@@ -6,6 +6,7 @@ use super::frame::Announcement;
 use super::header::{ANSWER_HEADER, TunnelId};
 use super::record::FreshRecord;
 use super::schedule::Handle;
+use serde::{Deserialize, Serialize};
 use std::time::Duration;
 
 /// A punch looks like an answer of the least length, which no real one has.
@@ -19,7 +20,7 @@ const ALIVE: u8 = 36;
 const GONE: u8 = 37;
 
 /// "What became of this tunnel?" A probe without one asks only for the record.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Question {
     pub handle: Handle,
     pub first_id: TunnelId,

@@ -3,6 +3,7 @@
 use super::header::{Header, Kind, PUZZLE_PACKET, TunnelId, field};
 use arrayvec::ArrayVec;
 use minimalt_sodium::{siphash64, siphash128};
+use serde::{Deserialize, Serialize};
 use std::net::{IpAddr, SocketAddr};
 use std::ops::Range;
 
@@ -10,7 +11,7 @@ pub use super::solution::Solution;
 
 pub const MAX_BITS: u8 = 32;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Puzzle {
     /// The paper's `w`.
     pub bits: u8,

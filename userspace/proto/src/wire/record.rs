@@ -6,12 +6,13 @@ use super::header::LONG_TERM_SLOT;
 use crate::Identity;
 use crate::limits::{BASE_PACKET, MAX_PACKET};
 use minimalt_sodium::{SIGNATURE_LEN, SigningKey, hash, verify};
+use serde::{Deserialize, Serialize};
 use std::time::Duration;
 
 const FORMAT: u8 = 0;
 const ONE_TIME_IDS: u8 = 1;
 
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Record {
     pub identity: Identity,
     pub ephemeral: [u8; 32],

@@ -4,6 +4,7 @@ use super::Malformed;
 use super::codec::Reader;
 use crate::limits::{MAX_CONTROL_RPC, MAX_MESSAGE};
 use crate::{Identity, ServiceName};
+use serde::{Deserialize, Serialize};
 
 pub const HEADER_LEN: usize = 7;
 /// Marks a control RPC that a receiver must understand or reset the connection.
@@ -79,7 +80,7 @@ impl Create {
 
 /// Why a connection ended early. All but `Aborted` and `TargetDead` are the paper's `refuse`, and
 /// promise that the service got nothing.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum ResetCode {
     Aborted = 0,
     NoSuchService = 1,

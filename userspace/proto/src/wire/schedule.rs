@@ -4,14 +4,15 @@ use super::boxing::Version;
 use super::header::ClientKey;
 use crate::{Identity, ServiceName, SessionId};
 use minimalt_sodium::{Secret, derive, hash};
+use serde::{Deserialize, Serialize};
 
 /// A tunnel's secret name, used in probes.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Handle(pub [u8; 16]);
 
 /// The root of one generation of keys, and of all that follow it.
-#[derive(Debug, Clone)]
-pub struct ChainKey(pub Secret);
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct ChainKey(#[serde(with = "crate::snapshot::secret")] pub Secret);
 
 impl ChainKey {
     /// Binding the exact bytes of the client's key stops a replay under another encoding of it.
@@ -54,7 +55,7 @@ impl ChainKey {
 }
 
 /// Taken from a tunnel's first chain key, so it is steady across rekeys.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct TunnelSession(pub [u8; 32]);
 
 impl TunnelSession {

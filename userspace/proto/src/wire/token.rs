@@ -6,6 +6,7 @@
 use super::header::{GateKey, SHORT_HEADER};
 use crate::limits::MAX_JUMBO_PACKET;
 use minimalt_sodium::siphash64;
+use serde::{Deserialize, Serialize};
 
 pub const TOKEN_LEN: usize = 16;
 /// A tunnel's replay window, in words that each cover 32 counters.
@@ -16,7 +17,7 @@ const MARK: u64 = 3 << 62;
 /// Above every key that an ID makes.
 const INDEX_KEYS: u64 = 1 << 62;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Token(pub [u8; TOKEN_LEN]);
 
 impl Token {
@@ -32,7 +33,7 @@ impl Token {
 }
 
 /// A host's own number for one end of a tunnel. It never appears in the clear.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct TunnelIndex(pub u32);
 
 impl TunnelIndex {
@@ -70,7 +71,7 @@ impl TokenContent {
 }
 
 #[repr(C)]
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub struct TokenKey {
     pub tag: [u8; 16],
     pub mask: [u8; 16],
@@ -101,7 +102,7 @@ impl TokenKey {
 /// A host's two live keys. Both are tried, since a bit that named one would let an observer tell
 /// idle tunnels from busy ones.
 #[repr(C)]
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub struct TokenKeys {
     keys: [TokenKey; 2],
     newest: u64,

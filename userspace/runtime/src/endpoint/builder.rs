@@ -100,18 +100,12 @@ impl Builder {
         let (maintenance, names) = (Maintenance::new(node.clone())?, Arc::new(self.names));
         let resolver = maintenance.resolver.clone();
         resolver.configure(names.clone(), None);
-        let handles = Handles { revoked: names.trust.revoked.clone(), ..Handles::default() };
+        let handles = Handles { names, ..Handles::default() };
         let (worker, core) = Worker::new(node.clone(), parts)?;
         let driver = Driver::spawn(worker, core, handles, maintenance)?;
         minimalt_sodium::wipe_stack();
         Ok((
-            Endpoint {
-                driver: Arc::new(driver),
-                node,
-                resolver,
-                names,
-                users: Arc::new(self.users),
-            },
+            Endpoint { driver: Arc::new(driver), node, resolver, users: Arc::new(self.users) },
             extra,
         ))
     }

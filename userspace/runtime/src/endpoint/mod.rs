@@ -2,7 +2,7 @@ use crate::driver::Driver;
 use crate::engine::{Node, parse_service};
 use crate::pipe::{self, Opening};
 use crate::{Allow, Listener};
-use minimalt_directory::{Host, Resolver, Settings};
+use minimalt_directory::{Host, Resolver};
 use minimalt_io::SetupError;
 use minimalt_proto::Identity;
 use minimalt_rpc::frame::{HEADER_LEN, Header};
@@ -28,7 +28,6 @@ pub struct Endpoint {
     driver: Arc<Driver>,
     node: Arc<Node<Infallible>>,
     resolver: Arc<Resolver>,
-    names: Arc<Settings>,
     users: Arc<HashMap<String, Arc<SigningKey>>>,
 }
 
@@ -110,12 +109,14 @@ impl Endpoint {
         self.check_running()?;
         let route = self.resolver.find(&host).await.map_err(|miss| miss.refusal)?;
         let server = route.target().identity;
-        self.names.trust.check_host(server)?;
+        self.resolver.settings().trust.check_host(server)?;
         let (key, sent) = self.driver.with(|handles, core| {
             self.check_running()?;
             let tunnels = core.endpoint.tunnel_count();
+            let caller = user.as_deref().map(Identity::of);
             let key = core.connect(&route, service, user, dial.own_tunnel)?;
             handles.insert(core, key, dial.datagrams, dial.max_delay.min(MAX_DELAY));
+            handles.get(key).user = caller;
             let endpoint = &mut core.endpoint;
             let first = first
                 .filter(|(_, payload)| HEADER_LEN + payload.len() <= endpoint.poll_send_space(key));

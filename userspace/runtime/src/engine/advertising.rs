@@ -11,19 +11,24 @@ const RESOLVE_EVERY: Duration = Duration::from_secs(3);
 /// Dropping it ends its tasks.
 #[derive(Default)]
 pub(super) struct Advertising {
-    places: Vec<Place>,
+    /// `None` before the first update.
+    places: Option<Vec<Place>>,
     tasks: JoinSet<()>,
 }
 
 impl Advertising {
     pub fn update<C: Send + 'static>(&mut self, node: &Arc<Node<C>>, places: &[Place]) {
-        if self.places == places {
+        if self.places.as_deref() == Some(places) {
             return;
         }
-        *self = Self { places: places.into(), tasks: JoinSet::new() };
+        *self = Self { places: Some(places.into()), tasks: JoinSet::new() };
+        let old = node.whereabouts.load_full();
         let known = |place: &Place| match place {
             Place::Address(address) => (place.clone(), vec![*address]),
-            Place::Name(..) => (place.clone(), Vec::new()),
+            Place::Name(..) => {
+                let held = old.advertised.iter().find(|(name, _)| name == place);
+                held.cloned().unwrap_or((place.clone(), Vec::new()))
+            }
         };
         node.change_whereabouts(|own| own.advertised = places.iter().map(known).collect());
         for name in places.iter().filter(|place| matches!(place, Place::Name(..))) {

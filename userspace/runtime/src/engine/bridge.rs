@@ -3,7 +3,7 @@
 
 use super::Link;
 use super::relay_wire::Message;
-use super::tcp::{self, Streams, Terminal};
+use super::tcp::{self, SavedStream, Streams, TcpAcceptor, Terminal};
 use foldhash::HashMap;
 use minimalt_io::{Batch, Carrier, CarrierId, PortCounters, PortHandle, Received};
 use minimalt_proto::{Ecn, Path, Seen, Time, Via};
@@ -73,6 +73,23 @@ impl Bridge {
         self.streams.flush().await;
     }
 
+    pub(super) fn restore(
+        self: &Arc<Self>,
+        saved: SavedStream,
+        tcp: &Arc<TcpAcceptor>,
+    ) -> io::Result<()> {
+        let (path, stream, outbox) = self.streams.restore(saved)?;
+        let terminal = Arc::downgrade(self);
+        match path.via {
+            Via::TcpClient { .. } => {
+                let connected = std::future::ready(Ok(stream));
+                self.runtime.spawn(tcp::dial(terminal, path, connected, outbox, self.idle_timeout));
+            }
+            _ => tcp.resume(terminal, (path, stream, outbox)),
+        }
+        Ok(())
+    }
+
     /// False if it is dropped.
     fn send(self: &Arc<Self>, path: Path, packet: &[u8]) -> bool {
         match path.via {
@@ -84,7 +101,13 @@ impl Bridge {
             Via::TcpClient { .. } => {
                 if let Some(outbox) = self.streams.open_if_absent(path) {
                     let (weak, idle_timeout) = (Arc::downgrade(self), self.idle_timeout);
-                    self.runtime.spawn(tcp::dial(weak, path, outbox, idle_timeout));
+                    self.runtime.spawn(tcp::dial(
+                        weak,
+                        path,
+                        tcp::connect(path),
+                        outbox,
+                        idle_timeout,
+                    ));
                 }
                 self.streams.send(path, packet)
             }

@@ -12,7 +12,9 @@ use minimalt_proto::{
 };
 use minimalt_rpc::Refusal;
 use minimalt_sodium::SigningKey;
+use std::io;
 use std::net::SocketAddr;
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::SystemTime;
 use tokio::sync::{mpsc, oneshot};
@@ -51,6 +53,10 @@ pub enum WorkerCommand<C> {
         max_tunnels: usize,
         reply: oneshot::Sender<Report>,
     },
+    /// Answered with a copy of its UDP socket.
+    Socket(oneshot::Sender<io::Result<OwnedFd>>),
+    /// Makes [`super::Worker::run`] return, with nothing ended.
+    Pause,
     /// Take no new connections.
     Drain,
     /// Ends the tunnels that need a relay to hear of it, before [`Self::Stop`] ends the relays' own.

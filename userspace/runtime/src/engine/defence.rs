@@ -5,6 +5,7 @@ use minimalt_io::{Counter, GateStats, MAX_BLOCKED_PREFIXES, PuzzleMode, Steering
 use minimalt_proto::Time;
 use minimalt_proto::limits::TOKEN_KEY_PERIOD;
 use minimalt_rpc::{Code, Refusal};
+use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::io;
 use std::sync::Arc;
@@ -29,6 +30,16 @@ pub struct Defence {
     last: (Time, u64, u64),
     changed_at: Time,
     renew_at: Time,
+    rotate_tokens_at: Time,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct SavedDefence {
+    mode: PuzzleMode,
+    bits: u8,
+    least_bits: u8,
+    blocked: BTreeMap<IpNet, Time>,
+    recent: BTreeMap<IpNet, Time>,
     rotate_tokens_at: Time,
 }
 
@@ -58,6 +69,25 @@ impl Defence {
             renew_at: Time::ZERO,
             rotate_tokens_at: Time::ZERO,
         }
+    }
+
+    pub(super) fn save(&self) -> SavedDefence {
+        let settings = self.steering.settings();
+        SavedDefence {
+            mode: settings.puzzle_mode,
+            bits: settings.puzzle_bits,
+            least_bits: self.least_bits,
+            blocked: self.blocked.clone(),
+            recent: self.recent.clone(),
+            rotate_tokens_at: self.rotate_tokens_at,
+        }
+    }
+
+    pub(super) fn restore(&mut self, saved: SavedDefence) -> io::Result<()> {
+        self.steering.set_blocked(&Vec::from_iter(saved.blocked.keys().copied()), true)?;
+        (self.blocked, self.recent) = (saved.blocked, saved.recent);
+        (self.least_bits, self.rotate_tokens_at) = (saved.least_bits, saved.rotate_tokens_at);
+        self.steering.configure(|it| (it.puzzle_mode, it.puzzle_bits) = (saved.mode, saved.bits))
     }
 
     pub fn set_mode(&mut self, mode: PuzzleMode, bits: Option<u8>) -> io::Result<()> {
@@ -100,7 +130,7 @@ impl Defence {
             self.steering.rotate_token_keys()?;
         }
         let mut expired = self.blocked.extract_if(.., |_, until| now >= *until);
-        expired.try_for_each(|(network, _)| self.steering.set_blocked(network, false))
+        expired.try_for_each(|(network, _)| self.steering.set_blocked(&[network], false))
     }
 
     pub fn block(&mut self, network: IpNet, until: Time) -> Result<(), Refusal> {
@@ -109,7 +139,9 @@ impl Defence {
                 return Err(Code::Busy
                     .because(format!("the block list is at its limit of {MAX_BLOCKED_PREFIXES}")));
             }
-            self.steering.set_blocked(network, true).map_err(|error| Code::Busy.because(error))?;
+            self.steering
+                .set_blocked(&[network], true)
+                .map_err(|error| Code::Busy.because(error))?;
         }
         self.blocked.insert(network, until);
         self.recent.insert(network, minimalt_io::now() + BLOCK_GRACE);
@@ -128,7 +160,7 @@ impl Defence {
                 .because(format!("{network} is not blocked; `minimalt status` lists what is"))
         };
         self.blocked.remove(&network).ok_or_else(missing)?;
-        self.steering.set_blocked(network, false).map_err(|error| Code::Busy.because(error))
+        self.steering.set_blocked(&[network], false).map_err(|error| Code::Busy.because(error))
     }
 }
 

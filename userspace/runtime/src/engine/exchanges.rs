@@ -4,6 +4,7 @@ use foldhash::HashMap;
 use minimalt_directory::MAX_MESSAGE;
 use minimalt_proto::{ConnectionKey, Delivery, Endpoint, Failure, Framing, Time};
 use minimalt_rpc::frame::{HEADER_LEN, Header};
+use serde::{Deserialize, Serialize};
 use std::io::IoSlice;
 use std::time::Duration;
 
@@ -18,6 +19,7 @@ pub enum ExchangeError {
 /// The peer's function and payload.
 type Outcome = Result<(u16, Vec<u8>), ExchangeError>;
 
+#[derive(Serialize, Deserialize)]
 struct Exchange<T> {
     state: T,
     received: Vec<u8>,
@@ -25,6 +27,7 @@ struct Exchange<T> {
 }
 
 /// Those that wait for the peer's message, each with its owner's state.
+#[derive(Serialize, Deserialize)]
 pub struct Exchanges<T>(HashMap<ConnectionKey, Exchange<T>>);
 
 /// Sends this end's message, and ends its direction.
@@ -49,6 +52,10 @@ impl<T> Default for Exchanges<T> {
 impl<T> Exchanges<T> {
     pub fn insert(&mut self, key: ConnectionKey, state: T, now: Time) {
         self.0.insert(key, Exchange { state, received: Vec::new(), expires: now + TIMEOUT });
+    }
+
+    pub fn keys(&self) -> impl Iterator<Item = ConnectionKey> {
+        self.0.keys().copied()
     }
 
     /// Takes the exchange out once it has an outcome. The caller must release the connection.

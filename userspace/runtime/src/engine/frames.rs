@@ -3,8 +3,9 @@
 use super::Plaintext;
 use minimalt_proto::{ConnectionKey, Endpoint};
 use minimalt_rpc::frame::{FrameParser, Header, Kind, Piece};
+use serde::{Deserialize, Serialize};
 
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct FrameWriter {
     pub parser: FrameParser,
     allows_datagrams: bool,

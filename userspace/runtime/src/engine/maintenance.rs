@@ -4,7 +4,7 @@
 use super::advertising::Advertising;
 use super::relay::RelayClients;
 use super::{Node, Readiness, Report, WorkerCommand, reachable_addresses};
-use minimalt_directory::{Registration, Resolver, Transport, wall_clock};
+use minimalt_directory::{Registration, Resolver, Revocations, Transport, wall_clock};
 use minimalt_io::{NetworkWatcher, now};
 use minimalt_proto::{Target, Time};
 use minimalt_sodium::Secret;
@@ -20,6 +20,7 @@ const WARN_EVERY: Duration = Duration::from_secs(60);
 pub struct Maintenance<C> {
     pub resolver: Arc<Resolver>,
     pub registration: Arc<Registration>,
+    pub revocations: Arc<Revocations>,
     node: Arc<Node<C>>,
     network: NetworkWatcher,
     network_readiness: Readiness,
@@ -38,6 +39,7 @@ impl<C: Send + 'static> Maintenance<C> {
         let (resolver, network) = (Resolver::new(node.clone()), NetworkWatcher::new()?);
         Ok(Self {
             registration: Registration::new(resolver.clone(), &node.protocol),
+            revocations: Revocations::new(resolver.clone()),
             resolver,
             node,
             network_readiness: Readiness::new(&network)?,
@@ -92,6 +94,7 @@ impl<C: Send + 'static> Maintenance<C> {
     pub fn renew_names(&self) {
         self.resolver.refresh();
         self.registration.tick();
+        self.revocations.tick();
     }
 
     fn follow_own_addresses(&mut self) {

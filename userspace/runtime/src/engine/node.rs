@@ -39,7 +39,6 @@ pub struct WorkerParts<C> {
     pub(super) index: usize,
     pub(super) io: WorkerIo,
     pub(super) inbox: Inbox<WorkerCommand<C>>,
-    pub(super) shared_state: Arc<SharedState>,
 }
 
 pub struct Node<C> {
@@ -50,6 +49,7 @@ pub struct Node<C> {
     pub bridge: Arc<Bridge>,
     pub whereabouts: Arc<ArcSwap<Whereabouts>>,
     pub(super) host_keys: Arc<ArcSwapOption<HostKeys>>,
+    pub shared_state: Arc<SharedState>,
     pub(super) solver: SyncSender<(usize, PuzzleJob)>,
     pub(super) bound_at: Time,
     pub(super) may_change_port: bool,
@@ -78,7 +78,7 @@ impl<C: Send + 'static> Node<C> {
             Whereabouts { own: reachable_addresses(address), ..Whereabouts::default() };
         let make_parts = |(index, io): (usize, WorkerIo)| {
             let (mailbox, inbox) = Mailbox::new(io.waker.clone());
-            (mailbox, WorkerParts { index, io, inbox, shared_state: shared_state.clone() })
+            (mailbox, WorkerParts { index, io, inbox })
         };
         let (mailboxes, parts): (Vec<_>, _) =
             workers.into_iter().enumerate().map(make_parts).unzip();
@@ -104,6 +104,7 @@ impl<C: Send + 'static> Node<C> {
             bridge,
             whereabouts: Arc::new(ArcSwap::from_pointee(whereabouts)),
             host_keys: Arc::new(host_keys.into()),
+            shared_state,
             solver,
             bound_at,
             may_change_port: port_is_random && count == 1,
@@ -119,7 +120,7 @@ impl<C: Send + 'static> Node<C> {
     }
 
     /// For a host that has stopped, and so no longer rotates them.
-    pub(crate) fn erase_keys(&self) {
+    pub fn erase_keys(&self) {
         self.host_keys.store(None);
     }
 
@@ -186,17 +187,18 @@ impl<C: Send + 'static> Node<C> {
         self.mailboxes.iter().for_each(|mailbox| mailbox.send(command()));
     }
 
-    /// Asks every worker, and gathers the answers of those that are still there.
-    pub async fn ask_all<T>(
-        &self,
-        command: impl Fn(oneshot::Sender<T>) -> WorkerCommand<C>,
-    ) -> Vec<T> {
+    /// Asks every worker at once, and gathers the answers of those that are still there.
+    pub fn ask_all<T, F>(&self, command: F) -> impl Future<Output = Vec<T>> + use<C, T, F>
+    where
+        F: Fn(oneshot::Sender<T>) -> WorkerCommand<C>,
+    {
         let answers = self.mailboxes.iter().map(|mailbox| {
             let (reply, answer) = oneshot::channel();
             mailbox.send(command(reply));
             answer
         });
-        join_all(answers.collect::<Vec<_>>()).await.into_iter().flatten().collect()
+        let answers = join_all(answers);
+        async { answers.await.into_iter().flatten().collect() }
     }
 
     pub async fn reports(&self, max_tunnels: usize) -> Vec<Report> {

@@ -1,8 +1,9 @@
 use minimalt_sodium::wipe;
+use serde::{Deserialize, Serialize};
 
 /// A queue of an application's bytes, which are wiped as they leave it.
-#[derive(Default)]
-pub struct Plaintext(Vec<u8>);
+#[derive(Default, Serialize, Deserialize)]
+pub struct Plaintext(#[serde(with = "serde_bytes")] Vec<u8>);
 
 impl Plaintext {
     pub fn bytes(&self) -> &[u8] {

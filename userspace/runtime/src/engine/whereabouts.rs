@@ -2,11 +2,12 @@
 
 use minimalt_directory::Place;
 use minimalt_proto::{Identity, Target};
+use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
 
 /// A public port at a relay.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Lent {
     /// As it is given to people, with the relay's name if it has one.
     pub place: Place,
@@ -17,7 +18,7 @@ pub struct Lent {
     pub observed: Option<SocketAddr>,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct RelayState {
     pub relay: String,
     /// It is kept while the relay is away, since it will lend the same port again.
@@ -25,7 +26,7 @@ pub struct RelayState {
     pub problem: Option<String>,
 }
 
-#[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Whereabouts {
     pub own: Vec<SocketAddr>,
     /// Each with the addresses that it last had.

@@ -36,7 +36,7 @@ enum Request {
 /// How the gate is attached to a device.
 pub(crate) enum Attached {
     /// Never pinned, so the gate goes when this process does.
-    Link { _link: OwnedFd },
+    Link(OwnedFd),
     /// The helper takes the gate out when this process goes.
     Dispatcher,
     /// The device runs the program of the link above it.
@@ -78,7 +78,7 @@ impl Helper {
         let message = [&[request as u8][..], &device.to_ne_bytes()].concat();
         let mut reply = [0; MAX_REPLY];
         let (len, mut received) = descriptors::send(self.socket.as_fd(), &message, &[])
-            .and_then(|()| descriptors::receive(self.socket.as_fd(), &mut reply))
+            .and_then(|_| descriptors::receive(self.socket.as_fd(), &mut reply))
             .map_err(
                 |error| if error.raw_os_error() == Some(libc::EMFILE) { error } else { gone() },
             )?;
@@ -96,9 +96,7 @@ impl Helper {
             AttachMode::Native => Request::AttachNative,
             AttachMode::Generic => Request::AttachGeneric,
         };
-        Ok(self
-            .ask(request, device)?
-            .map_or(Attached::Dispatcher, |_link| Attached::Link { _link }))
+        Ok(self.ask(request, device)?.map_or(Attached::Dispatcher, Attached::Link))
     }
 
     pub fn has_gone(&mut self) -> bool {

@@ -1,5 +1,6 @@
 //! The gate on one device, and the sockets that the workers read there.
 
+use super::handover::SavedAttachment;
 use super::loss_detector::LossDetector;
 use super::report::{Losses, XdpInfo};
 use super::sockets::{Requirements, Sockets};
@@ -11,8 +12,10 @@ use crate::nic::{Device, Driver, Feature, Link, TransmitSetup};
 use crate::xsk::{Socket, Xsk};
 use crate::{AttachMode, DeviceSettings, Preference, PuzzleSender, SendMode};
 use minimalt_io::bindings::MAX_QUEUES;
+use minimalt_io::handover::Descriptor;
 use minimalt_io::{CarrierId, PortCounters, SetupError, ip_and_udp_headers};
 use minimalt_proto::limits::MAX_PACKET;
+use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -59,8 +62,14 @@ fn attach(cx: &Context, device: &Device, mode: AttachMode) -> Result<Attached, S
 
 impl Attachment {
     pub fn open(cx: &mut Context, mut device: Device, row: u16) -> Result<Self, SetupError> {
-        let mut mode = cx.options.attach.unwrap_or(AttachMode::Native);
-        let (attached, generic_reason) = match attach(cx, &device, mode) {
+        let mut saved = cx.inherited.remove(&device.link.index);
+        let mut mode = (saved.as_ref().map(|saved| saved.mode))
+            .or(cx.options.attach)
+            .unwrap_or(AttachMode::Native);
+        let link = saved.as_mut().and_then(|saved| saved.link.take());
+        let first_try =
+            link.map_or_else(|| attach(cx, &device, mode), |link| Ok(Attached::Link(link.0)));
+        let (attached, generic_reason) = match first_try {
             // Generic mode turns GRO off for the whole interface, so it is used only if XDP is demanded.
             Err(native)
                 if cx.options.attach.is_none() && cx.options.preference == Preference::Xdp =>
@@ -90,6 +99,7 @@ impl Attachment {
             settings: None,
             loss_detector: LossDetector::default(),
         };
+        saved.into_iter().for_each(|saved| attachment.restore(&saved));
         if let Err(error) = attachment.configure(cx) {
             attachment.close(cx);
             return Err(error);
@@ -100,6 +110,28 @@ impl Attachment {
         }
         attachment.read_program_id();
         Ok(attachment)
+    }
+
+    pub fn save(&self) -> io::Result<SavedAttachment> {
+        let link = match &self.attached {
+            Attached::Link(link) => Some(Descriptor(link.try_clone()?)),
+            Attached::Dispatcher | Attached::Inherited => None,
+        };
+        Ok(SavedAttachment {
+            mode: self.mode,
+            link,
+            has_own_queues: self.has_own_queues,
+            has_only_usual_queues: self.has_only_usual_queues,
+            queues_seen: self.queues_seen,
+            zero_copy_has_failed: self.zero_copy_has_failed,
+        })
+    }
+
+    fn restore(&mut self, saved: &SavedAttachment) {
+        self.has_own_queues = saved.has_own_queues;
+        self.has_only_usual_queues = saved.has_only_usual_queues;
+        self.queues_seen = saved.queues_seen;
+        self.zero_copy_has_failed = saved.zero_copy_has_failed;
     }
 
     fn read_program_id(&mut self) {
@@ -131,7 +163,7 @@ impl Attachment {
     /// Another program may have rebuilt a dispatcher with or without the gate.
     fn is_still_attached(&self) -> bool {
         match self.attached {
-            Attached::Link { .. } => self.device.link.program.is_some(),
+            Attached::Link(_) => self.device.link.program.is_some(),
             Attached::Dispatcher => false,
             Attached::Inherited => true,
         }
@@ -159,7 +191,7 @@ impl Attachment {
     }
 
     /// Brings the sockets, and what the gate knows of the device, up to date.
-    fn configure(&mut self, cx: &mut Context) -> Result<(), SetupError> {
+    pub fn configure(&mut self, cx: &mut Context) -> Result<(), SetupError> {
         let queues = self.device.driver.receive_queues.max(self.queues_seen).clamp(1, MAX_QUEUES);
         let requirements = Requirements::new(queues, self.device.link.mtu);
         if self.sockets.as_ref().is_none_or(|sockets| sockets.requirements != requirements) {
@@ -290,12 +322,12 @@ impl Attachment {
         }
     }
 
-    fn forget_settings(&mut self, cx: &Context) {
+    pub fn forget_settings(&mut self, cx: &Context) {
         cx.program.forget_device(self.device.link.index);
         self.settings = None;
     }
 
-    fn close_sockets(&mut self, cx: &mut Context) {
+    pub fn close_sockets(&mut self, cx: &mut Context) {
         self.forget_settings(cx);
         let Some(Sockets { all, .. }) = self.sockets.take() else { return };
         cx.workers.iter().for_each(|worker| worker.set_carrier(self.carrier_id(), None));
@@ -354,7 +386,7 @@ impl Attachment {
             mode: self.mode,
             alone_reason: match (&self.attached, &cx.helper.cannot_share) {
                 (_, Some(reason)) => Some(reason.on_one_line()),
-                (Attached::Link { .. }, None) => {
+                (Attached::Link(_), None) => {
                     Some("no dispatcher could be pinned and attached".into())
                 }
                 (Attached::Dispatcher | Attached::Inherited, None) => None,

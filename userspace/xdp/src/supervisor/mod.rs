@@ -2,10 +2,12 @@
 
 mod attachment;
 mod failure;
+mod handover;
 mod loss_detector;
 mod report;
 mod sockets;
 
+pub use handover::Attachments;
 pub use report::{DeviceName, InterfaceReport, Losses, Report, XdpInfo};
 
 use crate::attach::Helper;
@@ -62,6 +64,8 @@ struct Context {
     possible_cpus: u32,
     /// Those of sockets that have been closed.
     past_losses: Losses,
+    /// A predecessor's, by the device's index, while they are being adopted.
+    inherited: BTreeMap<u32, handover::SavedAttachment>,
 }
 
 pub(crate) struct Supervisor {
@@ -72,6 +76,7 @@ pub(crate) struct Supervisor {
     failed: BTreeMap<u32, Failure>,
     losses_checked_at: Instant,
     report: Arc<ArcSwap<Report>>,
+    is_suspended: bool,
 }
 
 fn is_down(name: &str) -> SetupError {
@@ -79,8 +84,8 @@ fn is_down(name: &str) -> SetupError {
 }
 
 impl Supervisor {
-    /// Attaches the gate to every device that it can.
-    pub fn start(
+    /// It touches no device.
+    pub fn new(
         options: &Options,
         datapath: &Datapath,
         (program, helper): (Arc<Program>, Helper),
@@ -99,22 +104,26 @@ impl Supervisor {
             workers_are_running: false,
             possible_cpus: aya::util::nr_cpus().map_err(|(_, error)| error)? as u32,
             past_losses: Losses::default(),
+            inherited: BTreeMap::new(),
         };
         let (links, attached, failed) = Default::default();
-        let mut supervisor =
-            Self { cx, links, attached, failed, losses_checked_at: Instant::now(), report };
-        supervisor.reconcile(true)?;
-        if options.preference == Preference::Xdp
-            && let Some(error) = supervisor.first_fallback()
+        let losses_checked_at = Instant::now();
+        Ok(Self { cx, links, attached, failed, losses_checked_at, report, is_suspended: false })
+    }
+
+    /// Attaches the gate to every device that it can.
+    pub fn attach_all(&mut self) -> Result<(), SetupError> {
+        self.reconcile(true)?;
+        if self.cx.options.preference == Preference::Xdp
+            && let Some(error) = self.first_fallback()
         {
             return Err(error);
         }
         // Until now the gate has had no address, and has passed everything.
-        supervisor.refresh_addresses()?;
-        Ok(supervisor)
+        Ok(self.refresh_addresses()?)
     }
 
-    fn refresh_addresses(&self) -> io::Result<()> {
+    pub fn refresh_addresses(&self) -> io::Result<()> {
         let addresses = nic::addresses(&self.cx.options.interfaces, self.cx.bound)?;
         self.cx.steering.configure(|settings| settings.addresses = addresses)
     }
@@ -164,6 +173,9 @@ impl Supervisor {
     fn reconcile(&mut self, links_changed: bool) -> io::Result<()> {
         if links_changed {
             self.links = Link::all()?;
+        }
+        if self.is_suspended {
+            return Ok(());
         }
         let Options { interfaces, attach, .. } = &self.cx.options;
         let under = |name: &String| (name.clone(), Device::under(&self.links, name, *attach));

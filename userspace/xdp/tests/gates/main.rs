@@ -386,11 +386,11 @@ fn blocked_prefixes_are_dropped_whatever_they_send() {
     in_both_families(|gates| {
         let prefix = if gates.us.is_ipv4() { "10.78.0.0/24" } else { "fd78::/32" }.parse().unwrap();
         let known = shaped_packet(Kind::ToServer, gates.claim(Role::Server, 0), 100);
-        gates.steering.set_blocked(prefix, true).unwrap();
+        gates.steering.set_blocked(&[prefix], true).unwrap();
         gates.expect(gates.peer, &known, DroppedBlocked);
         gates.expect(gates.peer, &first_packet(&KNOCK, new_key(), 0, None), DroppedBlocked);
         gates.expect(gates.other, &known, SteeredStray);
-        gates.steering.set_blocked(prefix, false).unwrap();
+        gates.steering.set_blocked(&[prefix], false).unwrap();
         gates.expect(gates.peer, &known, Steered);
     });
 }

@@ -80,7 +80,7 @@ fn only_the_peer_spends_a_token_and_it_stays_spent_when_the_peer_moves() {
         for counter in [PassedMerged, DroppedTokenSpent] {
             assert_eq!(verdict(gates.run_xdp(&merged).0), counter);
         }
-        gates.steering.set_blocked(gates.other.ip().into(), true).unwrap();
+        gates.steering.set_blocked(&[gates.other.ip().into()], true).unwrap();
         gates.expect(gates.other, &third, DroppedBlocked);
         table.release(index.gate_key());
         table.settle();

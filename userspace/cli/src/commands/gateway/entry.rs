@@ -3,7 +3,7 @@
 use super::routes::Routes;
 use super::{EXIT_SERVICE, OPENING};
 use crate::commands::local::Local;
-use crate::commands::proxy::{Proxy, Way};
+use crate::commands::proxy::Proxy;
 use anyhow::{Context, Result, ensure};
 use socket2::SockAddr;
 use std::net::SocketAddr;
@@ -29,7 +29,7 @@ pub(super) async fn carry(proxy: Arc<Proxy>, routes: Arc<Routes>, local: Local) 
         format!("refused {from}: it came directly; only what nftables redirects is carried")
     })?;
     ensure!(
-        !proxy.dialler.made(from, to),
+        !proxy.router.dialler.made(from, to),
         "refused a loop: the gateway's own connection to {to} was redirected to it; exempt its \
          user with `meta skuid`"
     );
@@ -39,11 +39,12 @@ pub(super) async fn carry(proxy: Arc<Proxy>, routes: Arc<Routes>, local: Local) 
 async fn route(proxy: &Proxy, routes: &Routes, mut local: Local, to: SocketAddr) -> Result<()> {
     // A destination with a route never falls back. One without may be an alias.
     let Some(route) = routes.find(to.ip()) else {
-        return proxy.carry(local, proxy.choose(&to.into()).await?).await;
+        let to = to.into();
+        return proxy.carry(local, &to, proxy.choose(&to).await?).await;
     };
     if !route.is_exit {
         let service = route.service.clone().unwrap_or_else(|| to.port().to_string());
-        return proxy.carry(local, Way::Tunnel(proxy.dial(&route.host, service))).await;
+        return proxy.call(local, proxy.dial(&route.host, service)).await;
     }
     let dial = proxy.dial(&route.host, route.service.as_deref().unwrap_or(EXIT_SERVICE));
     let mut opening = format!("{to}\n").into_bytes();

@@ -1,10 +1,11 @@
 //! From another gateway's connection to the machine that it names.
 
 use super::OPENING;
-use crate::commands::proxy::Dialler;
+use crate::commands::local::Local;
 use anyhow::{Context, Result, ensure};
 use ipnet::IpNet;
 use minimalt_client::{Connection, Fields, Message};
+use minimalt_daemon::proxy::Dialler;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
@@ -51,9 +52,9 @@ pub(super) async fn deliver(
             .context("it named no destination; only `gateway --via` can use an exit")?;
         ensure!(may_dial(&prefixes, to.ip()), "refused {to}, which no --exit prefix allows");
         let mut dialled = dialler.dial(to).await.with_context(|| format!("cannot reach {to}"))?;
-        dialled.local.stream().write_all(first).await.with_context(|| to.to_string())?;
+        dialled.stream.write_all(first).await.with_context(|| to.to_string())?;
         drop(opening);
-        dialled.local.join(connection).await.with_context(|| to.to_string())
+        Local::Tcp(dialled.stream).join(connection).await.with_context(|| to.to_string())
     };
     let field = |key| caller.get(key).unwrap_or("-");
     delivered.await.with_context(|| format!("user {} at {}", field("user"), field("peer")))

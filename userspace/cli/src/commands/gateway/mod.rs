@@ -64,11 +64,11 @@ pub async fn gateway(proxy: Proxy, options: GatewayOptions) -> Result<()> {
         let offer = Offer { service, allow, max_delay: proxy.template.max_delay, datagrams: false };
         let (source, prefixes) = (format!("{exit:?}"), Arc::<[IpNet]>::from(exit));
         let answer = |connection, caller| {
-            exit::deliver(proxy.dialler.clone(), prefixes.clone(), connection, caller)
+            exit::deliver(proxy.router.dialler.clone(), prefixes.clone(), connection, caller)
         };
         offer.keep(&proxy.client, &source, || Ok(()), answer).await
     };
     let both =
         async { tokio::try_join!(try_join_all(listen.iter().map(enter)), deliver).map(drop) };
-    until_stopped(both).await.inspect(|()| proxy.log_total())
+    until_stopped(both).await.inspect(|()| proxy.router.log_total())
 }

@@ -1,11 +1,12 @@
 //! `forward udp:`. Each source has a connection of its own, so that answers find their way back.
 
-use super::socket::{Ends, Listener};
 use super::{BUFFER_LEN, fits, next_datagram};
 use crate::commands::running::{RETRY_PAUSE, spawn, warn};
 use anyhow::{Context, Result, anyhow, ensure};
 use foldhash::HashMap;
 use minimalt_client::{Client, Connection, Dial, Error, Message};
+use minimalt_daemon::config::DEFAULT_IDLE_TIMEOUT;
+use minimalt_daemon::proxy::{Ends, MAX_FLOWS, UdpListener};
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,10 +14,6 @@ use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, mpsc};
 use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep, timeout};
 
-const DEFAULT_IDLE_TIMEOUT: Duration = Duration::from_secs(60);
-/// A quarter of the connections that a tunnel allows. A resolver uses a new port for each query, so
-/// a new source displaces the one that has been quiet for longest.
-const MAX_FLOWS: usize = 1024;
 /// Datagrams that wait for the daemon: of one source, and in bytes of all.
 const MAX_QUEUED: usize = 256;
 const MAX_QUEUED_BYTES: usize = 32 << 20;
@@ -27,7 +24,7 @@ type Queued = (Vec<u8>, OwnedSemaphorePermit);
 struct Forwarder {
     client: Client,
     dial: Dial,
-    listener: Listener,
+    listener: UdpListener,
     idle_timeout: Duration,
 }
 
@@ -46,7 +43,7 @@ pub async fn forward(
     let idle_timeout = idle_timeout.unwrap_or(DEFAULT_IDLE_TIMEOUT);
     ensure!(!idle_timeout.is_zero(), "--idle-timeout must be long enough for an answer to come");
     let listener =
-        Listener::bind(address).await.with_context(|| format!("cannot listen on udp:{address}"))?;
+        UdpListener::bind(address).with_context(|| format!("cannot listen on udp:{address}"))?;
     tracing::info!("forwarding udp:{}", listener.address()?);
     let dial = Dial { datagrams: true, ..dial };
     let forwarder = Arc::new(Forwarder { client, dial, listener, idle_timeout });

@@ -1,7 +1,6 @@
 //! `forward udp:` and `serve --to udp:`: one datagram of a connection for each of UDP's.
 
 mod flows;
-mod socket;
 
 pub(super) use flows::forward;
 

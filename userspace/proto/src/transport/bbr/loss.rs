@@ -4,6 +4,8 @@
 //! random loss halves the rate. Here that holds only while the round trip shows a queue. With none,
 //! loss must be clearly above what the path loses anyway.
 
+use serde::{Deserialize, Serialize};
+
 /// The draft's LossThresh.
 const THRESHOLD: f64 = 0.02;
 /// More than this is never taken for random.
@@ -12,7 +14,7 @@ const MAX_BACKGROUND: f64 = 0.1;
 const MEMORY: f64 = 1000.0;
 
 /// All counts are in packets.
-#[derive(Debug, Default)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub(super) struct LossFilter {
     /// In rounds with no queue, while not probing.
     sent: f64,

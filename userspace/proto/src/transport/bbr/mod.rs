@@ -11,6 +11,7 @@ use crate::Time;
 use crate::limits::BASE_PACKET;
 use loss::LossFilter;
 use model::{Aggregation, MaxFilter, MinRtt, Plateau};
+use serde::{Deserialize, Serialize};
 use std::time::Duration;
 
 const STARTUP_PACING_GAIN: f64 = 2.77;
@@ -28,7 +29,7 @@ const MAX_RENO_ROUNDS: f64 = 63.0;
 /// Timers and the scheduler delay a process by this much, so the window must cover it on a LAN.
 const SHORTEST_RTT: Duration = Duration::from_millis(1);
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 enum State {
     Startup,
     Drain,
@@ -59,7 +60,7 @@ impl State {
 }
 
 /// What losses have taught. Each is infinite until one sets it.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 struct Bounds {
     bw_shortterm: f64,
     inflight_shortterm: f64,
@@ -73,7 +74,7 @@ const UNBOUNDED: Bounds = Bounds {
 };
 
 /// What has been seen in one packet-timed round trip.
-#[derive(Debug, Clone, Copy, Default)]
+#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
 struct Round {
     /// It ends when a packet that was sent after this much had been delivered is acknowledged.
     end: u64,
@@ -86,7 +87,7 @@ struct Round {
 }
 
 /// One ProbeBW cycle, or the time before the first.
-#[derive(Debug, Default)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 struct Cycle {
     /// Since the state was last changed, and since the last probe.
     rounds_in_state: u32,
@@ -98,6 +99,7 @@ struct Cycle {
 }
 
 /// Volumes are in bytes, and rates in bytes a second.
+#[derive(Serialize, Deserialize)]
 pub(super) struct Bbr {
     state: State,
     window: f64,

@@ -1,6 +1,7 @@
 //! What BBR has measured of the path: its bandwidth, its round trip, and how acknowledgments bunch.
 
 use crate::Time;
+use serde::{Deserialize, Serialize};
 use std::time::Duration;
 
 const PROBE_RTT_INTERVAL: Duration = Duration::from_secs(5);
@@ -12,7 +13,7 @@ const MAX_PROBE_RTT_INTERVAL: Duration = Duration::from_secs(30);
 const EXTRA_ACKED_ROUNDS: u64 = 5;
 
 /// The largest value of this period and the one before.
-#[derive(Debug, Default)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub(super) struct MaxFilter([f64; 2]);
 
 impl MaxFilter {
@@ -32,7 +33,7 @@ impl MaxFilter {
     }
 }
 
-#[derive(Debug)]
+#[derive(Debug, Serialize, Deserialize)]
 pub(super) struct MinRtt {
     /// Each is a minimum with the time that it was seen: over two ProbeRTT intervals, and over one.
     long: (Duration, Time),
@@ -73,7 +74,7 @@ impl MinRtt {
 
 /// The bytes by which acknowledgments have lately run ahead of the bandwidth. The window must cover
 /// the silences between such bursts.
-#[derive(Debug, Default)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub(super) struct Aggregation {
     pub extra_acked: MaxFilter,
     pub started: Time,
@@ -98,7 +99,7 @@ impl Aggregation {
 }
 
 /// Finds the point at which sending faster delivers no more.
-#[derive(Debug, Default)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub(super) struct Plateau {
     baseline: f64,
     rounds: u8,

@@ -3,6 +3,7 @@
 
 use crate::context::Context;
 use crate::{RateLimiter, Time};
+use serde::{Deserialize, Serialize};
 use std::time::Duration;
 
 /// A download that a rebinding has cut off goes on after this.
@@ -12,6 +13,7 @@ const MIN_INTERVAL: Duration = Duration::from_secs(2);
 const EARLY_PINGS: RateLimiter = RateLimiter::per_second(50, 100);
 
 /// More data is likeliest soon after the last, so pings start often and slow down.
+#[derive(Serialize, Deserialize)]
 pub(super) struct Keepalive {
     pub due: Time,
     data_at: Time,

@@ -26,6 +26,7 @@ use crate::wire::schedule::ChainKey;
 use crate::{Failure, Path, Request, Target, Time, Via};
 use keepalive::Keepalive;
 use puzzle::Solver;
+use serde::{Deserialize, Serialize};
 use std::sync::Arc;
 use std::time::Duration;
 use upgrade::{HoldDown, Upgrade};
@@ -36,6 +37,7 @@ const IDS_AHEAD: usize = 2;
 const ANNOUNCE_AFTER: Duration = Duration::from_millis(250);
 const MIN_REKEY_GAP: Duration = Duration::from_millis(100);
 
+#[derive(Serialize, Deserialize)]
 pub(crate) struct Client {
     pub target: Arc<Target>,
     /// The same, or where the server has since been said to be.

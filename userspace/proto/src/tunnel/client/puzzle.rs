@@ -4,6 +4,7 @@ use crate::context::Context;
 use crate::tunnel::Core;
 use crate::wire::puzzle::{Puzzle, Solution};
 use crate::{Event, PuzzleJob, Time};
+use serde::{Deserialize, Serialize};
 use std::time::Duration;
 
 /// The solution that first validates an address waits this long to share a packet.
@@ -11,7 +12,7 @@ const VALIDATION_DELAY: Duration = Duration::from_micros(500);
 /// Solving an easier puzzle here costs less than handing it to another thread.
 const MAX_INLINE_BITS: u8 = 4;
 
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub(super) struct Solver {
     /// An [`Event::Solve`] is outstanding.
     pub solving: bool,

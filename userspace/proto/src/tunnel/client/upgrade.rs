@@ -13,6 +13,7 @@ use crate::wire::frame::{Frame, MAX_SMALL_FRAME};
 use crate::wire::header::TunnelId;
 use crate::{Target, Time, Via};
 use arrayvec::ArrayVec;
+use serde::{Deserialize, Serialize};
 use std::net::SocketAddr;
 use std::time::Duration;
 
@@ -28,7 +29,7 @@ const FIRST_HOLD_DOWN: Duration = Duration::from_secs(1);
 const MAX_DOUBLINGS: u8 = 6;
 
 /// Keeps a path that answers probes and then fails from being taken again and again.
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub(super) struct HoldDown {
     pub until: Time,
     stable_at: Time,
@@ -52,6 +53,7 @@ impl HoldDown {
     }
 }
 
+#[derive(Serialize, Deserialize)]
 struct PunchRequest {
     probe: TunnelId,
     is_first: bool,
@@ -59,7 +61,7 @@ struct PunchRequest {
 }
 
 /// It exists while the tunnel's path is relayed or TCP.
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub(super) struct Upgrade {
     pub is_relayed: bool,
     pub probe: Option<Box<Probe>>,

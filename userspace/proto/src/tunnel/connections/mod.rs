@@ -15,6 +15,7 @@ use crate::wire::header::Role;
 use crate::wire::schedule::TunnelSession;
 use crate::{ConnectionKey, Failure, Identity, ResetCode, Time};
 use foldhash::HashMap;
+use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
@@ -23,7 +24,7 @@ pub(super) const CONTROL: u64 = 0;
 const FAIR_SHARE: usize = 1;
 const MIN_SWEEP_INTERVAL: Duration = Duration::from_millis(100);
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 enum Handshake {
     /// A client has not heard from the server, whose gate may yet drop all that was sent.
     AwaitingServer,
@@ -32,6 +33,7 @@ enum Handshake {
     Done,
 }
 
+#[derive(Serialize, Deserialize)]
 pub(crate) struct Connections {
     tunnel: TunnelKey,
     role: Role,

@@ -23,8 +23,10 @@ use crate::{
 };
 use minimalt_sodium::equal;
 use relayed::Relayed;
+use serde::{Deserialize, Serialize};
 
 /// A puzzle inside the tunnel (§5.7), repeated until it is solved.
+#[derive(Serialize, Deserialize)]
 struct PosedPuzzle {
     solution: Solution,
     expires: Time,
@@ -33,7 +35,7 @@ struct PosedPuzzle {
     blocking: bool,
 }
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 enum RekeyRequest {
     #[default]
     None,
@@ -41,7 +43,7 @@ enum RekeyRequest {
     Sent,
 }
 
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub(crate) struct Server {
     /// The newest ephemeral key that the client is known to have.
     key_serial: u64,

@@ -12,8 +12,10 @@ use crate::wire::header::{Header, Kind, TunnelId};
 use crate::wire::probe::PUNCH_PACKET;
 use crate::{PacketSink, Path, Time, Via};
 use arrayvec::ArrayVec;
+use serde::{Deserialize, Serialize};
 use std::net::SocketAddr;
 
+#[derive(Serialize, Deserialize)]
 struct Request {
     probe: TunnelId,
     is_first: bool,
@@ -21,7 +23,7 @@ struct Request {
 }
 
 /// It is made when a packet first comes through a relay.
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub(super) struct Relayed {
     /// An `addresses` frame is due, with this list.
     pub due: Option<ArrayVec<[u8; ADDRESS_LEN], MAX_DIRECT_ADDRESSES>>,

@@ -6,6 +6,7 @@ use minimalt_proto::limits::MAX_PACKET;
 use minimalt_proto::wire::header::{Header, Kind, KnockKey};
 use minimalt_proto::wire::token::Token;
 use minimalt_proto::{Identity, Path, RateLimiter, Time};
+use serde::{Deserialize, Serialize};
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
@@ -23,16 +24,19 @@ const STRAYS: RateLimiter = RateLimiter::per_second(500, 500);
 /// An address, and whether it is a TCP connection's.
 type Key = (SocketAddr, bool);
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Serialize, Deserialize)]
 struct Caller {
     local: IpAddr,
     heard_at: Time,
     credit: usize,
 }
 
+#[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Callers {
     knock: KnockKey,
+    #[serde(with = "minimalt_proto::snapshot::lru")]
     answered: LruCache<Key, Caller>,
+    #[serde(with = "minimalt_proto::snapshot::lru")]
     strangers: LruCache<Key, Caller>,
     first_repaid_at: Time,
     strays_repaid_at: Time,

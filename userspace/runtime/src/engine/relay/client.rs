@@ -10,6 +10,7 @@ use minimalt_directory::{Host, HostAddress, Place, Resolver};
 use minimalt_proto::wire::address::is_remote;
 use minimalt_proto::{Path, Target, Via};
 use minimalt_rpc::{Code, Refusal};
+use std::collections::BTreeMap;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
@@ -30,6 +31,7 @@ pub(in crate::engine) struct RelayClients {
     tasks: JoinSet<()>,
     running: HashMap<HostAddress, AbortHandle>,
     next_number: u16,
+    has_started: bool,
 }
 
 impl RelayClients {
@@ -41,15 +43,33 @@ impl RelayClients {
             .for_each(|(_, task)| task.abort());
         while self.tasks.try_join_next().is_some() {}
         // A fleet may share one configuration with its relay.
-        for relay in wanted.iter().filter(|relay| Some(relay.identity()) != node.identity()) {
-            if !self.running.contains_key(relay) {
-                self.next_number = self.next_number.wrapping_add(1);
-                let (node, resolver) = (node.clone(), resolver.clone());
-                let client =
-                    Client { number: self.next_number, relay: relay.clone(), node, resolver };
-                client.report(Err(NOT_YET.into()));
-                self.running.insert(relay.clone(), self.tasks.spawn(client.run()));
+        let wanted = wanted.iter().filter(|relay| Some(relay.identity()) != node.identity());
+        // A predecessor's numbers are in its callers' paths.
+        let mut inherited = match std::mem::replace(&mut self.has_started, true) {
+            true => BTreeMap::new(),
+            false => node.whereabouts.load().relays.clone(),
+        };
+        self.next_number = inherited.keys().copied().fold(self.next_number, u16::max);
+        for relay in wanted {
+            if self.running.contains_key(relay) {
+                continue;
             }
+            let kept = inherited.extract_if(.., |_, state| state.relay == relay.to_string()).next();
+            self.next_number = self.next_number.wrapping_add(1);
+            let number = kept.as_ref().map_or(self.next_number, |(number, _)| *number);
+            let client = Client {
+                number,
+                relay: relay.clone(),
+                node: node.clone(),
+                resolver: resolver.clone(),
+            };
+            if kept.is_none() {
+                client.report(Err(NOT_YET.into()));
+            }
+            self.running.insert(relay.clone(), self.tasks.spawn(client.run()));
+        }
+        for unwanted in inherited.keys() {
+            node.change_whereabouts(|own| _ = own.relays.remove(unwanted));
         }
     }
 }

@@ -2,13 +2,17 @@
 
 use super::callers::Callers;
 use crate::engine::relay_wire::Message;
-use crate::engine::tcp::{Streams, Terminal, accepted_path};
+use crate::engine::tcp::{SavedStream, Streams, TcpAcceptor, Terminal, accepted_path};
 use crate::engine::{Link, Readiness};
+use minimalt_io::handover::Descriptor;
 use minimalt_io::{Carrier, Received, Udp, now};
 use minimalt_proto::{Identity, Path, RateLimiter};
+use minimalt_rpc::Code;
 use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
 use std::io;
-use std::net::SocketAddr;
+use std::net::{SocketAddr, TcpListener};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
@@ -28,22 +32,64 @@ struct State {
 
 pub(super) struct Lease {
     pub port: u16,
+    pub listener: Option<TcpListener>,
     udp: Mutex<Udp>,
     streams: Streams,
     state: Mutex<State>,
     totals: Arc<Totals>,
 }
 
+#[derive(Serialize, Deserialize)]
+pub struct SavedLease {
+    pub(super) host: Identity,
+    udp: Descriptor,
+    listener: Option<Descriptor>,
+    callers: Callers,
+    streams: Vec<SavedStream>,
+}
+
 impl Lease {
-    pub fn new(host: &Identity, udp: Udp, rate: RateLimiter, totals: Arc<Totals>) -> Self {
-        let state = State { link: Link::default(), callers: Callers::new(host), rate }.into();
+    pub fn new(
+        callers: Callers,
+        (udp, listener): (Udp, Option<TcpListener>),
+        rate: RateLimiter,
+        totals: Arc<Totals>,
+    ) -> Self {
         Self {
             port: udp.address().port(),
+            listener,
             udp: udp.into(),
             streams: Streams::default(),
-            state,
+            state: State { link: Link::default(), callers, rate }.into(),
             totals,
         }
+    }
+
+    pub fn save(&self, host: Identity) -> io::Result<SavedLease> {
+        let copy = |socket: BorrowedFd| socket.try_clone_to_owned().map(Descriptor);
+        Ok(SavedLease {
+            host,
+            udp: copy(self.udp.lock().as_fd())?,
+            listener: self.listener.as_ref().map(|it| copy(it.as_fd())).transpose()?,
+            callers: self.state.lock().callers.clone(),
+            streams: self.streams.save()?,
+        })
+    }
+
+    /// It has no link until its host calls again.
+    pub fn restore(
+        saved: SavedLease,
+        rate: RateLimiter,
+        totals: Arc<Totals>,
+        tcp: &Arc<TcpAcceptor>,
+    ) -> io::Result<Arc<Self>> {
+        let sockets = (Udp::from_socket(saved.udp.0.into())?, saved.listener.map(|it| it.0.into()));
+        let lease = Arc::new(Self::new(saved.callers, sockets, rate, totals));
+        lease.link().end(Code::Busy.because("the relay has been replaced"));
+        for stream in saved.streams {
+            tcp.resume(Arc::downgrade(&lease) as _, lease.streams.restore(stream)?);
+        }
+        Ok(lease)
     }
 
     pub fn link(&self) -> Link {

@@ -7,6 +7,7 @@ mod lease;
 mod server;
 
 pub(super) use client::RelayClients;
+pub use lease::SavedLease;
 pub use server::{Relay, RelayCounts, RelaySettings};
 
 pub const SERVICE: &str = "minimalt.relay";

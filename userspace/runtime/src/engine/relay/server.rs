@@ -1,6 +1,7 @@
 //! The relay role: lends each host a port, the same one every time.
 
-use super::lease::{Lease, Totals};
+use super::callers::Callers;
+use super::lease::{Lease, SavedLease, Totals};
 use crate::engine::relay_wire::{MAX_PUBLIC_ADDRESSES, Message, Terms};
 use crate::engine::tcp::{TcpAcceptor, Terminal, bind_tcp};
 use crate::engine::{Link, OnDatagram, Whereabouts};
@@ -25,6 +26,7 @@ const MAX_TRIES: usize = 64;
 /// A port is kept for one or two of these after its host has gone, so that callers carry on if it returns.
 const GRACE: Duration = Duration::from_secs(10);
 
+#[derive(Clone)]
 pub struct RelaySettings {
     pub ports: RangeInclusive<u16>,
     rate: RateLimiter,
@@ -114,6 +116,25 @@ impl Relay {
         RelayCounts { hosts, forwarded: forwarded.load(Relaxed), dropped: dropped.load(Relaxed) }
     }
 
+    pub fn save(&self) -> io::Result<Vec<SavedLease>> {
+        self.leases.lock().iter().map(|(host, lease)| lease.save(*host)).collect()
+    }
+
+    /// Keeps the ports and callers of a predecessor's hosts, which call again at once.
+    pub fn restore(
+        self: &Arc<Self>,
+        saved: Vec<SavedLease>,
+        settings: &RelaySettings,
+    ) -> io::Result<()> {
+        for saved in saved {
+            let host = saved.host;
+            let lease = Lease::restore(saved, settings.rate, self.totals.clone(), &self.tcp)?;
+            self.leases.lock().insert(host, lease.clone());
+            self.runtime.spawn(self.clone().run(host, lease));
+        }
+        Ok(())
+    }
+
     /// Where a TCP connection for this UDP port belongs, if that is a lent one.
     pub fn terminal(&self, port: u16) -> Option<Weak<dyn Terminal>> {
         self.leases
@@ -152,10 +173,10 @@ impl Relay {
             if leases.len() >= MAX_HOSTS {
                 return Err(io::Error::other(format!("it has {MAX_HOSTS} hosts")));
             }
-            let (udp, listener) = self.bind(settings, host)?;
-            let lease = Arc::new(Lease::new(&host, udp, settings.rate, self.totals.clone()));
+            let (callers, sockets) = (Callers::new(&host), self.bind(settings, host)?);
+            let lease = Arc::new(Lease::new(callers, sockets, settings.rate, self.totals.clone()));
             leases.insert(host, lease.clone());
-            self.runtime.spawn(self.clone().run(host, lease, listener));
+            self.runtime.spawn(self.clone().run(host, lease));
         }
         let (lease, link) = (leases[&host].clone(), Link::default());
         lease.set_link(link.clone()).end(Code::Busy.because("its host has called again"));
@@ -184,15 +205,13 @@ impl Relay {
         Terms { port, tcp_port: own.tcp_port.unwrap_or(0), observed, public }
     }
 
-    async fn run(
-        self: Arc<Self>,
-        host: Identity,
-        lease: Arc<Lease>,
-        listener: Option<std::net::TcpListener>,
-    ) {
+    async fn run(self: Arc<Self>, host: Identity, lease: Arc<Lease>) {
         let terminal: Weak<dyn Terminal> = Arc::downgrade(&lease) as _;
         let accept = async {
-            match listener.and_then(|listener| TcpListener::from_std(listener).ok()) {
+            let watched = |listener: &std::net::TcpListener| {
+                listener.try_clone().and_then(TcpListener::from_std).ok()
+            };
+            match lease.listener.as_ref().and_then(watched) {
                 Some(listener) => self.tcp.clone().serve(listener, move |_| terminal.clone()).await,
                 None => std::future::pending().await,
             }

@@ -1,6 +1,6 @@
 //! Accepts TCP connections. No gate in the kernel covers them, so they have limits of their own.
 
-use super::{PREAMBLE, Terminal, pump, tune, until_unchanged};
+use super::{Outbox, PREAMBLE, Terminal, pump, tune, until_unchanged};
 use foldhash::HashMap;
 use ipnet::IpNet;
 use minimalt_io::{allow_absent_address, now};
@@ -142,6 +142,23 @@ impl TcpAcceptor {
             });
         }
     }
+
+    /// Runs a connection that a predecessor had accepted.
+    pub(in crate::engine) fn resume(
+        self: &Arc<Self>,
+        terminal: Weak<dyn Terminal>,
+        (path, stream, outbox): (Path, TcpStream, Arc<Outbox>),
+    ) {
+        let Some(slot) = self.admit(path.remote) else {
+            return terminal.upgrade().into_iter().for_each(|it| it.streams().close(path, &outbox));
+        };
+        tokio::spawn(async move {
+            tokio::select! {
+                _ = slot.carry(stream, path, terminal, outbox) => {}
+                () = slot.evicted.notified() => {}
+            }
+        });
+    }
 }
 
 impl Slot {
@@ -161,6 +178,17 @@ impl Slot {
             acceptor.refused.fetch_add(1, Relaxed);
             return Err(ErrorKind::InvalidData.into());
         };
+        self.carry(stream, path, terminal, outbox).await
+    }
+
+    async fn carry(
+        &self,
+        stream: TcpStream,
+        path: Path,
+        terminal: Weak<dyn Terminal>,
+        outbox: Arc<Outbox>,
+    ) -> io::Result<()> {
+        let acceptor = &self.acceptor;
         let _close = OnDrop(|| {
             acceptor.refused.fetch_add((outbox.packets() == 0).into(), Relaxed);
             terminal.upgrade().into_iter().for_each(|it| it.streams().close(path, &outbox));

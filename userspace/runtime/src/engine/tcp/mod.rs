@@ -5,9 +5,9 @@ mod streams;
 
 pub(super) use listener::accepted_path;
 pub use listener::{TcpAcceptor, bind_tcp};
+pub(super) use streams::SavedStream;
 pub use streams::Streams;
 
-use minimalt_proto::limits::MAX_PACKET;
 use minimalt_proto::{Path, Seen, Via};
 use socket2::SockRef;
 use std::io::{self, ErrorKind};
@@ -15,8 +15,9 @@ use std::net::SocketAddr;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 use streams::Outbox;
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::io::AsyncWriteExt;
 use tokio::net::{TcpSocket, TcpStream};
+use tokio::task::coop::consume_budget;
 use tokio::time::{sleep, timeout};
 
 /// It ends in the version. The UDP port that the packets are for follows it.
@@ -25,7 +26,6 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(4);
 const RETRY_PAUSE: Duration = Duration::from_millis(500);
 /// A connection that is stuck for this long is replaced, which is quicker than TCP's backoff.
 const STALL_TIMEOUT: Duration = Duration::from_secs(8);
-const READ_BUFFER: usize = 16 * 1024;
 
 /// Where a connection's packets go, and its answers come from.
 pub trait Terminal: Send + Sync {
@@ -41,32 +41,29 @@ fn tune(stream: &TcpStream) -> io::Result<()> {
     SockRef::from(stream).set_tcp_user_timeout(Some(STALL_TIMEOUT))
 }
 
-async fn read_packet<'b>(
-    input: &mut (impl AsyncRead + Unpin),
-    buffer: &'b mut [u8; MAX_PACKET],
-) -> io::Result<&'b [u8]> {
-    let len = usize::from(input.read_u16().await?);
-    let packet = buffer.get_mut(..len).filter(|_| len > 0).ok_or(ErrorKind::InvalidData)?;
-    input.read_exact(packet).await?;
-    Ok(packet)
-}
-
-/// Moves packets both ways until it fails, or `on_packet` returns false.
+/// Moves packets both ways until it fails, or `on_packet` returns false. Between its waits all its
+/// state is in `outbox`, for a successor to go on from.
 async fn pump(
-    mut stream: TcpStream,
+    stream: TcpStream,
     outbox: &Outbox,
     mut on_packet: impl FnMut(&[u8]) -> bool,
 ) -> io::Result<()> {
-    let (input, mut output) = stream.split();
+    let stream = outbox.connect(stream);
     let read = async {
-        let (mut input, mut buffer) =
-            (BufReader::with_capacity(READ_BUFFER, input), [0; MAX_PACKET]);
-        while on_packet(read_packet(&mut input, &mut buffer).await?) {}
-        Ok(())
+        loop {
+            stream.readable().await?;
+            if !outbox.read_packets(&stream, &mut on_packet)? {
+                return Ok(());
+            }
+            consume_budget().await;
+        }
     };
     let write = async {
         loop {
-            output.write_all(&outbox.take().await).await?;
+            while outbox.write_packets(&stream)? {
+                stream.writable().await?;
+            }
+            outbox.ready.notified().await;
         }
     };
     tokio::select! { ended = read => ended, failed = write => failed }
@@ -83,7 +80,7 @@ async fn until_unchanged(span: Duration, count: impl Fn() -> u64) {
     }
 }
 
-async fn connect(Path { local, remote, via }: Path) -> io::Result<TcpStream> {
+pub(super) async fn connect(Path { local, remote, via }: Path) -> io::Result<TcpStream> {
     let Via::TcpClient { port } = via else { return Err(ErrorKind::InvalidInput.into()) };
     let socket = if remote.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
     let (mut from, mut to): (SocketAddr, _) = (remote, remote);
@@ -101,11 +98,12 @@ async fn connect(Path { local, remote, via }: Path) -> io::Result<TcpStream> {
 pub(super) async fn dial(
     terminal: Weak<dyn Terminal>,
     path: Path,
+    connecting: impl Future<Output = io::Result<TcpStream>>,
     outbox: Arc<Outbox>,
     idle_timeout: Duration,
 ) {
     let report = |seen| terminal.upgrade().into_iter().for_each(|it| it.on_dialled(path, seen));
-    match connect(path).await {
+    match connecting.await {
         Ok(stream) => {
             report(Seen::Connected);
             let deliver =

@@ -1,5 +1,6 @@
 use super::Core;
-use minimalt_proto::{ConnectionKey, Incoming, MoveHint};
+use minimalt_proto::{ConnectionKey, Identity, Incoming, MoveHint, ServiceName};
+use std::net::SocketAddr;
 
 /// What holds a worker's connections. The worker calls it on its own thread, in the order below.
 /// No method may block.
@@ -17,6 +18,15 @@ pub trait Application {
 
     /// It must accept or reset the connection, and release it in the end.
     fn on_incoming(&mut self, core: &mut Core<Self::Command>, incoming: Incoming);
+
+    /// The endpoint has refused a caller that could not prove the user it `claimed` to be.
+    fn on_authentication_failed(
+        &mut self,
+        core: &mut Core<Self::Command>,
+        service: ServiceName,
+        claimed: Identity,
+        peer: SocketAddr,
+    );
 
     /// The connection may be one that it does not hold.
     fn on_changed(&mut self, core: &mut Core<Self::Command>, connection: ConnectionKey);

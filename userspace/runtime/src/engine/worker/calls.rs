@@ -34,6 +34,10 @@ impl Calls {
         }
     }
 
+    pub fn keys(&self) -> impl Iterator<Item = ConnectionKey> {
+        self.0.keys()
+    }
+
     pub fn on_changed(&mut self, endpoint: &mut Endpoint, key: ConnectionKey) {
         let Some(((reply, server), outcome)) = self.0.poll(endpoint, key) else { return };
         endpoint.release(key);

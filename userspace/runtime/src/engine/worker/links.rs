@@ -21,6 +21,10 @@ impl Links {
         self.0.len()
     }
 
+    pub fn keys(&self) -> impl Iterator<Item = ConnectionKey> {
+        self.0.keys().copied()
+    }
+
     pub fn insert(
         &mut self,
         key: ConnectionKey,

@@ -8,10 +8,12 @@ mod handshakes;
 mod inbound;
 mod links;
 mod platform;
+mod snapshot;
 mod spin;
 
 pub use self::core::Core;
 pub use application::Application;
+pub use snapshot::SavedWorker;
 
 use super::command::LookupReply;
 use super::mailbox::Inbox;
@@ -20,7 +22,7 @@ use calls::Calls;
 use capture::Capture;
 use inbound::Inbound;
 use minimalt_io::{Port, WorkerIo};
-use minimalt_proto::{Endpoint, Event, Failure, Identity, LookupId, MoveHint, ResetCode, Time};
+use minimalt_proto::{Endpoint, Event, Identity, LookupId, MoveHint, PuzzleJob, Time};
 use mio::{Events, Poll};
 use platform::WorkerPlatform;
 use slab::Slab;
@@ -58,7 +60,16 @@ pub struct Worker<A: Application> {
     maintain_at: Time,
     /// When it may next take a new port for want of answers, and the pause before that.
     new_port: (Time, Duration),
-    stopping: bool,
+    /// Puzzles that the solver's thread has.
+    solving: Vec<PuzzleJob>,
+    state: State,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum State {
+    Running,
+    Pausing,
+    Stopping,
 }
 
 pub(crate) struct Turn {
@@ -73,12 +84,7 @@ impl<A: Application> Worker<A> {
         node: Arc<Node<A::Command>>,
         parts: WorkerParts<A::Command>,
     ) -> io::Result<(Self, Core<A::Command>)> {
-        let WorkerParts {
-            index,
-            io: WorkerIo { port, poll, table, routes, .. },
-            inbox,
-            shared_state,
-        } = parts;
+        let WorkerParts { index, io: WorkerIo { port, poll, table, routes, .. }, inbox } = parts;
         let (config, platform) =
             (node.protocol.clone(), Box::new(WorkerPlatform::new(&node, table, routes)));
         let core = Core {
@@ -87,7 +93,7 @@ impl<A: Application> Worker<A> {
                 config,
                 platform,
                 node.bound_at,
-                shared_state,
+                node.shared_state.clone(),
                 index as u8,
             ),
             now: minimalt_io::now(),
@@ -109,20 +115,23 @@ impl<A: Application> Worker<A> {
             flushed_at: Time::ZERO,
             maintain_at: Time::ZERO,
             new_port: (Time::ZERO, Duration::ZERO),
-            stopping: false,
+            solving: Vec::new(),
+            state: State::Running,
         };
         Ok((worker, core))
     }
 
-    /// Runs on this thread until [`WorkerCommand::Stop`]. It polls for up to `spin` before it sleeps.
+    /// Runs on this thread until [`WorkerCommand::Stop`] or [`WorkerCommand::Pause`]. It polls for up
+    /// to `spin` before it sleeps.
     pub fn run(
-        mut self,
+        &mut self,
         core: &mut Core<A::Command>,
         app: &mut A,
         spin: Duration,
     ) -> io::Result<()> {
         let (mut events, mut busy, mut spin) = (Events::with_capacity(1024), true, Spin::new(spin));
-        while busy || !self.stopping {
+        self.state = State::Running;
+        while self.state == State::Running || (self.state == State::Stopping && busy) {
             let awake = busy || core.endpoint.precompute() || spin.pause(core.now);
             let wake_at = self.wake_at(core);
             self.wait(core, &mut events, if awake { Duration::ZERO } else { wake_at - core.now })?;
@@ -137,6 +146,7 @@ impl<A: Application> Worker<A> {
                 }
             }
         }
+        minimalt_sodium::wipe_stack();
         Ok(())
     }
 
@@ -218,10 +228,7 @@ impl<A: Application> Worker<A> {
         match event {
             Event::Incoming(incoming) => app.on_incoming(core, incoming),
             Event::AuthenticationFailed { service, claimed, peer } => {
-                if core.may_log() {
-                    let why = Failure::Refused(ResetCode::BadAuthenticator);
-                    tracing::info!(%service, %peer, %claimed, "refused: {why}");
-                }
+                app.on_authentication_failed(core, service, claimed, peer)
             }
             Event::Changed(connection) => {
                 self.calls.on_changed(&mut core.endpoint, connection);
@@ -233,16 +240,19 @@ impl<A: Application> Worker<A> {
                 let explain = |failure| explained_refusal(&core.endpoint, failure, Some(server));
                 let _ = reply.send(result.map_err(explain));
             }
-            Event::Solve(job) => {
-                if core.node.solver.try_send((core.index, job)).is_err() {
-                    core.endpoint.solved(&job, None);
-                }
-            }
+            Event::Solve(job) => self.solve(core, job),
             Event::MoveHint(hint) => self.move_hints.push(hint),
             // If the mailbox is full the probe is lost, and its sender tries again.
             Event::ForwardProbe { worker, probe } => {
                 _ = core.node.mailboxes[worker].try_send(WorkerCommand::Probe(probe))
             }
+        }
+    }
+
+    fn solve(&mut self, core: &mut Core<A::Command>, job: PuzzleJob) {
+        match core.node.solver.try_send((core.index, job)) {
+            Ok(()) => self.solving.push(job),
+            Err(_) => core.endpoint.solved(&job, None),
         }
     }
 
@@ -284,7 +294,10 @@ impl<A: Application> Worker<A> {
             WorkerCommand::Packet(arrival, mut packet) => {
                 core.inbound.on_packet(&mut core.endpoint, arrival, &mut packet)
             }
-            WorkerCommand::Solved(job, solution) => core.endpoint.solved(&job, solution),
+            WorkerCommand::Solved(job, solution) => {
+                self.solving.retain(|other| *other != job);
+                core.endpoint.solved(&job, solution);
+            }
             WorkerCommand::Capture(sender) => self.capture.start(sender),
             WorkerCommand::NetworkChanged => self.on_network_changed(core),
             WorkerCommand::Blocked(networks) => core.endpoint.close_tunnels_from(|address| {
@@ -296,12 +309,16 @@ impl<A: Application> Worker<A> {
             WorkerCommand::Report { max_tunnels, reply } => {
                 drop(reply.send(self.report(core, max_tunnels)))
             }
+            WorkerCommand::Socket(reply) => {
+                drop(reply.send(self.port.udp_socket().try_clone_to_owned()))
+            }
+            WorkerCommand::Pause => self.state = State::Pausing,
             WorkerCommand::Drain => {
                 self.calls.expire(&mut core.endpoint, Time::NEVER);
                 core.endpoint.drain();
             }
             WorkerCommand::Stop => {
-                self.stopping = true;
+                self.state = State::Stopping;
                 core.endpoint.close_all();
             }
         }

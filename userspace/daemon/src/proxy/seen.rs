@@ -3,7 +3,7 @@
 //! The file is only appended to, and is read again when it changes. So several proxies can share
 //! one, and a name that is deleted from it is released at once.
 
-use super::canonical;
+use super::destination::canonical;
 use anyhow::{Context, Result, ensure};
 use foldhash::HashSet;
 use minimalt_runtime::text;
@@ -47,7 +47,7 @@ impl Seen {
             let mut lines = text::lines(&contents).map(|(_, line)| line);
             ensure!(
                 lines.next().is_some_and(|line| line.eq_ignore_ascii_case(FORMAT)),
-                "{name} does not start with the line {FORMAT}; give --plain-fallback another file"
+                "{name} does not start with the line {FORMAT}; name another file for the plain fallback"
             );
             let names = lines.filter_map(|line| line.split_whitespace().next());
             (self.names, self.stamp) = (names.map(canonical).collect(), stamp);

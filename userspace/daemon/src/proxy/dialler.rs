@@ -1,6 +1,5 @@
 //! Makes plain TCP connections, and recognises one that nftables turns back to us.
 
-use crate::commands::local::{Local, tcp_socket};
 use foldhash::HashSet;
 use parking_lot::Mutex;
 use socket2::SockRef;
@@ -9,19 +8,28 @@ use std::net::SocketAddr;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::Duration;
-use tokio::net::TcpStream;
+use tokio::net::{TcpSocket, TcpStream};
 use tokio::time::timeout;
 
 /// For a name's lookup, and for each of its addresses.
 const TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_ADDRESSES: usize = 4;
 
+/// Until both ends are clean, any close is a RST, even that of a process that is killed. Accepted
+/// sockets inherit that from their listener.
+pub fn tcp_socket(address: SocketAddr) -> io::Result<TcpSocket> {
+    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    socket.set_nodelay(true)?;
+    SockRef::from(&socket).set_linger(Some(Duration::ZERO))?;
+    Ok(socket)
+}
+
 /// The source and destination of each connection that is open.
 #[derive(Default, Clone)]
 pub struct Dialler(Arc<Mutex<HashSet<[SocketAddr; 2]>>>);
 
 pub struct Dialled {
-    pub local: Local,
+    pub stream: TcpStream,
     _entry: Entry,
 }
 
@@ -56,7 +64,7 @@ impl Dialler {
         timeout(TIMEOUT, stream.writable()).await??;
         match stream.take_error()? {
             Some(error) => Err(error),
-            None => Ok(Dialled { local: Local::Tcp(stream), _entry: entry }),
+            None => Ok(Dialled { stream, _entry: entry }),
         }
     }
 

@@ -1,47 +1,37 @@
 //! A UDP listener that answers from the address it was asked at, as a wildcard one otherwise fails
 //! to on a host with several.
 
+use crate::async_socket::AsyncSocket;
+use crate::listeners::bind_udp;
 use nix::sys::socket::{
-    ControlMessage, ControlMessageOwned, MsgFlags, SockaddrStorage, recvmsg, sendmsg, setsockopt,
-    sockopt,
+    ControlMessage, ControlMessageOwned, MsgFlags, SockaddrStorage, recvmsg, sendmsg,
 };
+use serde::{Deserialize, Serialize};
 use std::io::{self, IoSlice, IoSliceMut};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::os::fd::AsRawFd;
-use tokio::io::Interest;
-use tokio::net::UdpSocket;
 
-/// The kernel grants at most `net.core.rmem_max`.
-const RECEIVE_BUFFER: usize = 4 << 20;
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) struct Ends {
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Ends {
     pub source: SocketAddr,
     local: IpAddr,
 }
 
-pub(super) struct Listener(UdpSocket);
+pub struct UdpListener(pub(super) AsyncSocket);
 
-impl Listener {
-    pub async fn bind(address: SocketAddr) -> io::Result<Self> {
-        let socket = UdpSocket::bind(address).await?;
-        setsockopt(&socket, sockopt::RcvBuf, &RECEIVE_BUFFER)?;
-        match address {
-            SocketAddr::V4(_) => setsockopt(&socket, sockopt::Ipv4PacketInfo, &true)?,
-            // This reports IPv4 too, as mapped addresses.
-            SocketAddr::V6(_) => setsockopt(&socket, sockopt::Ipv6RecvPacketInfo, &true)?,
-        }
-        Ok(Self(socket))
+impl UdpListener {
+    pub fn bind(address: SocketAddr) -> io::Result<Self> {
+        AsyncSocket::new(bind_udp(address, false)?).map(Self)
     }
 
     pub fn address(&self) -> io::Result<SocketAddr> {
-        self.0.local_addr()
+        Ok(self.0.get().local_addr()?.as_socket().ok_or(io::ErrorKind::InvalidData)?)
     }
 
     pub async fn receive(&self, buffer: &mut [u8]) -> io::Result<(usize, Ends)> {
         let mut control = nix::cmsg_space!(libc::in6_pktinfo);
-        let receive = || {
-            let (fd, mut parts) = (self.0.as_raw_fd(), [IoSliceMut::new(buffer)]);
+        let receive = |_: &_| {
+            let (fd, mut parts) = (self.0.get().as_raw_fd(), [IoSliceMut::new(buffer)]);
             let received =
                 recvmsg::<SockaddrStorage>(fd, &mut parts, Some(&mut control), MsgFlags::empty())?;
             let local = received.cmsgs()?.find_map(|message| match message {
@@ -58,15 +48,19 @@ impl Listener {
             let (source, local) = source.zip(local).ok_or(io::ErrorKind::InvalidData)?;
             Ok((received.bytes, Ends { source, local }))
         };
-        self.0.async_io(Interest::READABLE, receive).await
+        self.0.read_with(receive).await
     }
 
     pub async fn answer(&self, ends: Ends, payload: &[u8]) -> io::Result<()> {
+        self.0.write_with(|_| self.try_answer(ends, payload)).await
+    }
+
+    pub(super) fn try_answer(&self, ends: Ends, payload: &[u8]) -> io::Result<()> {
         let (to, parts) = (SockaddrStorage::from(ends.source), [IoSlice::new(payload)]);
         let send_from = |local: ControlMessage| {
-            Ok(sendmsg(self.0.as_raw_fd(), &parts, &[local], MsgFlags::empty(), Some(&to))?)
+            Ok(sendmsg(self.0.get().as_raw_fd(), &parts, &[local], MsgFlags::empty(), Some(&to))?)
         };
-        let send = || match ends.local {
+        let sent: io::Result<_> = match ends.local {
             IpAddr::V4(local) => send_from(ControlMessage::Ipv4PacketInfo(&libc::in_pktinfo {
                 ipi_ifindex: 0,
                 ipi_spec_dst: libc::in_addr { s_addr: u32::from_ne_bytes(local.octets()) },
@@ -77,6 +71,6 @@ impl Listener {
                 ipi6_ifindex: 0,
             })),
         };
-        self.0.async_io(Interest::WRITABLE, send).await.map(drop)
+        sent.map(drop)
     }
 }
