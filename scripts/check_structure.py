@@ -16,13 +16,14 @@ LAYERS: dict[str, list[str]] = {
     "proto": ["sodium"],
     "io": ["proto"],
     "xdp": ["io"],
+    "flood": ["proto"],
     "rpc": [],
     "api": ["rpc"],
     "client": ["api"],
     "directory": ["proto", "rpc"],
     "runtime": ["io", "directory"],
     "daemon": ["api", "runtime", "xdp"],
-    "cli": ["daemon", "client"],
+    "cli": ["daemon", "client", "flood"],
 }
 
 

@@ -7,6 +7,7 @@ mod datagrams;
 mod erasure;
 mod examples;
 mod files;
+mod fleet;
 mod flood;
 mod gate;
 mod gateway;

@@ -4,6 +4,7 @@ mod certificates;
 mod dns;
 mod library;
 mod refusals;
+mod revocations;
 mod serving;
 
 use crate::support::*;

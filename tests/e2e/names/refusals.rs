@@ -9,6 +9,7 @@ const REQUEST_HOST: u16 = 6;
 const REQUEST_CERT: u16 = 1;
 const GIVE_CERT: u16 = 2;
 const FAILED: u16 = 5;
+const REQUEST_REVOCATIONS: u16 = 8;
 
 fn ask(
     client: &Daemon,
@@ -65,15 +66,22 @@ fn certificate(world: &World, ca: &str, name: &str, label: &str, from: Date) -> 
 
 /// It answers as a directory of the first release does, which knows only the second question.
 fn answer_with(liar: &Daemon, record: &[u8]) {
-    let unknown = minimalt_directory::UNKNOWN_QUESTION.as_bytes();
+    let unknown = frame(0, FAILED, minimalt_directory::UNKNOWN_QUESTION.as_bytes());
     for (question, answer) in
-        [(REQUEST_HOST, frame(0, FAILED, unknown)), (REQUEST_CERT, frame(0, GIVE_CERT, record))]
+        [(REQUEST_HOST, unknown.clone()), (REQUEST_CERT, frame(0, GIVE_CERT, record))]
     {
-        let mut call = liar.api(format!("ACCEPT {SERVICE} mode=framed\n")).unwrap();
-        expect_ok(&mut call);
-        assert_eq!(read_frame(&mut call).1, question);
-        call.write_all(&[answer, frame(1, 0, b"")].concat()).unwrap();
-        read_rest(call);
+        loop {
+            let mut call = liar.api(format!("ACCEPT {SERVICE} mode=framed\n")).unwrap();
+            expect_ok(&mut call);
+            let asked = read_frame(&mut call).1;
+            assert!([question, REQUEST_REVOCATIONS].contains(&asked), "{asked}");
+            let reply = if asked == question { &answer } else { &unknown };
+            call.write_all(&[&reply[..], &frame(1, 0, b"")].concat()).unwrap();
+            read_rest(call);
+            if asked == question {
+                break;
+            }
+        }
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod healing;
 mod relays;
+mod take_over;
 mod tcp;
 
 use crate::stock::{service, ssh_from, sshd};

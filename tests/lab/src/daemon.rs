@@ -148,7 +148,7 @@ impl Daemon {
         Ok(stream)
     }
 
-    fn try_status(&self) -> Result<Value> {
+    pub fn try_status(&self) -> Result<Value> {
         let mut answer = String::new();
         self.api("STATUS tunnels=100\n")?.read_to_string(&mut answer)?;
         Ok(serde_json::from_str(answer.strip_prefix("OK\n").with_context(|| answer.clone())?)?)

@@ -1,13 +1,9 @@
-//! Packets and frames made by hand, for the gate's tests and the flood.
+//! Raw frames, for the gate's tests.
 
 use crate::Namespace;
 use anyhow::{Context, Result};
-use etherparse::PacketBuilder;
-use minimalt_proto::wire::header::{ClientKey, FirstFields, Header, Kind, KnockKey, TunnelId};
-use minimalt_proto::wire::puzzle::Solution;
 use nix::sys::socket::{LinkAddr, bind};
 use socket2::{Domain, Protocol, Socket, Type};
-use std::net::{IpAddr, SocketAddr};
 use std::os::fd::AsRawFd;
 
 const ETH_P_ALL: u16 = 3;
@@ -31,39 +27,6 @@ impl Namespace {
     }
 }
 
-/// Random bytes under a well-formed kind and ID.
-pub fn shaped_packet(kind: Kind, id: TunnelId, len: usize) -> Vec<u8> {
-    let mut packet = vec![0; len.max(16)];
-    fastrand::fill(&mut packet);
-    Header { kind, id, nonce: 0 }.write(&mut packet);
-    packet.truncate(len);
-    packet
-}
-
-/// Passes every check that costs no key agreement, but holds garbage.
-pub fn first_packet(
-    knock: &KnockKey,
-    key: ClientKey,
-    slot: u8,
-    solution: Option<Solution>,
-) -> Vec<u8> {
-    let mut packet = shaped_packet(Kind::First, TunnelId::of(&key), 1200);
-    FirstFields { version: 0, slot, key, solution }.write(&mut packet, knock);
-    packet
-}
-
-pub fn udp_frame(from: SocketAddr, to: SocketAddr, payload: &[u8]) -> Vec<u8> {
-    let ethernet = PacketBuilder::ethernet2([2, 0, 0, 0, 0, 2], [0xfe, 0, 0, 0, 0, 1]);
-    let ip = match (from.ip(), to.ip()) {
-        (IpAddr::V4(from), IpAddr::V4(to)) => ethernet.ipv4(from.octets(), to.octets(), 64),
-        (IpAddr::V6(from), IpAddr::V6(to)) => ethernet.ipv6(from.octets(), to.octets(), 64),
-        _ => panic!("the addresses are of two families"),
-    };
-    let mut frame = Vec::new();
-    ip.udp(from.port(), to.port()).write(&mut frame, payload).expect("it fits");
-    frame
-}
-
 /// Ways to send a datagram that the XDP gate does not parse, but the kernel delivers.
 #[derive(Debug, Clone, Copy)]
 pub enum Disguise {
@@ -77,7 +40,7 @@ pub enum Disguise {
 impl Disguise {
     pub const ALL: [Self; 3] = [Self::Vlan, Self::Options, Self::Fragments];
 
-    /// `frame` is from [`udp_frame`].
+    /// `frame` is from [`crate::udp_frame`].
     pub fn apply(self, frame: &[u8]) -> Vec<Vec<u8>> {
         let ipv6 = frame[IP] >> 4 == 6;
         let (headers, datagram) = frame.split_at(IP + if ipv6 { 40 } else { 20 });

@@ -14,9 +14,10 @@ mod taps;
 mod topology;
 
 pub use daemon::{Daemon, Datapath};
-pub use frames::{Disguise, first_packet, shaped_packet, udp_frame};
+pub use frames::Disguise;
 pub use hop::{Captured, Faults, Hop};
 pub use internet::{Internet, Nat, Site};
+pub use minimalt_flood::{first_packet, shaped_packet, udp_frame};
 pub use namespace::{Namespace, is_privileged};
 pub use nix::sys::signal::Signal;
 pub use process::{Process, output, pin_thread};

@@ -11,7 +11,7 @@ use tempfile::TempDir;
 /// The name of the client's link and of the server's, each in its own namespace.
 pub const INTERFACE: &str = "lab0";
 pub const PORT: u16 = 7400;
-pub const SERVER: Ipv4Addr = Ipv4Addr::new(10, 77, 0, 1);
+pub const SERVER: Ipv4Addr = minimalt_flood::SERVER;
 pub const SERVER_V6: Ipv6Addr = Ipv6Addr::new(0xfd77, 0, 0, 0, 0, 0, 0, 1);
 pub const CLIENT: Ipv4Addr = Ipv4Addr::new(10, 78, 0, 2);
 pub const CLIENT_V6: Ipv6Addr = Ipv6Addr::new(0xfd78, 0, 0, 0, 0, 0, 0, 2);

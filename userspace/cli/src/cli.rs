@@ -1,5 +1,5 @@
 use crate::commands::{self, GatewayOptions, Offer, Proxy};
-use crate::standalone;
+use crate::{standalone, stress};
 use anyhow::{Result, anyhow};
 use clap::{Args, Parser, Subcommand};
 use minimalt_api::{ApiCommand, PuzzleMode, parse_prefix};
@@ -112,6 +112,11 @@ enum Command {
         #[arg(long)]
         take_over: bool,
     },
+    /// Flood a copy of the daemon, in namespaces of its own, while honest clients call it
+    Stress(stress::Options),
+    /// Be the copy of the daemon for the `stress` that starts this
+    #[command(name = stress::COPY_COMMAND, hide = true)]
+    StressCopy { parent: i32 },
     /// Attach the gate for the daemon that starts this
     #[command(name = minimalt_xdp::HELPER_COMMAND, hide = true)]
     Helper { interfaces: Vec<String> },
@@ -220,8 +225,11 @@ enum ClientCommand {
 
 impl Cli {
     pub fn run(self) -> Result<()> {
-        if let Command::Helper { interfaces } = &self.command {
-            return minimalt_daemon::run_helper(interfaces);
+        match &self.command {
+            Command::Helper { interfaces } => return minimalt_daemon::run_helper(interfaces),
+            // It can change its namespaces only while it has one thread.
+            Command::Stress(options) => return stress::run(options),
+            _ => {}
         }
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let result = runtime.block_on(LocalSet::new().run_until(async {
@@ -231,7 +239,8 @@ impl Cli {
                     minimalt_daemon::run(config, self.socket, take_over).await
                 }
                 Command::Client(command) => command.start(self.socket).await,
-                Command::Helper { .. } => Ok(()),
+                Command::StressCopy { parent } => stress::run_copy(parent).await,
+                Command::Helper { .. } | Command::Stress(_) => Ok(()),
             }
         }));
         // A read of standard input or a DNS lookup cannot be cancelled, and must not hold up the exit.

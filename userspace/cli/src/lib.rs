@@ -4,5 +4,6 @@ mod admin;
 mod cli;
 mod commands;
 mod standalone;
+mod stress;
 
 pub use cli::Cli;

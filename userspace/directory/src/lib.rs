@@ -15,6 +15,7 @@ mod record;
 mod registration;
 mod resolver;
 mod revocation;
+mod revocation_list;
 mod route;
 #[cfg(feature = "server")]
 pub mod server;
@@ -32,7 +33,8 @@ pub use place::Place;
 pub use record::{MAX_ADDRESSES, MAX_RECORD, ServiceRecord};
 pub use registration::Registration;
 pub use resolver::Resolver;
-pub use revocation::{RevocationList, Revocations};
+pub use revocation::Revocations;
+pub use revocation_list::RevocationList;
 pub use route::{Route, Verified};
 pub use settings::{LocalDirectory, Settings, Transport};
 pub use trust::{AuthorityId, CLOCK_SKEW, Trust};

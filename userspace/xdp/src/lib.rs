@@ -39,9 +39,9 @@ mod syscalls;
 mod xsk;
 
 pub use attach::{HELPER_COMMAND, is_dispatcher, serve_helper};
-pub use nic::{Device, Feature, Link};
+pub use nic::{Device, Feature, Link, enable_gro};
 pub use options::{AttachMode, Options, Preference, PuzzleSender, SendMode, Sharing};
 pub use program::{DeviceSettings, Program, TestRun, XdpAction};
-pub use setup::{XdpHandle, open, prepare};
+pub use setup::{XdpHandle, open, prepare, worker_count};
 pub use supervisor::{Attachments, DeviceName, InterfaceReport, Losses, Report, XdpInfo};
 pub use xsk::Socket;

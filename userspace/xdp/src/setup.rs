@@ -21,7 +21,11 @@ pub struct XdpHandle {
     resolver: Mutex<Option<Resolver>>,
 }
 
-fn default_workers(io: &minimalt_io::Options, options: &Options) -> io::Result<u8> {
+/// As many as [`open`] makes.
+pub fn worker_count(io: &minimalt_io::Options, options: &Options) -> io::Result<u8> {
+    if let Some(workers) = io.workers {
+        return Ok(workers);
+    }
     if io.knock.is_none() || options.gated().is_empty() {
         return Ok(1);
     }
@@ -54,7 +58,7 @@ pub fn open(
     io: &minimalt_io::Options,
     options: &Options,
 ) -> Result<(Datapath, XdpHandle), SetupError> {
-    let workers = io.workers.map_or_else(|| default_workers(io, options), Ok)?;
+    let workers = worker_count(io, options)?;
     let (datapath, handle) = prepare(BoundSockets::bind(io.listen, workers)?, io, options)?;
     handle.with_supervisor(Supervisor::attach_all).transpose()?;
     Ok((datapath, handle))

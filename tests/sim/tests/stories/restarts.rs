@@ -103,3 +103,21 @@ fn fast_clock_at_the_new_server_does_not_make_an_old_request_look_new() {
     sim.network.conditions.to_client_blocked = false;
     assert!(matches!(sim.finish(flow).outcome, Some(Outcome::Failed(Failure::UnknownOutcome(_)))));
 }
+
+#[test]
+fn take_over_at_any_moment_of_a_lossy_transfer_goes_unnoticed() {
+    for one_time_ids in [false, true] {
+        let mut sim = Sim::with(minimalt_proto::Config { one_time_ids, ..Default::default() });
+        sim.network.conditions.loss = 0.02;
+        let plan = Plan { with_user: true, datagrams: 20, ..Plan::sized(300_000, 300_000) };
+        let flow = sim.start(plan);
+        while sim.flows[flow].outcome.is_none() {
+            let now = sim.now();
+            [&mut sim.client, &mut sim.server].into_iter().for_each(|host| host.take_over(now));
+            sim.run_for(ms(3));
+        }
+        expect_clean(&mut sim, flow);
+        assert_eq!(sim.server.endpoint.counters().tunnels_opened, 1);
+        sim.check_nothing_is_left();
+    }
+}

@@ -291,6 +291,14 @@ impl File {
         self.has_role(Role::Directory) || self.has_role(Role::Names)
     }
 
+    /// Leaves the settings of the datapath and the protocol, and nothing that names a file.
+    pub fn clear_files(&mut self) {
+        let kept = (self.datapath, self.workers);
+        self.clear_server_settings();
+        (self.datapath, self.workers) = kept;
+        (self.trust, self.revoked, self.revocations, self.user, self.host) = Default::default();
+    }
+
     /// Leaves what a client needs, on one UDP socket of its own.
     pub fn clear_server_settings(&mut self) {
         (self.key, self.listen, self.metrics, self.run_as) = (None, None, None, None);

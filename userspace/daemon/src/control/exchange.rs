@@ -23,6 +23,8 @@ pub(super) struct Exchange {
     pub listener: RefCell<Option<(Descriptor<Socket>, Shared<Forward>)>>,
     /// Until then a successor runs the command anew.
     is_answered: Cell<bool>,
+    /// It was refused or is done, and a successor only sends the rest of its answer.
+    is_finished: Cell<bool>,
     unsent: RefCell<VecDeque<u8>>,
     /// The start of a line that follows the command.
     received: RefCell<Vec<u8>>,
@@ -30,13 +32,17 @@ pub(super) struct Exchange {
 
 impl Exchange {
     pub fn new(socket: Socket, uid: u32, command: ApiCommand) -> io::Result<Self> {
-        let (socket, (listener, is_answered, unsent, received)) =
+        let (socket, (listener, is_answered, is_finished, unsent, received)) =
             (AsyncSocket::new(socket)?, Default::default());
-        Ok(Self { socket, uid, command, listener, is_answered, unsent, received })
+        Ok(Self { socket, uid, command, listener, is_answered, is_finished, unsent, received })
     }
 
     pub fn is_answered(&self) -> bool {
         self.is_answered.get()
+    }
+
+    pub fn is_finished(&self) -> bool {
+        self.is_finished.get()
     }
 
     /// It goes out at the next [`Self::flush`].
@@ -60,6 +66,7 @@ impl Exchange {
 
     /// If the application has gone or does not read, there is nobody to tell.
     pub async fn finish(&self) {
+        self.is_finished.set(true);
         let _ = tokio::time::timeout(WRITE_TIMEOUT, self.flush()).await;
         self.unsent.take();
     }

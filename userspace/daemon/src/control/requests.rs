@@ -165,6 +165,9 @@ impl Requests {
     }
 
     async fn on_command(&self, exchange: &Exchange) {
+        if exchange.is_finished() {
+            return exchange.finish().await;
+        }
         let permit = self.admit(exchange);
         let outcome = match &permit {
             Ok(permit) => self.perform(exchange, permit.as_ref()).await,

@@ -105,7 +105,6 @@ impl Seen {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use minimalt_lab::Lab;
 
     fn refusal(seen: &mut Seen, name: &str) -> String {
         format!("{:#}", seen.ensure_never_seen(name).unwrap_err())
@@ -113,8 +112,8 @@ mod tests {
 
     #[test]
     fn file_is_read_as_people_save_it_and_shared_between_proxies() {
-        let lab = Lab::loopback().unwrap();
-        let path = lab.path("seen");
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("seen");
         fs::write(&path, format!("\u{feff}# mine\r\n{FORMAT}\r\n\r\nOld.Example. # why")).unwrap();
         let [mut one, mut other] = [(); 2].map(|()| Seen::open(path.clone()).unwrap());
         other.ensure_never_seen("new.example").unwrap();
@@ -128,8 +127,8 @@ mod tests {
 
     #[test]
     fn nothing_falls_back_when_the_file_is_full_lost_or_foreign() {
-        let lab = Lab::loopback().unwrap();
-        let path = lab.path("seen");
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("seen");
         let mut seen = Seen::open(path.clone()).unwrap();
         let names = String::from_iter((0..MAX_NAMES).map(|index| format!("host{index}\n")));
         fs::write(&path, format!("{FORMAT}\n{names}")).unwrap();

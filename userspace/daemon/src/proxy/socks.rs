@@ -8,7 +8,7 @@ use super::socks5::{Waiting, negotiate};
 use crate::async_socket::AsyncSocket;
 use crate::shared::Shared;
 use crate::tasks::Tasks;
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use minimalt_api::Connect;
 use serde::{Deserialize, Serialize};
 use socket2::Socket;
@@ -36,6 +36,8 @@ struct Handshake {
     socket: AsyncSocket,
     received: RefCell<Vec<u8>>,
     sent: Cell<usize>,
+    /// A successor must not come to another answer.
+    is_refused: Cell<bool>,
 }
 
 /// Reads and writes the transcript of a [`Handshake`], and past its end the socket.
@@ -89,6 +91,7 @@ impl AsyncWrite for Replay<'_> {
     }
 
     fn poll_shutdown(self: Pin<&mut Self>, _: &mut Context) -> Poll<io::Result<()>> {
+        self.of.is_refused.set(true);
         Poll::Ready(self.of.socket.get().shutdown(Shutdown::Write))
     }
 }
@@ -141,8 +144,8 @@ impl Socks {
                     ));
                 }
                 Ok(socket) if self.entrance.has_room_for(&socket.get()) => {
-                    let (received, sent) = Default::default();
-                    self.add_handshake(Rc::new(Handshake { socket, received, sent }));
+                    let (received, sent, is_refused) = Default::default();
+                    self.add_handshake(Rc::new(Handshake { socket, received, sent, is_refused }));
                 }
                 Ok(_) => {}
                 Err(error) => {
@@ -173,12 +176,25 @@ impl Socks {
         });
     }
 
+    /// The program chooses the host, so an alias's user would lend its key to whoever reaches the
+    /// listener, whatever that user's `uids` are.
+    fn check_user(&self, host: &str) -> Result<()> {
+        let has_user = matches!(self.shared.policy.load().host(host), Ok((_, Some(_))));
+        ensure!(
+            self.entrance.to.user.is_some() || !has_user,
+            "that alias has a user, and a table calls only as its own; set `user` in the table"
+        );
+        Ok(())
+    }
+
     async fn serve(
         &self,
         handshake: &Handshake,
         displaced: impl Future<Output = ()>,
     ) -> Result<()> {
+        ensure!(!handshake.is_refused.get(), "refused a SOCKS request before a take-over");
         let choose = |to: Destination| async move {
+            self.check_user(&to.host)?;
             self.router.choose(&to, async { Ok(self.shared.is_known(&to.host).await?) }).await
         };
         let (to, way) =

@@ -1,12 +1,9 @@
 //! Keeps the newest revocation list of each CA that this host obeys.
 
-mod list;
 pub(crate) mod transfer;
 
-pub use list::RevocationList;
-
 use crate::resolver::Source;
-use crate::{Resolver, Settings};
+use crate::{Resolver, RevocationList, Settings};
 use minimalt_proto::{Identity, Time};
 use parking_lot::Mutex;
 use std::collections::BTreeMap;

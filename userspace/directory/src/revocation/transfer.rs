@@ -1,6 +1,6 @@
 //! How a list gets from a directory to a host: an index of the lists, and then each in parts.
 
-use super::RevocationList;
+use crate::RevocationList;
 use crate::resolver::Source;
 use crate::{Answer, MAX_MESSAGE, Question, Resolver, UNKNOWN_QUESTION};
 use minimalt_proto::Identity;

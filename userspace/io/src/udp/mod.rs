@@ -71,11 +71,6 @@ impl Udp {
         allow_absent_address(&socket, address)?;
         socket.set_reuse_port(reuse_port)?;
         socket.bind(&address.into())?;
-        Self::from_socket(socket)
-    }
-
-    /// For one that is bound already.
-    pub fn from_socket(socket: Socket) -> io::Result<Self> {
         // Without privilege the system's maximum applies.
         if setsockopt(&socket, sockopt::RcvBufForce, &SOCKET_BUFFER).is_err() {
             socket.set_recv_buffer_size(SOCKET_BUFFER)?;
@@ -83,6 +78,11 @@ impl Udp {
         if setsockopt(&socket, sockopt::SndBufForce, &SOCKET_BUFFER).is_err() {
             socket.set_send_buffer_size(SOCKET_BUFFER)?;
         }
+        Self::from_socket(socket)
+    }
+
+    /// For one that [`Self::bind`] has made. Another process may still be using it.
+    pub fn from_socket(socket: Socket) -> io::Result<Self> {
         let state = UdpSocketState::new((&socket).into())?;
         // quinn-udp asks for timestamps, which leave no room for the ECN field of merged datagrams.
         setsockopt(&socket, sockopt::ReceiveTimestampns, &false)?;

@@ -1,4 +1,4 @@
-//! What a link's driver reports. None of it needs privilege.
+//! What a link's driver reports. Asking needs no privilege.
 
 use netlink_packet_core::{NLM_F_REQUEST, NlasIterator};
 use netlink_sys::{Socket, SocketAddr, protocols::NETLINK_GENERIC};
@@ -10,6 +10,7 @@ use std::os::unix::net::UnixDatagram;
 
 const GET_DRIVER_INFO: u32 = 0x03;
 const GET_FLAGS: u32 = 0x25;
+const SET_GRO: u32 = 0x2c;
 const GET_CHANNELS: u32 = 0x3c;
 const FLAG_RX_VLAN: u32 = 1 << 8;
 const FLAG_LRO: u32 = 1 << 15;
@@ -45,11 +46,10 @@ pub struct Driver {
     pub features: Option<u64>,
 }
 
-/// The words after the command, or zeroes if the driver does not answer.
 #[allow(unsafe_code, reason = "no safe wrapper has SIOCETHTOOL")]
-fn ask<const WORDS: usize>(socket: &UnixDatagram, link: &str, command: u32) -> [u32; WORDS] {
+fn run(socket: &UnixDatagram, link: &str, command: [u32; 2]) -> io::Result<[u32; ANSWER_WORDS]> {
     let mut answer = [0u32; ANSWER_WORDS];
-    answer[0] = command;
+    answer[..2].copy_from_slice(&command);
     let mut request = libc::ifreq {
         ifr_name: [0; libc::IFNAMSIZ],
         ifr_ifru: libc::__c_anonymous_ifr_ifru { ifru_data: answer.as_mut_ptr().cast() },
@@ -58,8 +58,18 @@ fn ask<const WORDS: usize>(socket: &UnixDatagram, link: &str, command: u32) -> [
     name.zip(link.bytes()).for_each(|(to, from)| *to = from as libc::c_char);
     // SAFETY: each of our commands writes at most ANSWER_WORDS words.
     let result = unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCETHTOOL, &raw mut request) };
-    let answered = Errno::result(result).is_ok();
-    std::array::from_fn(|word| if answered { answer[1 + word] } else { 0 })
+    Ok(Errno::result(result).map(|_| answer)?)
+}
+
+/// The words after the command, or zeroes if the driver does not answer.
+fn ask<const WORDS: usize>(socket: &UnixDatagram, link: &str, command: u32) -> [u32; WORDS] {
+    let answer = run(socket, link, [command, 0]).unwrap_or([0; ANSWER_WORDS]);
+    std::array::from_fn(|word| answer[1 + word])
+}
+
+/// A veth takes the frames that XDP sends from its other end only with this. It needs CAP_NET_ADMIN.
+pub fn enable_gro(link: &str) -> io::Result<()> {
+    run(&UnixDatagram::unbound()?, link, [SET_GRO, 1]).map(drop)
 }
 
 /// Sends a generic netlink command with one attribute, and returns one attribute of the answer.

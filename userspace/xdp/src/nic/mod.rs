@@ -4,7 +4,7 @@ mod ethtool;
 mod links;
 mod quirks;
 
-pub use ethtool::{Driver, Feature};
+pub use ethtool::{Driver, Feature, enable_gro};
 pub use links::Link;
 pub(crate) use quirks::TransmitSetup;
 

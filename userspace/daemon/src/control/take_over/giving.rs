@@ -13,7 +13,10 @@ use minimalt_io::handover::Channel;
 use minimalt_io::now;
 use minimalt_proto::Time;
 use minimalt_xdp::Attachments;
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
 use sd_notify::NotifyState;
+use std::io::{self, ErrorKind::TimedOut};
 use std::rc::Rc;
 use std::time::Duration;
 use tokio::sync::mpsc;
@@ -34,6 +37,19 @@ fn transfer(
     ensure!(channel.receive()?.decode::<Progress>()? == Progress::Restored, "it is out of step");
     ensure!(!has_hung_up(channel), "it hung up");
     Ok(())
+}
+
+/// It holds a copy of every socket, so while it lives no application sees this daemon close one.
+fn end_if_stalled(pid: u32, channel: &Channel, error: &anyhow::Error) {
+    let is_stall = error.downcast_ref::<io::Error>().is_some_and(|it| it.kind() == TimedOut);
+    // The id is 0 for a process in another pid namespace.
+    if is_stall
+        && pid != 0
+        && !has_hung_up(channel)
+        && let Err(error) = kill(Pid::from_raw(pid as i32), Signal::SIGKILL)
+    {
+        tracing::warn!(pid, "cannot end the successor, which holds connections open: {error}");
+    }
 }
 
 /// Wipes the keys, lets the successor start, and exits.
@@ -88,6 +104,7 @@ pub(in crate::control) fn hand_over(
             verdict.reason = format!("{error:#}");
             // Before any packet leaves, or a successor could take this daemon's death for a commit.
             drop(verdict);
+            end_if_stalled(pid, &channel, &error);
             minimalt_sodium::wipe_stack();
             let _ = failure.send(error);
             workers.run()

@@ -1,6 +1,6 @@
 //! Accepts TCP connections. No gate in the kernel covers them, so they have limits of their own.
 
-use super::{Outbox, PREAMBLE, Terminal, pump, tune, until_unchanged};
+use super::{MAX_ACCEPTED, Outbox, PREAMBLE, Terminal, pump, tune, until_unchanged};
 use foldhash::HashMap;
 use ipnet::IpNet;
 use minimalt_io::{allow_absent_address, now};
@@ -19,7 +19,6 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
 
-pub(super) const MAX_ACCEPTED: usize = 4096;
 const MAX_FROM_ONE_SOURCE: usize = 256;
 const ACCEPT_RATE: RateLimiter = RateLimiter::per_second(2000, 2000);
 const BACKLOG: i32 = 1024;

@@ -22,6 +22,7 @@ use tokio::time::{sleep, timeout};
 
 /// It ends in the version. The UDP port that the packets are for follows it.
 const PREAMBLE: [u8; 4] = *b"MLT\0";
+const MAX_ACCEPTED: usize = 4096;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(4);
 const RETRY_PAUSE: Duration = Duration::from_millis(500);
 /// A connection that is stuck for this long is replaced, which is quicker than TCP's backoff.

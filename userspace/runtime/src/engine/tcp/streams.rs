@@ -114,8 +114,7 @@ impl Streams {
             return None;
         }
         let mut all = self.0.write();
-        let is_new =
-            !all.contains_key(&path) && all.len() < MAX_DIALLED + super::listener::MAX_ACCEPTED;
+        let is_new = !all.contains_key(&path) && all.len() < MAX_DIALLED + super::MAX_ACCEPTED;
         is_new.then(|| all.entry(path).or_default().clone())
     }
 
