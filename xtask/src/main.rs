@@ -12,6 +12,7 @@ mod sim;
 mod soak;
 mod table;
 mod vm;
+mod wireguard;
 
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
@@ -30,7 +31,7 @@ enum Task {
     Bench(Box<bench::Options>),
     /// Measure goodput, delay and fairness on bad paths, beside TCP and quinn
     Path(path::Options),
-    /// Flood a server in a lab of its own, while honest clients call it
+    /// Flood us, quinn and wireguard-go in a lab of its own, while honest clients call
     Flood(flood::Options),
     /// Measure what max_delay saves in packets, and costs in time
     Delay(delay::Options),
@@ -43,7 +44,7 @@ enum Task {
     /// The part of `dist --check` that needs root
     #[command(hide = true)]
     TryInstalled { way: dist::Way },
-    /// Run the gate and the systemd unit under Debian's own kernel, in QEMU
+    /// Install and upgrade the package under systemd and Debian's own kernel, in QEMU
     Vm(vm::Options),
     /// Run the daemon on emulated NICs, under several kernels
     Drivers(drivers::Options),
@@ -63,13 +64,19 @@ fn main() -> Result<()> {
             let peers = build_helper("minimalt-peers")?;
             path::run(&daemon_as_root()?, &peers, &options)
         }
-        Task::Flood(options) => flood::run(&daemon_as_root()?, &options),
+        Task::Flood(options) => {
+            let peers = build_helper("minimalt-peers")?;
+            flood::run(&daemon_as_root()?, &peers, &options)
+        }
         Task::Delay(options) => delay::run(&daemon_as_root()?, &options),
         Task::Names(options) => names::run(&daemon_as_root()?, &options),
         Task::Soak(options) => soak::run(&daemon_as_root()?, &options),
         Task::Dist(options) => dist::run(&options),
         Task::TryInstalled { way } => dist::check::run(&daemon_as_root()?, way),
-        Task::Vm(options) => vm::run(&daemon_as_root()?, &options),
+        Task::Vm(options) => {
+            let package = dist::package()?;
+            vm::run(&daemon_as_root()?, &package, &options)
+        }
         Task::Drivers(options) => drivers::run(&daemon_as_root()?, &options),
         Task::Fuzz(options) => fuzz::run(&options),
         Task::Sim(options) => sim::run(&options),
@@ -97,11 +104,15 @@ fn build_daemon() -> Result<PathBuf> {
     Ok(env::current_exe()?.with_file_name("minimalt"))
 }
 
+/// Under sudo, with all that it needs built.
+fn has_started_over() -> bool {
+    env::var_os(BINARY_VARIABLE).and(env::var_os("SUDO_UID")).is_some()
+}
+
 /// One of the workspace's programs, built by itself and in the same profile as this one.
 fn build_helper(package: &str) -> Result<PathBuf> {
     let program = env::current_exe()?.with_file_name(package);
-    let started_over = env::var_os(BINARY_VARIABLE).and(env::var_os("SUDO_UID")).is_some();
-    if !started_over {
+    if !has_started_over() {
         let profile = if cfg!(debug_assertions) { "dev" } else { "release" };
         let arguments = ["build", "--quiet", "--profile", profile, "--package", package];
         ensure!(cargo().args(arguments).status()?.success(), "{package} does not build");

@@ -4,7 +4,8 @@
 //! `minimalt-peers serve|load tls|quic full|resumed ADDRESS FOLDER`, where the folder holds
 //! `cert.pem` and `key.pem`. The load reads lines of `WORKLOAD SECONDS`, and answers each with the
 //! number of full handshakes, that of resumed ones, and a sample. For `xtask path`, `upload` sends
-//! until it is killed, and `count` serves and prints the bytes that have come.
+//! until it is killed, and `count` serves and prints the bytes that have come. For `xtask flood`, `retry`
+//! serves only proven addresses, and `bridge` carries each caller of `FOLDER/quic.sock`.
 
 mod quic;
 mod settings;
@@ -50,6 +51,12 @@ fn main() -> Result<()> {
         ("load", "quic") => quic::run(quic::load(address, settings::client(folder, resume)?)),
         ("count", "quic") => quic::run(quic::count(address, settings::server(folder, resume)?)),
         ("upload", "quic") => quic::run(quic::upload(address, settings::client(folder, resume)?)),
+        ("retry", "quic") => quic::run(quic::retry(address, settings::server(folder, resume)?)),
+        ("bridge", "quic") => quic::run(quic::bridge(
+            &folder.join("quic.sock"),
+            address,
+            settings::client(folder, resume)?,
+        )),
         _ => bail!("cannot {role} {protocol}"),
     }
 }

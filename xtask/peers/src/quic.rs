@@ -11,9 +11,11 @@ use quinn::crypto::rustls::{QuicClientConfig, QuicServerConfig};
 use quinn::{AckFrequencyConfig, ClientConfig, Connection, Endpoint, EndpointConfig, Incoming};
 use quinn::{RecvStream, SendStream, ServerConfig, TokioRuntime, TransportConfig};
 use std::net::{Ipv4Addr, SocketAddr, UdpSocket};
+use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
+use tokio::net::UnixListener;
 use tokio::task::JoinSet;
 
 const SOCKET_BUFFER: usize = 8 << 20;
@@ -54,12 +56,29 @@ fn endpoint(address: SocketAddr, server: Option<ServerConfig>) -> Result<Endpoin
     Ok(Endpoint::new(EndpointConfig::default(), server, socket, Arc::new(TokioRuntime))?)
 }
 
-pub async fn serve(address: SocketAddr, mut tls: rustls::ServerConfig) -> Result<()> {
+fn listen(address: SocketAddr, mut tls: rustls::ServerConfig) -> Result<Endpoint> {
     tls.max_early_data_size = u32::MAX;
     let mut config = ServerConfig::with_crypto(Arc::new(QuicServerConfig::try_from(tls)?));
     config.transport_config(transport());
     let endpoint = endpoint(address, Some(config))?;
     println!("listening");
+    Ok(endpoint)
+}
+
+/// QUIC's defence against forged sources: no key agreement until the caller has returned a token.
+pub async fn retry(address: SocketAddr, tls: rustls::ServerConfig) -> Result<()> {
+    let endpoint = listen(address, tls)?;
+    while let Some(incoming) = endpoint.accept().await {
+        match incoming.remote_address_validated() {
+            true => drop(tokio::spawn(attend(incoming))),
+            false => incoming.retry()?,
+        }
+    }
+    Ok(())
+}
+
+pub async fn serve(address: SocketAddr, tls: rustls::ServerConfig) -> Result<()> {
+    let endpoint = listen(address, tls)?;
     while let Some(incoming) = endpoint.accept().await {
         tokio::spawn(attend(incoming));
     }
@@ -95,12 +114,31 @@ async fn attend(incoming: Incoming) -> Result<()> {
     }
 }
 
-async fn connect(server: SocketAddr, tls: rustls::ClientConfig) -> Result<Client> {
-    let resume = tls.enable_early_data;
+fn calling(tls: rustls::ClientConfig) -> Result<Endpoint> {
     let mut config = ClientConfig::new(Arc::new(QuicClientConfig::try_from(tls)?));
     config.transport_config(transport());
     let mut endpoint = endpoint((Ipv4Addr::UNSPECIFIED, 0).into(), None)?;
     endpoint.set_default_client_config(config);
+    Ok(endpoint)
+}
+
+/// Gives each caller of a Unix socket a QUIC connection of its own.
+pub async fn bridge(path: &Path, server: SocketAddr, tls: rustls::ClientConfig) -> Result<()> {
+    let (endpoint, listener) = (calling(tls)?, UnixListener::bind(path)?);
+    println!("listening");
+    loop {
+        let mut caller = listener.accept().await?.0;
+        let connecting = endpoint.connect(server, SERVER_NAME)?;
+        tokio::spawn(async move {
+            let (send, receive) = connecting.await?.open_bi().await?;
+            let mut stream = tokio::io::join(receive, send);
+            anyhow::Ok(tokio::io::copy_bidirectional(&mut caller, &mut stream).await?)
+        });
+    }
+}
+
+async fn connect(server: SocketAddr, tls: rustls::ClientConfig) -> Result<Client> {
+    let (resume, endpoint) = (tls.enable_early_data, calling(tls)?);
     let shared = endpoint.connect(server, SERVER_NAME)?.await?;
     Ok(Client { endpoint, server, shared, resume, unconfirmed: Vec::new() })
 }

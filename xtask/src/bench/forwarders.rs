@@ -3,14 +3,13 @@
 use super::libraries::make_certificate;
 use super::service::{LOCAL, Service, TCP_PORT};
 use super::transports::{Driver, Sockets};
-use anyhow::{Result, ensure};
-use minimalt_lab::{CLIENT, Lab, Namespace, Process, SERVER, output, wait_for};
+use crate::wireguard::Device;
+use anyhow::Result;
+use minimalt_lab::{CLIENT, Lab, Namespace, Process, SERVER};
 use minimalt_workload::Way;
-use std::ffi::OsStr;
 use std::fs;
 use std::net::Ipv4Addr;
 use std::path::Path;
-use std::process::Command;
 
 const OUTER_PORT: u16 = 9200;
 const STUNNEL: &str = "foreground = yes\nsyslog = no\ndebug = crit\n\
@@ -21,8 +20,6 @@ const STUNNEL: &str = "foreground = yes\nsyslog = no\ndebug = crit\n\
 const SPIPED_BACKLOG: usize = 10;
 /// The client's address inside the tunnel, and the server's.
 const INNER: [Ipv4Addr; 2] = [Ipv4Addr::new(192, 168, 77, 2), Ipv4Addr::new(192, 168, 77, 1)];
-/// The most that fits in 1,500 bytes over IPv4.
-const WIREGUARD_MTU: u16 = 1440;
 
 fn driver(lab: &Lab, way: Way, ends: [Process; 2], service: Service) -> Result<Sockets> {
     let processes = ends.iter().map(Process::id).collect();
@@ -69,45 +66,14 @@ pub(super) fn spiped(lab: &Lab, handshake: &str) -> Result<Box<dyn Driver>> {
     Ok(Box::new(driver))
 }
 
-/// wireguard-go keeps its control socket under `/run`, so there it sees a folder of the lab's.
-fn with_own_run(namespace: &Namespace, folder: &Path, program: impl AsRef<OsStr>) -> Command {
-    let mut command = namespace.command("unshare");
-    command.args(["--mount", "sh", "-ec", "mount --bind \"$0\" /run; exec \"$@\""]);
-    command.arg(folder).arg(program);
-    command
-}
-
 pub(super) fn wireguard(lab: &Lab, program: &Path) -> Result<Box<dyn Driver>> {
-    let folders = ["near", "far"].map(|name| lab.path(name));
-    let make_key = |folder: &Path| {
-        fs::create_dir(folder)?;
-        let script = "umask 077; wg genkey > key; wg pubkey < key";
-        output(Command::new("sh").args(["-ec", script]).current_dir(folder))
+    let start = |namespace, name, inner| {
+        Device::start((lab, namespace), program, name, (OUTER_PORT, &format!("{inner}/24")))
     };
-    let keys = [make_key(&folders[0])?, make_key(&folders[1])?];
-    let start = |end: usize| {
-        let (namespace, folder, other) = ([&lab.client, &lab.server][end], &folders[end], 1 - end);
-        let mut command = with_own_run(namespace, folder, program);
-        let mut process = Process::spawn(command.args(["-f", "wg0"]), &folder.join("log"))?;
-        wait_for("wireguard-go", || {
-            process.has_exited() || folder.join("wireguard/wg0.sock").exists()
-        })?;
-        ensure!(!process.has_exited(), "wireguard-go exited: {}", process.log());
-        let settings = format!(
-            "set wg0 listen-port {OUTER_PORT} private-key /run/key \
-             peer {} endpoint {}:{OUTER_PORT} allowed-ips {}/32",
-            keys[other],
-            [CLIENT, SERVER][other],
-            INNER[other]
-        );
-        output(with_own_run(namespace, folder, "wg").args(settings.split_whitespace()))?;
-        namespace.run(&format!(
-            "ip addr add {}/24 dev wg0; ip link set wg0 mtu {WIREGUARD_MTU} txqueuelen 10000 up",
-            INNER[end]
-        ))?;
-        Ok(process)
-    };
-    let (ends, way) = ([start(0)?, start(1)?], Way::tcp((INNER[1], TCP_PORT)));
+    let (near, far) = (start(&lab.client, "near", INNER[0])?, start(&lab.server, "far", INNER[1])?);
+    near.set(&far.as_peer(INNER[1], Some((SERVER, OUTER_PORT).into())))?;
+    far.set(&near.as_peer(INNER[0], Some((CLIENT, OUTER_PORT).into())))?;
+    let way = Way::tcp((INNER[1], TCP_PORT));
     let service = Service::start(&lab.server, &way.address)?;
-    Ok(Box::new(driver(lab, way, ends, service)?))
+    Ok(Box::new(driver(lab, way, [near.process, far.process], service)?))
 }

@@ -12,6 +12,7 @@ mod options;
 mod ours;
 mod report;
 mod service;
+mod take_over;
 mod targets;
 mod transports;
 
@@ -19,7 +20,7 @@ pub use libraries::make_certificate;
 pub use minimalt_workload::{Way, load};
 pub use options::Options;
 pub use ours::Tunnelled;
-pub use service::plain_tcp;
+pub use service::{Service, TCP_PORT, plain_tcp};
 
 use anyhow::{Result, ensure};
 use minimalt_lab::{Lab, Offloads};
@@ -69,8 +70,13 @@ pub fn run(daemon: &Path, peers: &Path, options: &Options) -> Result<()> {
     let bench = Bench { daemon, peers, options, started: Instant::now() };
     let mut report = Report::new(&bench)?;
     type Part = fn(&Bench, &mut Report) -> Result<()>;
-    let items: [(u8, Part); 4] =
-        [(1, latency::run), (3, handshakes::rate), (7, idle::run), (8, handshakes::spread)];
+    let items: [(u8, Part); 5] = [
+        (1, latency::run),
+        (3, handshakes::rate),
+        (7, idle::run),
+        (8, handshakes::spread),
+        (9, take_over::run),
+    ];
     let outcome = matrix::run(&bench, &mut report).and_then(|()| {
         let mut wanted = items.iter().filter(|(item, _)| options.wants_item(*item));
         wanted.try_for_each(|(_, part)| part(&bench, &mut report))

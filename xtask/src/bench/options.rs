@@ -20,7 +20,7 @@ pub struct Options {
     #[arg(long)]
     pub quick: bool,
     /// Only what these targets need
-    #[arg(long, value_delimiter = ',', value_parser = clap::value_parser!(u8).range(1..=8))]
+    #[arg(long, value_delimiter = ',', value_parser = clap::value_parser!(u8).range(1..=9))]
     pub item: Vec<u8>,
     /// Only these rows of the side-by-side table
     #[arg(long, value_delimiter = ',', value_parser = PossibleValuesParser::new(TRANSPORTS.iter().map(|t| t.name)))]

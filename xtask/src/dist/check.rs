@@ -124,6 +124,12 @@ fn try_package(lab: &Lab, package: &Path) -> Result<()> {
     output(Command::new("chown").arg(account.trim()).arg(lab.path("")))?;
     transfer(lab, &wrapper)?;
 
+    let traces =
+        "ip -br link; ip netns; ls -A /tmp /run /var/tmp /var/lib/minimalt /sys/fs/bpf || true";
+    let before = system.run(traces)?;
+    print!("{}", system.run("cd /; minimalt stress --seconds 9")?);
+    ensure!(system.run(traces)? == before, "`minimalt stress` has left something behind");
+
     system.run(
         "dpkg --purge minimalt; test ! -e /usr/bin/minimalt; test ! -e /etc/minimalt/minimalt.toml",
     )?;

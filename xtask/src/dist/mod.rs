@@ -3,7 +3,7 @@
 pub mod check;
 mod licences;
 
-use crate::{BINARY_VARIABLE, build_helper, cargo, repository};
+use crate::{BINARY_VARIABLE, build_helper, cargo, has_started_over, repository};
 use anyhow::{Context, Result, ensure};
 use minimalt_lab::output;
 use std::path::{Path, PathBuf};
@@ -95,14 +95,20 @@ fn describe(work: &Path, root: &Path, architecture: &str) -> Result<()> {
     shell(root, sums).map(drop)
 }
 
-fn build_package(folder: &Path) -> Result<PathBuf> {
+/// Builds it, unless the run before sudo has.
+pub fn package() -> Result<PathBuf> {
+    let folder = repository().join("target/dist");
+    fs::create_dir_all(&folder)?;
+    let architecture = shell(&folder, "dpkg --print-architecture")?;
+    let package = folder.join(format!("minimalt_{VERSION}_{architecture}.deb"));
+    if has_started_over() {
+        return Ok(package);
+    }
     let work = tempfile::tempdir_in(folder)?;
-    let (root, architecture) =
-        (work.path().join("root"), shell(folder, "dpkg --print-architecture")?);
+    let root = work.path().join("root");
     fs::create_dir(&root)?;
     stage(&root)?;
     describe(work.path(), &root, &architecture)?;
-    let package = folder.join(format!("minimalt_{VERSION}_{architecture}.deb"));
     let mut build = Command::new("dpkg-deb");
     build.env("SOURCE_DATE_EPOCH", shell(repository(), "git log -1 --format=%ct")?);
     output(build.args(["--root-owner-group", "--build"]).arg(&root).arg(&package))?;
@@ -118,9 +124,7 @@ fn try_installed(way: &str, file: &Path) -> Result<()> {
 }
 
 pub fn run(options: &Options) -> Result<()> {
-    let folder = repository().join("target/dist");
-    fs::create_dir_all(&folder)?;
-    let package = build_package(&folder)?;
+    let package = package()?;
     println!("{}", package.display());
     if options.check.contains(&Way::Deb) {
         try_installed("deb", &package)?;

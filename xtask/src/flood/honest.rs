@@ -1,86 +1,62 @@
 //! The clients that a flood must not shut out.
 
+use super::servers::{CALLERS, Server};
 use crate::bench::load::exchange;
-use crate::bench::{Tunnelled, Way};
-use anyhow::Result;
-use minimalt_lab::{Lab, Namespace, PATIENCE};
 use socket2::Socket;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::thread::{Scope, sleep};
+use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-const DEADLINE: Duration = Duration::from_secs(2);
-/// New tunnels start at this interval even if the last is unfinished, so that slow ones are all counted.
-const PAUSE: Duration = Duration::from_millis(10);
+/// WireGuard's first retry comes after 5 s, and under load no handshake succeeds before it.
+pub const DEADLINE: Duration = Duration::from_secs(7);
+const BETWEEN_CALLS: Duration = Duration::from_millis(100);
+const BETWEEN_EXCHANGES: Duration = Duration::from_millis(10);
 
 pub struct Record {
     pub attempts: usize,
     /// Of the new tunnels that had their answer in time.
-    pub latencies_ms: Vec<f64>,
+    pub delays_ms: Vec<f64>,
     /// The slowest exchange on the established connection. `None` if that broke.
-    pub longest_stall: Option<Duration>,
+    pub stall: Option<Duration>,
 }
 
-pub struct Honest {
-    namespace: Namespace,
-    new_tunnel: Way,
+/// Starts calls for `span`, and repeats `flood` until they have ended or are overdue. Call it in the
+/// client's namespace.
+pub fn call(
+    server: &Server,
     established: Socket,
-    done: AtomicBool,
-}
-
-impl Honest {
-    pub fn new(pair: &Tunnelled, lab: &Lab) -> Result<Self> {
-        let established = pair.way(false)?.open(Some(PATIENCE))?;
-        Ok(Self {
-            namespace: lab.client.clone(),
-            new_tunnel: pair.way(true)?,
-            established,
-            done: AtomicBool::new(false),
+    span: Duration,
+    mut flood: impl FnMut(),
+) -> Record {
+    let started = Instant::now();
+    let ticks = |pause| {
+        std::iter::repeat_with(move || sleep(pause)).take_while(|()| started.elapsed() < span)
+    };
+    let keep_talking = || {
+        ticks(BETWEEN_EXCHANGES).try_fold(Duration::ZERO, |longest, ()| {
+            let asked = Instant::now();
+            exchange(&established).ok().map(|()| longest.max(asked.elapsed()))
         })
-    }
-
-    pub fn during<T>(&self, load: impl FnOnce() -> T) -> (T, Record) {
-        std::thread::scope(|scope| {
-            let (talker, callers) =
-                (scope.spawn(|| self.keep_talking()), scope.spawn(|| self.keep_calling(scope)));
-            let result = load();
-            self.done.store(true, Relaxed);
-            let outcomes = callers.join().expect("it does not panic");
-            let latencies_ms =
-                outcomes.iter().flatten().map(|latency| latency.as_secs_f64() * 1000.0).collect();
-            (
-                result,
-                Record {
-                    attempts: outcomes.len(),
-                    latencies_ms,
-                    longest_stall: talker.join().expect("it does not panic"),
-                },
-            )
-        })
-    }
-
-    fn ticks(&self) -> impl Iterator<Item = ()> {
-        self.namespace.join();
-        std::iter::repeat_with(|| sleep(PAUSE)).take_while(|()| !self.done.load(Relaxed))
-    }
-
-    fn keep_talking(&self) -> Option<Duration> {
-        self.ticks().try_fold(Duration::ZERO, |longest, ()| {
-            let started = Instant::now();
-            exchange(&self.established).ok().map(|()| longest.max(started.elapsed()))
-        })
-    }
-
-    fn keep_calling<'s>(&'s self, scope: &'s Scope<'s, '_>) -> Vec<Option<Duration>> {
-        let call = || {
-            let started = Instant::now();
-            self.new_tunnel
-                .open(Some(DEADLINE))
-                .ok()
-                .map(|_| started.elapsed())
-                .filter(|took| *took <= DEADLINE)
-        };
-        let calls: Vec<_> = self.ticks().map(|()| scope.spawn(call)).collect();
-        calls.into_iter().map(|call| call.join().ok().flatten()).collect()
-    }
+    };
+    let keep_calling = |caller: usize| {
+        sleep(BETWEEN_CALLS * caller as u32 / CALLERS as u32);
+        let delays = ticks(BETWEEN_CALLS).map(|()| server.time_new_tunnel(caller).ok());
+        Vec::from_iter(delays.map(|delay| delay.filter(|delay| *delay <= DEADLINE)))
+    };
+    std::thread::scope(|scope| {
+        let talker = scope.spawn(keep_talking);
+        let callers =
+            Vec::from_iter((0..CALLERS).map(|one| scope.spawn(move || keep_calling(one))));
+        let is_over = || talker.is_finished() && callers.iter().all(|one| one.is_finished());
+        while !is_over() && started.elapsed() < span + DEADLINE {
+            flood();
+        }
+        let outcomes = Vec::from_iter(
+            callers.into_iter().flat_map(|it| it.join().expect("it does not panic")),
+        );
+        Record {
+            attempts: outcomes.len(),
+            delays_ms: outcomes.iter().flatten().map(|it| it.as_secs_f64() * 1000.0).collect(),
+            stall: talker.join().expect("it does not panic"),
+        }
+    })
 }

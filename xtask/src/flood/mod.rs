@@ -1,229 +1,133 @@
-//! Applies each load in turn to a server in a lab of its own, while honest clients call it.
+//! Sends the same floods to each server in a lab of its own, while honest clients call it.
 //!
 //! It takes no target. Every source and destination belongs to its own namespaces, which have no
-//! route out, and each load stops after a fixed time.
+//! route out, and each flood stops within a fixed time.
 
 mod costs;
 mod honest;
-mod loads;
 mod replay;
+mod servers;
 
-use crate::bench::{Tunnelled, pinned};
+use crate::bench::pinned;
 use crate::table::{self, figure, percentile};
-use anyhow::{Result, ensure};
-use honest::Honest;
-use loads::{LOADS, Load};
-use minimalt_lab::{Datapath, Lab, Offloads, wait_for};
-use serde_json::Value;
-use std::path::Path;
+use anyhow::{Context, Result};
+use clap::ValueEnum;
+use minimalt_flood::{Generator, crowd_frames};
+use minimalt_lab::{INTERFACE, Lab, Offloads, PORT};
+use servers::{Kind, Programs, Server};
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-/// A rate counts as delivered if the gate sees this share of it.
-const DELIVERED: f64 = 0.995;
-const TRIAL: Duration = Duration::from_secs(1);
 const SERVER_CPU: &str = "cpu1 ";
+const TICK: Duration = Duration::from_millis(10);
+const JUNK_BYTES: usize = 64;
+/// The flood runs this long before the clients start, so that they meet the server's defence.
+const HEAD_START: Duration = Duration::from_millis(500);
+/// Every server's defence is down again after this.
+const CALM: Duration = Duration::from_millis(2500);
+const SLICE: Duration = Duration::from_millis(250);
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// The length of each load
-    #[arg(long, default_value_t = 4, value_parser = clap::value_parser!(u64).range(1..=60))]
+    /// How long honest clients start new tunnels at each rate
+    #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u64).range(1..=60))]
     seconds: u64,
-    /// Only the loads whose names start with this
-    #[arg(long, value_name = "NAME")]
-    load: Option<String>,
-    /// Leave out the UDP datapath
-    #[arg(long)]
-    xdp_only: bool,
-    /// Queues on the link, and workers in the server
-    #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..=16))]
-    queues: u32,
+    /// Packets a second; `inf` is as many as the generator can send
+    #[arg(long, value_delimiter = ',', default_value = "1e4,1e5,3e5,inf")]
+    rate: Vec<f64>,
+    /// Only these servers, and not the gate's costs
+    #[arg(long, value_delimiter = ',')]
+    server: Vec<Kind>,
+    #[arg(long, value_name = "PATH", default_value = "wireguard-go")]
+    wireguard_go: PathBuf,
 }
 
-struct Bench {
-    pair: Tunnelled,
-    lab: Lab,
+fn server_idle() -> Result<Duration> {
+    let stat = std::fs::read_to_string("/proc/stat")?;
+    let ticks = stat
+        .lines()
+        .find_map(|line| line.strip_prefix(SERVER_CPU)?.split(' ').nth(3)?.parse().ok());
+    Ok(TICK * ticks.context("/proc/stat has no second CPU")?)
 }
 
-struct Reading {
-    time: Instant,
-    status: Value,
-    server_idle: Duration,
-    daemon_cpu: Duration,
+struct Trial<'a> {
+    server: &'a Server,
+    generator: Generator,
+    span: Duration,
 }
 
-/// Rates are for one second, and CPU use is a share of one core.
-struct Measured {
-    offered: f64,
-    /// By the gate, less what the honest clients sent.
-    seen: f64,
-    /// Hostile packets that the daemon had to look at.
-    reached_daemon: f64,
-    server_cpu: f64,
-    daemon_cpu: f64,
-    bits: u64,
-    honest: honest::Record,
-}
-
-fn sum(status: &Value, table: &str, counts: impl Fn(&str) -> bool) -> u64 {
-    let entries = status[table].as_object().into_iter().flatten();
-    entries.filter(|(name, _)| counts(name)).filter_map(|(_, count)| count.as_u64()).sum()
-}
-
-impl Bench {
-    fn read(&self) -> Result<Reading> {
-        let stat = std::fs::read_to_string("/proc/stat")?;
-        let idle_ticks = stat
-            .lines()
-            .find_map(|line| line.strip_prefix(SERVER_CPU)?.split(' ').nth(3)?.parse().ok());
-        Ok(Reading {
-            status: self.pair.server.status(),
-            time: Instant::now(),
-            server_idle: Duration::from_millis(10) * idle_ticks.unwrap_or(0),
-            daemon_cpu: self.pair.server.process.cpu_time(),
-        })
-    }
-
-    fn apply(&self, load: &Load, rate: f64, span: Duration) -> Result<Measured> {
-        let honest_sent = || self.pair.client.count("counters/packets_sent");
-        let (sent_before, before) = (honest_sent(), self.read()?);
-        let (offered, honest) =
-            Honest::new(&self.pair, &self.lab)?.during(|| load.send(self, rate, span));
-        let (after, honest_packets) = (self.read()?, honest_sent() - sent_before);
-        let grown =
-            |count: &dyn Fn(&Value) -> u64| (count(&after.status) - count(&before.status)) as f64;
-        let seen = grown(&|status| {
-            sum(status, "gate", |name| !["passed", "solutions_refused"].contains(&name))
-        });
-        let refused_by_daemon = |name: &str| {
-            name.starts_with("dropped_") && name != "dropped_duplicate"
-                || name == "first_packets_shed"
+impl Trial<'_> {
+    /// The cells of one row, from the rate that was offered on.
+    fn flood(&self, frames: &mut [Vec<u8>], rate: f64) -> Result<[String; 5]> {
+        let established = self.server.established()?;
+        let mut send = |span| {
+            if frames.is_empty() {
+                std::thread::sleep(span);
+            }
+            self.generator.send(frames, rate, span)
         };
-        let judged_by_daemon = |name: &str| name.starts_with("dropped_") || name == "puzzles_posed";
-        let reached = grown(&|status| {
-            sum(status, "counters", refused_by_daemon)
-                + sum(status, "gate_in_daemon", judged_by_daemon)
+        send(HEAD_START);
+        let (started, idle_before, mut offered) = (Instant::now(), server_idle()?, 0);
+        let mut ended = (started, Ok(idle_before));
+        let honest = honest::call(self.server, established, self.span, || {
+            offered += send(SLICE);
+            ended = (Instant::now(), server_idle());
         });
-        let (seconds, wall) = (span.as_secs_f64(), (after.time - before.time).as_secs_f64());
-        Ok(Measured {
-            offered: offered? as f64 / seconds,
-            seen: (seen - honest_packets as f64) / seconds,
-            reached_daemon: reached / seconds,
-            server_cpu: (1.0 - (after.server_idle - before.server_idle).as_secs_f64() / wall)
-                .max(0.0),
-            daemon_cpu: (after.daemon_cpu - before.daemon_cpu).as_secs_f64() / wall,
-            bits: after.status["puzzle"]["bits"]
-                .as_u64()
-                .filter(|_| after.status["puzzle"]["active"] == true)
-                .unwrap_or(0),
-            honest,
-        })
-    }
-
-    /// Steps down until nothing is lost ahead of the gate.
-    fn apply_at_delivered_rate(
-        &self,
-        load: &Load,
-        full: &Measured,
-        span: Duration,
-    ) -> Result<Measured> {
-        let mut rate = full.seen.min(full.offered);
-        loop {
-            let delivers = |measured: &Measured| measured.seen >= DELIVERED * measured.offered;
-            if delivers(&self.apply(load, rate, TRIAL)?) {
-                let measured = self.apply(load, rate, span)?;
-                if delivers(&measured) {
-                    return Ok(measured);
-                }
-            }
-            rate *= 0.7;
-            ensure!(rate > 100.0, "the link loses {} at every rate", load.name);
-        }
-    }
-
-    fn row(&self, name: &str, measured: &Measured) -> Vec<String> {
-        let honest = &measured.honest;
-        vec![
-            name.into(),
-            figure(measured.offered),
-            format!("{:.1}%", 100.0 * (measured.seen / measured.offered).min(1.0)),
-            if measured.reached_daemon == 0.0 {
-                "0".into()
-            } else {
-                figure(measured.reached_daemon)
-            },
-            format!("{:.0}% ({:.0}%)", 100.0 * measured.server_cpu, 100.0 * measured.daemon_cpu),
-            (self.pair.server.process.memory() >> 20).to_string(),
-            if measured.bits > 0 { measured.bits.to_string() } else { String::new() },
-            format!("{}/{}", honest.latencies_ms.len(), honest.attempts),
-            format!(
-                "{} / {}",
-                figure(percentile(&honest.latencies_ms, 0.5)),
-                figure(percentile(&honest.latencies_ms, 0.99))
-            ),
-            honest
-                .longest_stall
-                .map_or("BROKE".into(), |stall| figure(stall.as_secs_f64() * 1000.0)),
-        ]
-    }
-
-    /// How long puzzles go on after a load, checking that a new tunnel then meets none.
-    fn calm_down(&self) -> Result<Duration> {
-        let ended = Instant::now();
-        wait_for("puzzles to end", || self.pair.server.status()["puzzle"]["active"] == false)?;
-        let (calm_after, posed) = (ended.elapsed(), self.pair.server.count("gate/puzzles_posed"));
-        self.pair.way(true)?.open(Some(minimalt_lab::PATIENCE))?;
-        ensure!(
-            self.pair.server.count("gate/puzzles_posed") == posed,
-            "a puzzle was posed after they ended"
-        );
-        Ok(calm_after)
+        let (wall, idle) = (ended.0 - started, ended.1? - idle_before);
+        std::thread::sleep(CALM);
+        let delays = [0.5, 0.99].map(|share| figure(percentile(&honest.delays_ms, share)));
+        Ok([
+            figure(offered as f64 / wall.as_secs_f64()),
+            format!("{}/{}", honest.delays_ms.len(), honest.attempts),
+            if honest.delays_ms.is_empty() { String::new() } else { delays.join(" / ") },
+            honest.stall.map_or("broke".into(), |stall| figure(stall.as_secs_f64() * 1000.0)),
+            format!("{:.0}%", 100.0 * (1.0 - idle.div_duration_f64(wall)).max(0.0)),
+        ])
     }
 }
 
-pub fn run(binary: &Path, options: &Options) -> Result<()> {
-    costs::print()?;
-    let span = Duration::from_secs(options.seconds);
-    for (name, datapath) in [("XDP", Datapath::Xdp), ("UDP", Datapath::Udp)]
-        .into_iter()
-        .take(2 - usize::from(options.xdp_only))
-    {
-        let lab = pinned(Lab::direct(Offloads::Wire, options.queues)?)?;
-        let workers = format!("workers = {}\n", options.queues);
-        let bench = Bench { pair: Tunnelled::start(&lab, binary, datapath, &workers)?, lab };
-        bench.lab.add_crowd().and_then(|()| bench.lab.thread_receive_work())?;
-        let heading = [
-            name,
-            "offered/s",
-            "at the gate",
-            "to daemon/s",
-            "CPU (daemon)",
-            "MiB",
-            "bits",
-            "new in 2 s",
-            "median / 99%, ms",
-            "stall, ms",
-        ];
-        let (mut rows, mut longest_calm) =
-            (vec![heading.map(String::from).to_vec()], Duration::ZERO);
-        for load in LOADS
-            .iter()
-            .filter(|load| options.load.as_ref().is_none_or(|start| load.name.starts_with(start)))
-        {
-            eprintln!("{name}: {}", load.name);
-            let full = bench.apply(load, f64::INFINITY, span)?;
-            rows.push(bench.row(load.name, &full));
-            if full.seen < DELIVERED * full.offered {
-                rows.push(
-                    bench.row("  without loss", &bench.apply_at_delivered_rate(load, &full, span)?),
-                );
-            }
-            longest_calm = longest_calm.max(bench.calm_down()?);
+/// Its rows, in the same order for every server.
+fn measure(kind: Kind, programs: &Programs, options: &Options) -> Result<Vec<Vec<String>>> {
+    let lab = pinned(Lab::direct(Offloads::Wire, 1)?)?;
+    lab.add_crowd()?;
+    let server = kind.start(&lab, programs)?;
+    lab.thread_receive_work()?;
+    let links = [lab.client.link_address(INTERFACE)?, lab.server.link_address(INTERFACE)?];
+    let generator = lab.client.enter(|| Generator::open(&links[0], &links[1]))?;
+    let trial = Trial { server: &server, generator, span: Duration::from_secs(options.seconds) };
+    let mut handshakes = server.handshakes.iter().cloned().cycle();
+    let junk = || (0..JUNK_BYTES).map(|_| fastrand::u8(..)).collect();
+    let floods = [
+        ("none", Vec::new(), &[0.0][..]),
+        ("junk", crowd_frames(PORT, junk), &options.rate),
+        ("handshakes", crowd_frames(PORT, || handshakes.next().unwrap_or_default()), &options.rate),
+    ];
+    let mut rows = Vec::new();
+    for (flood, mut frames, rates) in floods {
+        for rate in rates {
+            let cells = lab.client.enter(|| trial.flood(&mut frames, *rate))?;
+            rows.push([&[flood.into(), kind.name().into()], &cells[..]].concat());
+            eprintln!("{}", rows[rows.len() - 1].join("  "));
         }
-        table::print(&rows);
-        println!(
-            "\nPuzzles ended at most {:.1} s after a load, and the next tunnel met none.",
-            longest_calm.as_secs_f64()
-        );
     }
+    Ok(rows)
+}
+
+pub fn run(daemon: &Path, peers: &Path, options: &Options) -> Result<()> {
+    anyhow::ensure!(options.rate.iter().all(|rate| *rate >= 1000.0), "a rate is at least 1000");
+    let programs = Programs { daemon, peers, wireguard: &options.wireguard_go };
+    let kinds = match &options.server[..] {
+        [] => costs::print().map(|()| Kind::value_variants())?,
+        chosen => chosen,
+    };
+    let tables = kinds.iter().map(|kind| measure(*kind, &programs, options));
+    let tables = tables.collect::<Result<Vec<_>>>()?;
+    let headings =
+        ["flood", "server", "offered/s", "served", "median / 99%, ms", "stall, ms", "CPU"];
+    let mut rows = vec![headings.map(String::from).to_vec()];
+    for row in 0..tables[0].len() {
+        rows.extend(tables.iter().map(|table| table[row].clone()));
+    }
+    table::print(&rows);
     Ok(())
 }

@@ -20,7 +20,25 @@ const MODULES: [&str; 8] = [
     "drivers/net/virtio_net",
 ];
 /// This host's, each with the libraries that it needs.
-const PROGRAMS: [&str; 3] = ["/bin/busybox", "/bin/systemctl", "/lib/systemd/systemd"];
+const PROGRAMS: [&str; 9] = [
+    "/bin/busybox",
+    "/bin/systemctl",
+    "/lib/systemd/systemd",
+    "/usr/bin/dpkg",
+    "/usr/bin/dpkg-deb",
+    "/usr/bin/dpkg-split",
+    "/usr/bin/getent",
+    "/usr/bin/tar",
+    "/usr/sbin/sshd",
+];
+/// Makes a package that has the same files and a later version, and the keys for ssh.
+const PREPARE: &str = r#"
+    dpkg-deb --raw-extract packages/older.deb ../unpacked
+    sed -i '/^Version:/s/$/+1/' ../unpacked/DEBIAN/control
+    dpkg-deb -Zgzip -z1 --root-owner-group --build ../unpacked packages/newer.deb
+    ssh-keygen -q -t ed25519 -N '' -f etc/ssh/host
+    ssh-keygen -q -t ed25519 -N '' -f ../user; mv ../user.pub etc/ssh
+"#;
 
 pub struct Kernel {
     folder: PathBuf,
@@ -60,16 +78,19 @@ pub fn add_libraries(root: &Path, program: &Path) -> Result<()> {
 }
 
 /// Returns the initramfs, and the public key of the host in it.
-pub fn build(lab: &Lab, binary: &Path, kernel: &Kernel) -> Result<(PathBuf, String)> {
+pub fn build(
+    lab: &Lab,
+    [binary, package]: [&Path; 2],
+    kernel: &Kernel,
+) -> Result<(PathBuf, String)> {
     let root = lab.path("guest");
     output(Command::new("cp").arg("-r").arg(repository().join("xtask/src/vm/guest")).arg(&root))?;
-    let unit = repository().join("packaging/minimalt.service");
-    copy(unit, root.join("etc/systemd/system/minimalt.service"))?;
+    copy(package, root.join("packages/older.deb"))?;
+    output(Command::new("sh").args(["-ec", PREPARE]).current_dir(&root))?;
     for program in PROGRAMS {
         copy(program, root.join(&program[1..]))?;
         add_libraries(&root, program.as_ref())?;
     }
-    copy(binary, root.join("usr/bin/minimalt"))?;
     add_libraries(&root, binary)?;
     let modules = kernel.folder.join(format!("lib/modules/{}/kernel", kernel.release));
     for (index, module) in MODULES.iter().enumerate() {
@@ -79,8 +100,7 @@ pub fn build(lab: &Lab, binary: &Path, kernel: &Kernel) -> Result<(PathBuf, Stri
         }
     }
     let key = output(Command::new(binary).arg("keygen").arg(root.join("etc/minimalt/host.key")))?;
-    let pack = "strip --strip-debug usr/bin/minimalt
-        find . ! -name host.key -exec chmod go+rX {} +
+    let pack = "mkdir dev; find . ! -name host.key ! -name host -exec chmod go+rX {} +
         find . | cpio --quiet -o -H newc > ../initramfs";
     output(Command::new("sh").args(["-ec", pack]).current_dir(&root))?;
     fs::remove_dir_all(root)?;

@@ -1,7 +1,8 @@
 //! Runs the daemon under Debian's own kernel in QEMU: a second verifier and a second driver. There
-//! systemd starts it from the packaged unit, so the unit's sandbox is tried too.
+//! dpkg installs and upgrades the package and systemd runs it, so the unit's sandbox is tried too.
 
 mod image;
+mod upgrade;
 
 pub use image::add_libraries;
 
@@ -58,11 +59,14 @@ fn exercise(lab: &Lab, binary: &Path, guest: &mut Process, key: &str) -> Result<
     }
     let (client, host) =
         (Daemon::client(lab, binary, &Datapath::Udp.config())?, format!("{key}@{SERVER}:{PORT}"));
+    upgrade::within_a_login(lab, binary, &client, &host)?;
     check_echo(&client, &host, TRANSFER_BYTES)?;
     // A rekey changes the gate's map, which the daemon must still be allowed to do.
     minimalt_lab::output(&mut client.cli(&["rekey"]))?;
     minimalt_lab::wait_for("a rekey", || client.count("rekeys") > 0)?;
 
+    // The successor's gate counts from nothing, so it has yet to see a first packet.
+    call(&client, &host, "echo tunnel=own", b"")?;
     let report = String::from_utf8(call(&client, &host, "report", b"")?)?;
     let status: Value = serde_json::from_str(&report).with_context(|| report.clone())?;
     ensure!(status["xdp"]["mode"] == "native", "the gate is not in native mode: {report}");
@@ -82,7 +86,7 @@ fn exercise(lab: &Lab, binary: &Path, guest: &mut Process, key: &str) -> Result<
     Ok(())
 }
 
-pub fn run(binary: &Path, options: &Options) -> Result<()> {
+pub fn run(binary: &Path, package: &Path, options: &Options) -> Result<()> {
     let kernel = image::Kernel::fetch(&options.kernel)?;
     let mut lab = Lab::loopback()?;
     lab.client = Namespace::new()?;
@@ -90,7 +94,7 @@ pub fn run(binary: &Path, options: &Options) -> Result<()> {
         "ip tuntap add {INTERFACE} mode tap; ip link set {INTERFACE} up
          ip addr add {CLIENT}/8 dev {INTERFACE}"
     ))?;
-    let (initramfs, key) = image::build(&lab, binary, &kernel)?;
+    let (initramfs, key) = image::build(&lab, [binary, package], &kernel)?;
     let mut guest = boot(&lab, &kernel.image(), &initramfs, options)?;
     exercise(&lab, binary, &mut guest, &key)
         .inspect_err(|_| eprintln!("The guest's console:\n{}", guest.log()))

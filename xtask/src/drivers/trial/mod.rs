@@ -1,6 +1,7 @@
 //! One cell: sets the guest's network up, runs the daemon there, and calls it from the host.
 
 mod sharing;
+mod take_over;
 
 use super::cells::{Cell, Link, Nic};
 use super::guest::Guest;
@@ -45,6 +46,7 @@ impl Trial<'_> {
         let interface = self.set_up_network()?;
         self.start_daemon(interface)?;
         let outcome = self.exercise().and_then(|outcome| {
+            self.take_over()?;
             self.bounce_link()?;
             if self.cell.shared {
                 self.share_with_filter()?;

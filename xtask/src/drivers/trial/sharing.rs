@@ -16,6 +16,8 @@ impl Trial<'_> {
         let load = format!("xdp-filter load eth0 -f tcp\nxdp-filter port {FILTERED_PORT}");
         self.guest.run(&load)?;
         self.expect(true, true).context("the filter joined the gate")?;
+        self.take_over()?;
+        self.expect(true, true).context("a successor took the gate's place beside the filter")?;
         let shown = self.guest.run("sh -e /inspect")?;
         ensure!(
             shown.contains("\"puzzles_posed\""),

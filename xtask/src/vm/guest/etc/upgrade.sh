@@ -1,0 +1,25 @@
+# shellcheck shell=dash
+# Runs in an ssh login that comes through the daemon.
+set -e
+PATH=/usr/bin:/bin
+main() { systemctl show --value --property MainPID minimalt; }
+old=$(main)
+
+cp /etc/minimalt/minimalt.toml /tmp/good.toml
+echo 'mistake = 1' >> /etc/minimalt/minimalt.toml
+dpkg --install /packages/newer.deb 2>&1 | grep 'the old daemon carries on'
+[ "$(main)" = "$old" ]
+minimalt status --json | grep '"binary_replaced": *true'
+
+cat /tmp/good.toml > /etc/minimalt/minimalt.toml
+dpkg --install /packages/newer.deb
+new=$(main)
+[ "$new" != "$old" ]
+[ "$(readlink "/proc/$new/exe")" = /usr/bin/minimalt ]
+while [ -e "/proc/$old" ]; do sleep 0.2; done
+systemctl is-active minimalt
+
+# A line from the client shows that the login still works in both directions.
+echo "upgraded from process $old to $new"
+read -r line
+echo "$line"
