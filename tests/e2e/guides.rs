@@ -44,6 +44,7 @@ fn follow<'a>(lab: &Lab, guide: &str, namespace_of: impl Fn(&str) -> &'a Namespa
                 .args(["-ec", &format!("{PRELUDE}{script}")])
                 .current_dir(lab.path(""))
                 .env_clear();
+            shell.env("STATE_DIRECTORY", lab.path(&format!("{host}.state")));
             shell.env("PATH", &path).env("MINIMALT_SOCKET", lab.path(&format!("{host}.sock")));
             shell
         };
