@@ -117,3 +117,18 @@ pub fn renumber(socket: &mut Socket) {
         *socket = lower;
     }
 }
+
+/// How many descriptors this process has room for before the kernel must grow its table.
+pub fn table_size() -> u32 {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    status.lines().find_map(|line| line.strip_prefix("FDSize:")?.trim().parse().ok()).unwrap_or(0)
+}
+
+/// In a process with threads, each doubling of the table waits for the kernel's RCU, about 10 ms.
+pub fn grow_table(size: u32) {
+    use nix::fcntl::{FcntlArg, fcntl};
+    let last = u64::from(size).min(DescriptorLimit::current().0).saturating_sub(1);
+    if let Ok(copy) = fcntl(std::io::stderr(), FcntlArg::F_DUPFD_CLOEXEC(last as i32)) {
+        let _ = nix::unistd::close(copy);
+    }
+}

@@ -6,10 +6,11 @@ use super::targets::{Bound, Verdict};
 use super::{Bench, Tunnelled, wire_lab};
 use crate::table::{self, figure, percentile};
 use anyhow::{Context, Result, ensure};
-use minimalt_lab::{Daemon, Datapath};
+use minimalt_lab::{Daemon, Datapath, Lab};
 use minimalt_workload::load::exchange;
 use serde_json::json;
 use socket2::Socket;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 /// Each has a connection open, and so a socket in each daemon.
@@ -27,17 +28,25 @@ fn logged_pause(daemon: &Daemon) -> Result<f64> {
 }
 
 /// The slowest exchange from the successor's start until all has settled, in milliseconds.
-fn stall(server: &mut Daemon, connection: &Socket) -> Result<f64> {
-    std::thread::scope(|scope| {
-        let taking = scope.spawn(|| server.take_over().map(|()| std::thread::sleep(AFTERMATH)));
+fn stall(lab: &Lab, server: &mut Daemon, connection: &Socket) -> Result<f64> {
+    let is_over = AtomicBool::new(false);
+    let keep_talking = || {
+        lab.client.join();
         let mut longest = Duration::ZERO;
-        while !taking.is_finished() {
+        while !is_over.load(Relaxed) {
             let started = Instant::now();
             exchange(connection)?;
             longest = longest.max(started.elapsed());
             std::thread::sleep(BETWEEN_EXCHANGES);
         }
-        taking.join().expect("it does not panic").map(|()| longest.as_secs_f64() * 1000.0)
+        Ok(longest.as_secs_f64() * 1000.0)
+    };
+    std::thread::scope(|scope| {
+        // The successor is started from this thread, since it is killed when its starter ends.
+        let (talker, taken) = (scope.spawn(keep_talking), server.take_over());
+        std::thread::sleep(AFTERMATH);
+        is_over.store(true, Relaxed);
+        taken.and(talker.join().expect("it does not panic"))
     })
 }
 
@@ -48,7 +57,7 @@ fn measure(bench: &Bench, datapath: Datapath) -> Result<[Series; 2]> {
     let connections = (0..TUNNELS).map(|_| way.open(None)).collect::<Result<Vec<_>>>()?;
     let [mut pauses, mut stalls] = <[Series; 2]>::default();
     for _ in 0..bench.options.rounds() {
-        stalls.0.push(lab.client.enter(|| stall(&mut pair.server, &connections[0]))?);
+        stalls.0.push(stall(&lab, &mut pair.server, &connections[0])?);
         pauses.0.push(logged_pause(&pair.server)?);
         connections.iter().try_for_each(exchange).context("a connection was lost")?;
     }

@@ -3,6 +3,7 @@
 use super::replay::{MAX_PACKETS, Replay};
 use crate::table::{self, percentile};
 use anyhow::{Result, ensure};
+use minimalt_flood::random_key;
 use minimalt_io::{Counter, PuzzleMode, Secrets, Settings, Steering};
 use minimalt_lab::{
     CLIENT, CLIENT_V6, Namespace, PORT, SERVER, SERVER_V6, first_packet, pin_thread, shaped_packet,
@@ -15,6 +16,7 @@ use minimalt_xdp::{DeviceSettings, Program, Socket};
 use std::cell::Cell;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 const TUNNELS: u32 = 100_000;
 const KNOCK: KnockKey = KnockKey([1; 16]);
@@ -22,6 +24,8 @@ const ROUNDS: usize = 21;
 const SINGLE_RUNS: u16 = 1000;
 /// Few enough that those of many runs do not fill the gate's table.
 const SOLUTIONS: u32 = 15_000;
+/// Solutions last 4 s, so quicker rounds would fill that table too.
+const LEAST_ROUND: Duration = Duration::from_millis(1500);
 const REPEATS: u32 = 200_000;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -80,10 +84,6 @@ struct FullGate {
 /// Even tunnel indexes have this peer, and odd ones the same over IPv6.
 fn peer(index: u32) -> SocketAddr {
     SocketAddr::new(if index.is_multiple_of(2) { CLIENT.into() } else { CLIENT_V6.into() }, 1)
-}
-
-fn random_key() -> ClientKey {
-    ClientKey(std::array::from_fn(|_| fastrand::u8(..)))
 }
 
 impl FullGate {
@@ -175,7 +175,7 @@ impl FullGate {
         let counted = self.steering.stats()[verdict] - before;
         ensure!(
             counted * 100 >= u64::from(calls) * u64::from(repeats) * 99,
-            "the verdict was not {verdict:?}"
+            "the verdict was {verdict:?} for only {counted} of {calls} × {repeats} packets"
         );
         Ok(percentile(&nanos, 0.5))
     }
@@ -188,12 +188,14 @@ fn measure() -> Result<Vec<Vec<String>>> {
     let (cases, mut replay) = (CASES, Replay::load()?);
     let mut results = vec![[Vec::new(), Vec::new()]; cases.len()];
     for _ in 0..ROUNDS {
+        let started = Instant::now();
         for ((_, verdict, runs, label), results) in cases.iter().zip(&mut results) {
             let gate = &gates[usize::from(*label != Label::Id)];
             for (ends, results) in families.iter().zip(results) {
                 results.push(gate.median_nanos(&mut replay, *verdict, *runs, *label, *ends)?);
             }
         }
+        std::thread::sleep(LEAST_ROUND.saturating_sub(started.elapsed()));
     }
     let cell = |rounds: &Vec<f64>| {
         let [median, least, most] = [0.5, 0.0, 1.0].map(|share| percentile(rounds, share));

@@ -86,6 +86,8 @@ pub(super) struct Offer {
     pub config: Option<PathBuf>,
     pub surroundings: Surroundings,
     pub has_gate: bool,
+    /// The size of its table of descriptors, which the successor's needs before the pause.
+    pub descriptors: u32,
     /// One for each worker.
     pub udp_sockets: Vec<Descriptor>,
     pub listeners: BTreeMap<String, Descriptor<Socket>>,

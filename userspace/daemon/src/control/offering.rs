@@ -117,6 +117,7 @@ impl Offering {
             config: self.reloader.origin.path.clone(),
             surroundings: Surroundings::own(),
             has_gate: xdp.has_gate(),
+            descriptors: crate::descriptors::table_size(),
             udp_sockets: udp_sockets
                 .map(|socket| socket.map(Descriptor))
                 .collect::<Result<_, _>>()?,

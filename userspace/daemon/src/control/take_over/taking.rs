@@ -93,6 +93,7 @@ impl Predecessor {
         }
         check_surroundings(&offer.surroundings, &own)?;
         offer.fixed.check_same(&Fixed::of(config))?;
+        crate::descriptors::grow_table(offer.descriptors);
         let Offer { has_gate, udp_sockets, listeners, verdict, .. } = offer;
         Ok(Some(Self {
             channel,

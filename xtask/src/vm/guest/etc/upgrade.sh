@@ -1,18 +1,19 @@
 # shellcheck shell=dash
-# Runs in an ssh login that comes through the daemon.
-set -e
+# Runs in an ssh login that comes through the daemon. Without its path, dpkg would be busybox's.
+set -ex
 PATH=/usr/bin:/bin
 main() { systemctl show --value --property MainPID minimalt; }
 old=$(main)
 
 cp /etc/minimalt/minimalt.toml /tmp/good.toml
 echo 'mistake = 1' >> /etc/minimalt/minimalt.toml
-dpkg --install /packages/newer.deb 2>&1 | grep 'the old daemon carries on'
+/usr/bin/dpkg --install /packages/newer.deb 2>&1 | tee /tmp/said
+grep 'the old daemon carries on' /tmp/said
 [ "$(main)" = "$old" ]
 minimalt status --json | grep '"binary_replaced": *true'
 
 cat /tmp/good.toml > /etc/minimalt/minimalt.toml
-dpkg --install /packages/newer.deb
+/usr/bin/dpkg --install /packages/newer.deb
 new=$(main)
 [ "$new" != "$old" ]
 [ "$(readlink "/proc/$new/exe")" = /usr/bin/minimalt ]
