@@ -8,6 +8,7 @@ mod flood;
 mod fuzz;
 mod names;
 mod path;
+mod prove;
 mod sim;
 mod soak;
 mod table;
@@ -52,6 +53,8 @@ enum Task {
     Fuzz(fuzz::Options),
     /// Run the simulator over many seeds
     Sim(sim::Options),
+    /// Run the symbolic models and the exhaustive checks
+    Prove(prove::Options),
 }
 
 fn main() -> Result<()> {
@@ -80,6 +83,7 @@ fn main() -> Result<()> {
         Task::Drivers(options) => drivers::run(&daemon_as_root()?, &options),
         Task::Fuzz(options) => fuzz::run(&options),
         Task::Sim(options) => sim::run(&options),
+        Task::Prove(options) => prove::run(&options),
     }
 }
 
