@@ -81,6 +81,7 @@ fn serve_follows_its_file_and_resets_only_those_taken_off_it() {
     });
     fs::write(&list, format!("{ann}\nnot-a-key\n")).unwrap();
     assert!(is_ended(leaving));
+    wait_for("the warning", || serve.log().contains("list line 2")).unwrap();
     assert_eq!(serve.log().matches("list line 2").count(), 1, "{}", serve.log());
     check_still_echoes(&staying);
     wait_for("the new list", || read_line(&mut call("ann")).starts_with("OK")).unwrap();

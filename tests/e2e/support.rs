@@ -1,4 +1,4 @@
-use minimalt_lab::{Daemon, Datapath, Echo, Lab, Offloads, PORT, SERVER};
+use minimalt_lab::{Daemon, Datapath, Echo, Lab, Offloads, PORT, SERVER, wait_for};
 use std::io::{Read, Write};
 use std::net::{Shutdown, SocketAddr, UdpSocket};
 use std::os::unix::net::UnixStream;
@@ -117,6 +117,9 @@ pub fn check_echo(client: &Daemon, host: &str, options: &str) {
     assert_eq!(read_rest(stream), b"hello");
 }
 
+/// For tests that count rekeys or follow an ID, since each post-quantum exchange ends in a rekey.
+pub const NO_OWN_REKEYS: &str = "post_quantum = 'off'\n";
+
 #[track_caller]
 pub fn check_still_echoes(mut stream: &UnixStream) {
     let mut answer = [0; 5];
@@ -204,4 +207,11 @@ pub fn wrapped_binary(lab: &Lab, prefix: &str) -> std::path::PathBuf {
     write.args(["-ec", "cat > \"$0\"; chmod +x \"$0\""]).arg(&path);
     assert!(run_with_input(&mut write, script.as_bytes()).status.success());
     path
+}
+
+#[track_caller]
+pub fn expect_log(daemon: &Daemon, parts: &[&str]) {
+    let has_line =
+        || daemon.process.log().lines().any(|line| parts.iter().all(|part| line.contains(part)));
+    assert!(wait_for("a log line", has_line).is_ok(), "no line has {parts:?}");
 }

@@ -145,6 +145,7 @@ fn old_daemon_carries_on_past_a_successor_that_is_refused_or_hangs() {
     for (config, complaint) in [
         (format!("nonsense = 1\n{good}"), "unknown field"),
         (good.replace("server.key", "other.key"), "cannot change these: key"),
+        (good.replace("lab0", "lab9"), "there is no interface"),
         (format!("listen = ':7401'\n{good}"), "cannot change these: listen"),
         (format!("metrics = '127.0.0.1:1'\nlisten_tcp = '127.0.0.1:1'\n{good}"), "cannot listen"),
     ] {

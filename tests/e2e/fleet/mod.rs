@@ -29,10 +29,3 @@ pub fn connections(daemon: &Daemon) -> Vec<Value> {
     let list = output(&mut daemon.cli(&["connections", "--json"])).unwrap();
     serde_json::from_str::<Value>(&list).unwrap()["connections"].as_array().unwrap().clone()
 }
-
-#[track_caller]
-fn expect_log(daemon: &Daemon, parts: &[&str]) {
-    let has_line =
-        || daemon.process.log().lines().any(|line| parts.iter().all(|part| line.contains(part)));
-    assert!(wait_for("a log line", has_line).is_ok(), "no line has {parts:?}");
-}

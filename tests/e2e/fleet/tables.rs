@@ -87,8 +87,8 @@ fn reload_changes_one_table_and_leaves_the_others_connections() {
 
     let new = forward("changed", "tcp:127.0.0.1:8002", "22")
         + &forward("new", "tcp:127.0.0.1:8003", "echo");
-    client.edit_config(|_| format!("{base}{kept}{new}")).unwrap();
-    assert!(!client.reload().unwrap().contains("restart"));
+    client.edit_config(|_| format!("{base}{}{new}", kept.replace("far", "Far"))).unwrap();
+    assert_eq!(client.reload().unwrap().trim(), "reloaded; connections reset: 2");
     assert!(
         (&changed).read(&mut [0]).is_err()
             && read_rest(&gone).is_empty()

@@ -2,7 +2,6 @@ use super::load::{Load, call_once};
 use super::*;
 use crate::gate::attached_program;
 use minimalt_lab::{INTERFACE, Process, Signal};
-use std::fs;
 
 /// The kernel announces each change of a link's program, so no gap can pass unseen.
 fn watch_link(lab: &Lab) -> Process {
@@ -196,11 +195,11 @@ fn with_no_daemon_it_just_starts_and_a_replaced_binary_is_taken_over_by_a_reload
         &mut daemon.cli(&["reload", "--take-over", "--config", "/other.toml"]),
         &["the daemon reads"],
     );
-    // The successor keeps the command's standard error, so that goes to a file.
-    let reloaded = Process::spawn(&mut reload, &lab.path("reload.log")).unwrap().wait().unwrap();
+    // This reads to the end of the command's output, which the successor must not keep open.
+    let reloaded = output(&mut reload).unwrap();
     let (pid, is_stale) = (daemon.count("pid"), daemon.status()["binary_replaced"] == true);
     assert!(pid != u64::from(daemon.process.id()));
     lab.server.run(&format!("kill {pid}")).unwrap();
-    assert!(reloaded.success() && !is_stale && daemon.process.wait().unwrap().success());
-    assert!(fs::read_to_string(lab.path("reload.log")).unwrap().contains("has taken over"));
+    assert!(!is_stale && daemon.process.wait().unwrap().success());
+    assert!(reloaded.contains("has taken over") && daemon.process.log().contains("took over"));
 }

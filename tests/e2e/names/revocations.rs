@@ -87,6 +87,25 @@ fn one_revocation_ends_a_user_everywhere_and_is_never_forgotten() {
     client.reload().unwrap();
     wait_for("a refusal", || is_refused(&hosts[0])).unwrap();
     assert_eq!(web.count("names/revocations/0/number"), 2);
+
+    // Nor does a later list that grew from the old one, even across a restart.
+    for label in ["second", "third"] {
+        world.run(&["ca", "revoke", "ca", &world.key(label)]);
+    }
+    wait_for_list(&directory, 3);
+    for _ in 0..2 {
+        web.restart().unwrap();
+        wait_for("the lost key", || {
+            web.status()["names"]["revocations_problem"].to_string().contains(&ada)
+        })
+        .unwrap();
+        wait_for("a refusal", || is_refused(&hosts[0])).unwrap();
+    }
+    world.run(&["ca", "revoke", "ca", &ada]);
+    wait_for_list(&directory, 4);
+    web.restart().unwrap();
+    wait_for_list(&web, 4);
+    wait_for("all to be well", || web.status()["names"]["revocations_problem"].is_null()).unwrap();
 }
 
 #[tokio::test]

@@ -25,3 +25,6 @@ pub use control::Daemon;
 pub use helper::run_helper;
 pub use process::{SocketFile, raise_descriptor_limit};
 pub use service::{run, start_private};
+
+/// With this in its environment, a successor writes its log where the old daemon does.
+pub const SAME_LOG_VARIABLE: &str = "MINIMALT_SAME_LOG";

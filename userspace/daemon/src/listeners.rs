@@ -116,6 +116,7 @@ impl Listeners {
                 bind(address).map(|socket| (socket, None)).map_err(|error| {
                     let fix = match error.kind() {
                         ErrorKind::PermissionDenied => "a port below 1024 can be added only by a take-over or a restart, with CAP_NET_BIND_SERVICE",
+                        ErrorKind::AddrInUse => "choose another address or port; if a table has this one, remove that in a reload of its own",
                         _ => "choose another address or port",
                     };
                     anyhow!("cannot listen on {listen}: {error}\n  fix: {fix}")

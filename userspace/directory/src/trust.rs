@@ -26,6 +26,8 @@ pub struct Trust {
     /// Of hosts and users.
     pub revoked: HashSet<Identity>,
     pub(crate) lists: Vec<Arc<RevocationList>>,
+    /// They have keys that newer lists have lost.
+    pub(crate) earlier_lists: Vec<Arc<RevocationList>>,
 }
 
 impl Trust {
@@ -40,12 +42,16 @@ impl Trust {
     }
 
     pub fn is_revoked(&self, key: &Identity) -> bool {
-        self.revoked.contains(key) || self.lists.iter().any(|list| list.keys().contains(key))
+        self.revoked.contains(key) || self.all_lists().any(|list| list.keys().contains(key))
     }
 
     /// The CAs' lists that are in force.
     pub fn lists(&self) -> &[Arc<RevocationList>] {
         &self.lists
+    }
+
+    pub fn all_lists(&self) -> impl Iterator<Item = &Arc<RevocationList>> {
+        self.lists.iter().chain(&self.earlier_lists)
     }
 
     pub(crate) fn has_authority(&self, key: &Identity) -> bool {

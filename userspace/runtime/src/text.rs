@@ -37,7 +37,9 @@ pub fn read(path: &Path, max_len: u64) -> Result<String> {
 pub fn replace(path: &Path, contents: &str) -> Result<()> {
     let write = || {
         let folder = std::path::absolute(path)?.with_file_name("");
-        let mut new = tempfile::Builder::new().suffix(".new").tempfile_in(&folder)?;
+        let new = tempfile::Builder::new().suffix(".new").tempfile_in(&folder);
+        // Without the random name, so that the same fault reads the same each time.
+        let mut new = new.map_err(|error| error.kind())?;
         new.write_all(contents.as_bytes())?;
         new.as_file().set_permissions(Permissions::from_mode(0o644))?;
         new.as_file().sync_all()?;

@@ -12,7 +12,7 @@ use crate::bench::pinned;
 use crate::table::{self, figure, percentile};
 use anyhow::{Context, Result};
 use clap::ValueEnum;
-use minimalt_flood::{Generator, crowd_frames};
+use minimalt_flood::{CROWD, Generator, crowd_frames};
 use minimalt_lab::{INTERFACE, Lab, Offloads, PORT};
 use servers::{Kind, Programs, Server};
 use std::path::{Path, PathBuf};
@@ -90,6 +90,12 @@ impl Trial<'_> {
 fn measure(kind: Kind, programs: &Programs, options: &Options) -> Result<Vec<Vec<String>>> {
     let lab = pinned(Lab::direct(Offloads::Wire, 1)?)?;
     lab.add_crowd()?;
+    // Answers to the forged sources would otherwise cost the generator's core more than the flood.
+    let hook = format!("type filter hook ingress device {INTERFACE} priority 0");
+    lab.client.run(&format!(
+        "nft 'add table netdev lab; add chain netdev lab early {{ {hook}; }};
+         add rule netdev lab early ip daddr {CROWD}/16 ip daddr != {CROWD}/27 drop'"
+    ))?;
     let server = kind.start(&lab, programs)?;
     lab.thread_receive_work()?;
     let links = [lab.client.link_address(INTERFACE)?, lab.server.link_address(INTERFACE)?];

@@ -7,6 +7,8 @@ use minimalt_api::ApiCommand;
 use minimalt_api::status::{Connection, Connections};
 use minimalt_client::{Client, Code, Error};
 
+/// `--json` has all of a longer one.
+const MAX_LABEL: usize = 60;
 const HEADING: [&str; 9] =
     ["WAY", "SERVICE", "USER", "LABEL", "PEER", "PATH", "AGE", "SENT", "RECEIVED"];
 
@@ -19,13 +21,19 @@ fn age(milliseconds: u64) -> String {
     }
 }
 
+/// Without what would move the cursor, or turn the rest of the line around.
+fn printable(label: &str) -> String {
+    let is_plain = |one: char| matches!(one, '"' | '\'' | '\\') || one.escape_debug().len() == 1;
+    label.chars().take(MAX_LABEL).map(|one| if is_plain(one) { one } else { ' ' }).collect()
+}
+
 fn row(one: Connection) -> [String; 9] {
-    let text = |field: Option<String>| field.unwrap_or("-".into()).replace(char::is_control, " ");
+    let text = |field: Option<String>| field.unwrap_or("-".into());
     [
         one.direction,
         one.service,
         text(one.user),
-        text(one.label),
+        text(one.label.as_deref().map(printable)),
         text(one.peer),
         text(one.path),
         age(one.age_ms),

@@ -24,6 +24,8 @@ pub async fn upgrade(client: &Client, config: Option<PathBuf>) -> Result<()> {
     }
     let mut daemon = Command::new(std::env::current_exe()?);
     daemon.args(["daemon", "--take-over", "--socket"]).arg(client.socket());
+    // Otherwise it would keep this command's standard error open, and lose its log with that.
+    daemon.env(minimalt_daemon::SAME_LOG_VARIABLE, "1");
     // A unit whose ExecStart alone was overridden must not change its configuration unnoticed.
     if let Some(config) = config {
         ensure!(
@@ -37,7 +39,9 @@ pub async fn upgrade(client: &Client, config: Option<PathBuf>) -> Result<()> {
     let mut successor = spawned.context("cannot start the new daemon")?;
     loop {
         if let Some(exit) = successor.try_wait()? {
-            bail!("the new daemon did not take over ({exit})");
+            bail!(
+                "the new daemon did not take over ({exit}); the reason is above, or in the daemon's log"
+            );
         }
         match status(client).await {
             Ok(new) if new.pid == successor.id() => {

@@ -49,7 +49,14 @@ fn calling(user: Option<String>, max_delay: Duration, datagrams: bool) -> Result
     ensure!(max_delay <= MAX_DELAY, "`max_delay` is at most {MAX_DELAY:?}");
     let (host, service) = Default::default();
     let mode = Mode { framed: datagrams, confirm: false, datagrams, max_delay };
+    let user = user.map(|name| name.to_lowercase());
     Ok(Connect { host, service, user, mode, own_tunnel: false })
+}
+
+/// So that a change of letter case resets nothing. The name of an interface keeps its own.
+fn fold_host(host: &str) -> String {
+    let (name, scope) = host.split_at(host.find('%').unwrap_or(host.len()));
+    name.to_lowercase() + scope
 }
 
 fn forward(name: String, table: file::Forward, folder: &Path) -> Result<ProxyTable> {
@@ -59,7 +66,7 @@ fn forward(name: String, table: file::Forward, folder: &Path) -> Result<ProxyTab
     ensure!(!idle_timeout.is_zero(), "`idle_timeout` must be long enough for an answer to come");
     let service = table.service.unwrap_or_default();
     let to = Connect {
-        host: table.host.trim().into(),
+        host: fold_host(table.host.trim()),
         service: service.trim().parse::<ServiceName>().context("`service`")?.to_string(),
         ..calling(table.user, table.max_delay, is_udp)?
     };

@@ -89,6 +89,8 @@ pub(super) struct Offer {
     /// The size of its table of descriptors, which the successor's needs before the pause.
     pub descriptors: u32,
     /// One for each worker.
+    /// Its standard error.
+    pub log: Descriptor,
     pub udp_sockets: Vec<Descriptor>,
     pub listeners: BTreeMap<String, Descriptor<Socket>>,
     /// Carries one [`Verdict`]. If it closes without one, the old daemon has died.

@@ -16,6 +16,7 @@ use minimalt_xdp::Attachments;
 use nix::sys::socket::{getsockopt, sockopt};
 use std::cell::Cell;
 use std::io;
+use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -117,6 +118,7 @@ impl Offering {
             config: self.reloader.origin.path.clone(),
             surroundings: Surroundings::own(),
             has_gate: xdp.has_gate(),
+            log: Descriptor(io::stderr().as_fd().try_clone_to_owned()?),
             descriptors: crate::descriptors::table_size(),
             udp_sockets: udp_sockets
                 .map(|socket| socket.map(Descriptor))
@@ -129,8 +131,10 @@ impl Offering {
         answered
             .ok()
             .with_context(|| format!("the successor was not ready in {PREPARE_TIMEOUT:?}"))??;
-        let progress: Progress =
-            channel.receive().and_then(|message| message.decode()).context("the successor")?;
+        let progress: Progress = channel
+            .receive()
+            .and_then(|message| message.decode())
+            .context("the successor, whose own output has the reason")?;
         ensure!(progress == Progress::Prepared, "the successor is out of step");
 
         let (suspended, resumed, (failure, failed)) =

@@ -151,6 +151,7 @@ impl Reloader {
         let warnings = [config.policy.warnings.clone(), self.replace_offered(lists)].concat();
         self.registration.renew_soon();
         self.registration.warn_again();
+        self.proxies.end_unwanted(&proxies);
         let resets = self.enforce(config.policy);
         // After the workers have been sent the policy, which may have the new tables' aliases.
         self.proxies.apply(proxies, Vec::new());
@@ -188,8 +189,8 @@ impl Reloader {
     pub(super) async fn enforce_revocations(&self) {
         let old = self.shared.policy.load().names.clone();
         let new = self.shared.revocations.applied_to(&old);
-        let is_new = |list: &&Arc<_>| !old.trust.lists().iter().any(|held| Arc::ptr_eq(held, list));
-        let changed = Vec::from_iter(new.trust.lists().iter().filter(is_new));
+        let is_new = |list: &&Arc<_>| !old.trust.all_lists().any(|held| Arc::ptr_eq(held, list));
+        let changed = Vec::from_iter(new.trust.all_lists().filter(is_new));
         if !changed.is_empty() {
             let reset = self.enforce_again().await;
             for list in changed {

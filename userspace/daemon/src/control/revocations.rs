@@ -20,11 +20,12 @@ type Found = Vec<(PathBuf, Result<Option<RevocationList>>)>;
 
 pub(super) struct RevocationFiles {
     shared: Arc<Shared>,
-    /// Has a file for each CA.
+    /// Has each CA's newest list under its key, and any earlier ones that still count.
     folder: Option<PathBuf>,
     stamps: RefCell<Stamps>,
     read_problem: RefCell<Option<String>>,
     write_problem: RefCell<Option<String>>,
+    lost_key: RefCell<Option<String>>,
     /// When the files of `revocations` were last found in order.
     checked_at: Cell<Option<Time>>,
 }
@@ -45,13 +46,13 @@ fn read_stored(folder: Option<&Path>) -> Found {
 }
 
 /// Another daemon may share the folder, and have a newer one.
-fn store(folder: &Path, list: &RevocationList) -> Result<()> {
-    let path = folder.join(list.authority().to_string());
-    if read_revocations(&path).ok().flatten().is_some_and(|held| held.number() >= list.number()) {
+fn store(path: &Path, list: &RevocationList) -> Result<()> {
+    if read_revocations(path).ok().flatten().is_some_and(|held| held.number() >= list.number()) {
         return Ok(());
     }
-    fs::create_dir_all(folder).with_context(|| format!("cannot create {}", folder.display()))?;
-    text::replace(&path, &list.to_text())
+    let folder = path.with_file_name("");
+    fs::create_dir_all(&folder).with_context(|| format!("cannot create {}", folder.display()))?;
+    text::replace(path, &list.to_text())
 }
 
 /// Logs a problem when it is new.
@@ -66,9 +67,10 @@ fn note(slot: &RefCell<Option<String>>, problem: Option<String>) {
 impl RevocationFiles {
     /// Reads what is there now. The caller puts it in force.
     pub fn open(shared: Arc<Shared>, state: Option<&Path>) -> Self {
-        let (stamps, read_problem, write_problem, checked_at) = Default::default();
+        let (stamps, read_problem, write_problem, lost_key, checked_at) = Default::default();
         let folder = state.map(|state| state.join("revocations"));
-        let this = Self { shared, folder, stamps, read_problem, write_problem, checked_at };
+        let this =
+            Self { shared, folder, stamps, read_problem, write_problem, lost_key, checked_at };
         let own = read_all(this.shared.policy.load().revocation_files.clone());
         this.offer(read_stored(this.folder.as_deref()), own);
         this
@@ -123,15 +125,25 @@ impl RevocationFiles {
 
     pub async fn store(&self) {
         let (lists, folder) = (self.shared.revocations.lists(), self.folder.clone());
+        let earlier = self.shared.revocations.earlier_lists();
         let stored = files::read(move || {
             let folder = || folder.as_deref().context("this account has no home folder");
-            lists.iter().try_for_each(|list| store(folder()?, list))
+            // These go first, since the newest takes the place of one of them.
+            let earlier = earlier
+                .iter()
+                .map(|list| (list, format!("-{}-{}", list.number(), list.issued().0)));
+            earlier.chain(lists.iter().map(|list| (list, String::new()))).try_for_each(
+                |(list, suffix)| {
+                    store(&folder()?.join(format!("{}{suffix}", list.authority())), list)
+                },
+            )
         });
         let explain = |error| {
             format!(
                 "a restart would forget the revocations: {error:#} (fix: set `state` to a folder that the daemon may write)"
             )
         };
+        note(&self.lost_key, self.shared.revocations.lost_key());
         note(&self.write_problem, stored.await.err().map(explain));
     }
 
@@ -141,7 +153,7 @@ impl RevocationFiles {
 
     pub fn problem(&self) -> Option<String> {
         let own = self.read_problem.borrow().clone().or(self.write_problem.borrow().clone());
-        own.or_else(|| self.shared.revocations.problem())
+        own.or(self.lost_key.borrow().clone()).or_else(|| self.shared.revocations.problem())
     }
 
     pub fn checked_at(&self) -> Option<Time> {

@@ -89,6 +89,13 @@ impl Proxies {
         tables.iter().map(prepare).collect::<Result<_>>().map(Prepared)
     }
 
+    /// Call it before the workers are sent a new policy, so that they count these connections too.
+    pub fn end_unwanted(&self, Prepared(tables): &Prepared) {
+        let running = self.running.borrow();
+        let is_unwanted = |one: &&Running| tables.iter().all(|(wanted, ..)| *wanted != one.table);
+        running.iter().filter(is_unwanted).for_each(|one| one.forward.end());
+    }
+
     /// The connections of a table that has changed or gone are reset. `inherited` are a predecessor's.
     pub fn apply(&self, Prepared(tables): Prepared, mut inherited: Vec<SavedProxy>) {
         let is_wanted = |table: &ProxyTable| tables.iter().any(|(wanted, ..)| wanted == table);

@@ -109,8 +109,9 @@ impl ApiServer {
     fn enforce(&mut self, core: &mut Core, policy: &Policy, keeps_authorities: bool) -> usize {
         core.endpoint.close_tunnels_to(|host| policy.is_revoked(host));
         let mut review = Review::new(policy, &self.shared.offers, keeps_authorities);
-        let mut count =
-            self.sessions.reset_where(core, |session| !review.allows(&session.authorization));
+        let mut count = self.sessions.reset_where(core, |session| {
+            has_lost_its_forward(session) || !review.allows(&session.authorization)
+        });
         for &(Incoming { connection, service, user, .. }, uid) in self.backlog.values() {
             if !review.allows(&Authorization::Serving { service, user, uids: Some((uid, uid)) }) {
                 core.endpoint.reset(connection, ResetCode::NotAllowed);

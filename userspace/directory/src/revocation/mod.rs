@@ -1,9 +1,11 @@
 //! Keeps the newest revocation list of each CA that this host obeys.
 
+mod held;
 pub(crate) mod transfer;
 
 use crate::resolver::Source;
 use crate::{Resolver, RevocationList, Settings};
+use held::Held;
 use minimalt_proto::{Identity, Time};
 use parking_lot::Mutex;
 use std::collections::BTreeMap;
@@ -16,7 +18,7 @@ const ASK_EVERY: Duration = Duration::from_secs(10);
 const RETRY_AFTER: Duration = Duration::from_secs(2);
 const MAX_AUTHORITIES: usize = 64;
 
-type Lists = BTreeMap<Identity, Arc<RevocationList>>;
+type Lists = BTreeMap<Identity, Held>;
 
 #[derive(Default)]
 struct Contact {
@@ -43,11 +45,16 @@ impl Revocations {
         self.lists.subscribe()
     }
 
+    /// Each CA's newest.
     pub fn lists(&self) -> Vec<Arc<RevocationList>> {
-        self.lists.borrow().values().cloned().collect()
+        self.lists.borrow().values().map(|held| held.newest.clone()).collect()
     }
 
-    /// Keeps a list that is newer than the one held. An error says why another one does not count.
+    pub fn earlier_lists(&self) -> Vec<Arc<RevocationList>> {
+        self.lists.borrow().values().flat_map(|held| held.earlier.clone()).collect()
+    }
+
+    /// No list takes a revocation back. An error says why this one is not its CA's newest here.
     pub fn offer(&self, settings: &Settings, list: Arc<RevocationList>) -> Result<(), String> {
         let (authority, number) = (list.authority(), list.number());
         if !settings.obeys(&authority) {
@@ -55,32 +62,36 @@ impl Revocations {
         }
         let mut outcome = Ok(());
         self.lists.send_if_modified(|lists| {
-            match lists.get(&authority) {
-                Some(held) if held.number() >= number && *held != list => {
-                    let held = held.number();
-                    outcome = Err(format!(
-                        "it is number {number}, and this host has had another list, number {held}; \
-                         copy that from `state` to the CA's folder, and revoke again"
-                    ));
+            let is_full = lists.len() >= MAX_AUTHORITIES;
+            match lists.get_mut(&authority) {
+                Some(held) => {
+                    if held.newest.number() >= number && held.newest != list {
+                        outcome = Err(format!(
+                            "it is number {number}, and this host has had another list, number {}; \
+                             copy that from `state` to the CA's folder, and revoke again",
+                            held.newest.number()
+                        ));
+                    }
+                    held.add(list)
                 }
-                Some(held) if *held == list => {}
-                None if lists.len() >= MAX_AUTHORITIES => {
+                None if is_full => {
                     outcome = Err(format!("this host has the lists of {MAX_AUTHORITIES} CAs"));
+                    false
                 }
-                _ => {
-                    lists.insert(authority, list);
-                    return true;
+                None => {
+                    lists.insert(authority, Held { newest: list, earlier: Vec::new() }).is_none()
                 }
             }
-            false
         });
         outcome
     }
 
     /// The same settings, with those of the lists in force that they obey.
     pub fn applied_to(&self, settings: &Settings) -> Settings {
-        let (mut settings, lists) = (settings.clone(), self.lists().into_iter());
-        settings.trust.lists = lists.filter(|list| settings.obeys(&list.authority())).collect();
+        let [lists, earlier_lists] = [self.lists(), self.earlier_lists()]
+            .map(|all| all.into_iter().filter(|list| settings.obeys(&list.authority())).collect());
+        let mut settings = settings.clone();
+        (settings.trust.lists, settings.trust.earlier_lists) = (lists, earlier_lists);
         settings
     }
 
@@ -91,6 +102,11 @@ impl Revocations {
 
     pub async fn until_checked(&self) {
         let _ = self.checked_at.subscribe().wait_for(Option::is_some).await;
+    }
+
+    /// Names a revoked key that a newer list lacks.
+    pub fn lost_key(&self) -> Option<String> {
+        self.lists.borrow().values().find_map(Held::lost_key)
     }
 
     /// Why no directory gives its lists, if none does.
@@ -133,7 +149,7 @@ impl Revocations {
     async fn catch_up(&self, source: &Source) -> Result<(), String> {
         let index = transfer::fetch_index(&self.resolver, source).await?;
         for (authority, number) in index.into_iter().take(MAX_AUTHORITIES) {
-            let held = self.lists.borrow().get(&authority).map(|list| list.number());
+            let held = self.lists.borrow().get(&authority).map(|held| held.newest.number());
             if held < Some(number) && self.resolver.settings().obeys(&authority) {
                 let list = transfer::fetch(&self.resolver, source, authority).await?;
                 self.offer(&self.resolver.settings(), Arc::new(list))?;

@@ -70,7 +70,13 @@ fn retire(
     // Until now, an application would not have seen the successor close its socket.
     drop(sockets);
     // The successor hangs up once it has the gate. Leaving a dispatcher sooner would detach that.
-    let _ = channel.set_timeout(ATTACH_TIMEOUT).and_then(|()| channel.receive());
+    let waited = channel.set_timeout(ATTACH_TIMEOUT).and_then(|()| channel.receive());
+    if waited.is_err_and(|error| error.kind() == TimedOut) {
+        tracing::error!(
+            pid,
+            "the successor has the keys, but is not ready after {ATTACH_TIMEOUT:?}"
+        );
+    }
     requests.status.xdp.close();
     match &committed {
         Ok(()) => tracing::info!(pid, "handed over"),

@@ -65,9 +65,8 @@ pub(super) fn send(
         leases: shared.relay.save()?,
         routes: shared.resolver.save(),
         directory: shared.directory.save(),
-        revocations: shared
-            .revocations
-            .lists()
+        revocations: [shared.revocations.lists(), shared.revocations.earlier_lists()]
+            .concat()
             .iter()
             .map(|list| ByteBuf::from(list.encoded()))
             .collect(),
@@ -130,9 +129,8 @@ impl Received {
             let list = RevocationList::decode(bytes)
                 .map_err(|_| anyhow!("a revocation list is damaged"))?;
             // The new configuration may not trust its CA.
-            if shared.revocations.offer(&names, Arc::new(list)).is_ok() {
-                shared.apply_revocations();
-            }
+            let _ = shared.revocations.offer(&names, Arc::new(list));
+            shared.apply_revocations();
         }
         let policy = shared.policy.load_full();
         let authorities = policy.names.trust.authorities();

@@ -13,6 +13,7 @@ use minimalt_io::{BoundSockets, Datapath, now};
 use minimalt_proto::snapshot::FORMAT;
 use minimalt_rpc::{Code, Fields, MAX_LINE};
 use minimalt_xdp::XdpHandle;
+use nix::net::if_::if_nametoindex;
 use socket2::Socket;
 use std::collections::BTreeMap;
 use std::io::{self, ErrorKind, Read, Write};
@@ -93,6 +94,17 @@ impl Predecessor {
         }
         check_surroundings(&offer.surroundings, &own)?;
         offer.fixed.check_same(&Fixed::of(config))?;
+        let wanted = config.xdp.gated();
+        ensure!(
+            !offer.has_gate
+                || wanted.is_empty()
+                || wanted.iter().any(|name| if_nametoindex(&name[..]).is_ok()),
+            "it has a gate, and this one would have none: there is no interface {:?}",
+            wanted[0]
+        );
+        if std::env::var_os(crate::SAME_LOG_VARIABLE).is_some() {
+            nix::unistd::dup2_stderr(&offer.log.0)?;
+        }
         crate::descriptors::grow_table(offer.descriptors);
         let Offer { has_gate, udp_sockets, listeners, verdict, .. } = offer;
         Ok(Some(Self {

@@ -124,7 +124,7 @@ impl<C: Send + 'static> Client<C> {
         loop {
             let Err(refusal) = self.keep_tunnel(&mut pause).await;
             let hint = match refusal.code {
-                Code::Refused => {
+                Code::Refused if !refusal.explanation.contains("revoked") => {
                     "; it needs \"relay\" in `roles`, and this host's key in `relay_allow`"
                 }
                 _ => "",
