@@ -79,6 +79,8 @@ fn old_keys_and_plaintext_are_gone_after_the_erasure_window() {
     let ephemeral = data_encoding::HEXLOWER.decode(field(&record, "ephemeral").as_bytes()).unwrap();
     let version = Version::from_wire(pair.client.count("tunnels/0/box_version") as u8).unwrap();
 
+    wait_for("the mix", || pair.server.status()["tunnels"][0]["post_quantum"] == true).unwrap();
+    check_still_echoes(&stream);
     let early = seize(&mut pair);
     let capture = pair.lab.hop().captured();
     let generation = pair.server.count("tunnels/0/generation");

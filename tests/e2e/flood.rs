@@ -35,7 +35,12 @@ fn ask_for_puzzle(socket: &UdpSocket, packet: &[u8]) -> Puzzle {
 }
 
 fn client_solves_puzzles_and_names_one_that_is_too_hard(datapath: Datapath) {
-    let pair = Pair::start(direct(), datapath, "connect_timeout = '3s'\npuzzle.max_bits = 16", "");
+    let pair = Pair::start(
+        direct(),
+        datapath,
+        "connect_timeout = '3s'\npuzzle.max_bits = 16",
+        NO_OWN_REKEYS,
+    );
     output(&mut pair.server.cli(&["puzzle", "always", "--bits", "16"])).unwrap();
     let stream = pair.open("");
     check_echo(&pair.client, &format!("{}@[{SERVER_V6}]:{PORT}", pair.server.key), "");
@@ -164,7 +169,7 @@ fn blocked_prefix_is_dropped_until_it_is_lifted_or_expires(datapath: Datapath) {
 }
 
 fn garbage_from_the_peers_address_is_throttled_and_left_behind(datapath: Datapath) {
-    let pair = Pair::direct(datapath);
+    let pair = Pair::start(direct(), datapath, NO_OWN_REKEYS, "");
     let (stream, inject) = (pair.open(""), pair.lab.injector().unwrap());
     let tunnel = pair.server.status()["tunnels"][0].clone();
     let id = TunnelId::from_bits(u64::from_str_radix(tunnel["id"].as_str().unwrap(), 16).unwrap());

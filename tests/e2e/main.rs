@@ -20,6 +20,7 @@ mod names;
 mod networks;
 mod nics;
 mod operations;
+mod post_quantum;
 mod proxies;
 mod reach;
 mod removal;

@@ -282,7 +282,7 @@ fn server_stays_reachable_through_key_rotations() {
 
 #[test]
 fn rekey_command_works_from_either_end() {
-    let pair = pair(1, "");
+    let pair = pair(1, NO_OWN_REKEYS);
     let stream = pair.open("");
     for (daemon, rekeys) in [(&pair.client, 1), (&pair.server, 2)] {
         assert_eq!(output(&mut daemon.cli(&["rekey"])).unwrap(), "tunnels rekeying: 1\n");

@@ -1,6 +1,6 @@
 //! What the package ships: the unit's privileges, the example configuration and the dissector.
 
-use crate::support::{BINARY, Pair, check_echo, direct, expect_ok, transfer};
+use crate::support::{BINARY, NO_OWN_REKEYS, Pair, check_echo, direct, expect_ok, transfer};
 use minimalt_lab::{Captured, Daemon, Datapath, Echo, Lab, output, udp_frame};
 use std::fs;
 use std::os::unix::fs::{PermissionsExt, chown};
@@ -134,7 +134,7 @@ fn hex(bytes: &[u8]) -> String {
 #[test]
 fn tshark_dissects_every_kind_of_packet() {
     let puzzles = "puzzle = { mode = 'always', bits = 7 }";
-    let pair = Pair::start(Lab::routed(1).unwrap(), Datapath::Xdp, "", puzzles);
+    let pair = Pair::start(Lab::routed(1).unwrap(), Datapath::Xdp, NO_OWN_REKEYS, puzzles);
     pair.lab.hop().start_capture();
     pair.transfer(10_000);
     let status = pair.client.status();

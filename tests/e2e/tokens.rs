@@ -56,7 +56,8 @@ fn settle(pair: &Pair) {
 /// those that carry a message with their true tunnels. They take turns so that the test knows
 /// those; the classifiers see neither time nor order.
 fn observe(datapath: Datapath, config: &str) -> (Vec<Captured>, Vec<(usize, Captured)>) {
-    let pair = Pair::start(Lab::routed(1).unwrap(), datapath, config, config);
+    let pair =
+        Pair::start(Lab::routed(1).unwrap(), datapath, &format!("{NO_OWN_REKEYS}{config}"), config);
     let streams: Vec<_> = (0..TUNNELS).map(|_| pair.open("tunnel=own")).collect();
     (0..3).for_each(|_| streams.iter().for_each(|stream| exchange(stream, 10)));
     settle(&pair);

@@ -59,6 +59,19 @@ fn either_build_talks_to_the_other_with_users_puzzles_rekeys_and_one_time_ids() 
 }
 
 #[test]
+fn released_peer_is_refused_where_post_quantum_keys_are_required() {
+    let ([old, new], required) = (builds(), "post_quantum = 'require'");
+    let pair = start(direct(), [&new, &old], required, "");
+    let call = |pair: &Pair| pair.client.cli(&["connect", &pair.server.host(), "echo"]);
+    expect_error(&mut call(&pair), &["refused", "does not offer post-quantum"]);
+    assert_eq!(pair.server.count("counters/tunnels_opened"), 0);
+    let pair = start(direct(), [&old, &new], "", required);
+    expect_error(&mut call(&pair), &["refused"]);
+    expect_log(&pair.server, &["refused", "release has no post-quantum keys"]);
+    assert_eq!(pair.echo.callers(), 0);
+}
+
+#[test]
 fn program_for_the_released_client_crate_builds_with_either_and_runs_on_either_daemon() {
     let [old, new] = builds();
     let pair = start(direct(), [&new, &new], "", "");

@@ -58,6 +58,7 @@ pub fn seeds() -> Vec<Vec<u8>> {
     let frames = [
         frame(3, &[&[3, 0], &create[..], &[0, 0, 7, 0, 0, 0, 2, 1, 2]].concat()),
         frame(4, &[1, 60, 1, 2, 3]),
+        frame(20, &[1, 0, 7]),
         frame(3, &[0, 0, 1, 0, 4, 0, 0, 0, 1, 9]),
         frame(2, &[0, 1, 0]),
         [frame(5, &[2, 5]), frame(6, &[1, 0x7f, 0xff]), frame(1, &[])].concat(),

@@ -207,7 +207,7 @@ impl Flows {
             }
             Event::Changed(key) => self.pump(endpoint, is_server, key, now),
             Event::MoveHint(tunnel) => self.migrate(endpoint, is_server, tunnel, now),
-            Event::AuthenticationFailed { .. } => {}
+            Event::Rejected { .. } => {}
             other => panic!("unexpected {other:?}"),
         }
     }

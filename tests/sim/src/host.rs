@@ -337,7 +337,7 @@ impl Host {
                 let interval = self.config.ephemeral_interval;
                 let keys =
                     HostKeys::new(key.clone(), versions, interval, ephemeral(), clock, self.wall);
-                Some(if self.config.one_time_ids { keys.offering_one_time_ids() } else { keys })
+                Some(keys.offering(&self.config))
             }
             (_, Some(keys)) if clock >= keys.rotate_at() => {
                 Some(keys.rotated(ephemeral(), clock, self.wall))

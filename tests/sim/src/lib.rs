@@ -5,6 +5,7 @@ mod costs;
 mod flows;
 mod host;
 mod network;
+mod observer;
 mod promises;
 mod routes;
 pub mod scenario;
@@ -13,14 +14,15 @@ mod tokens;
 
 pub use flows::{Flow, FlowId, Outcome, Plan};
 pub use host::{Collector, Host};
-pub use network::{Conditions, EcnFault, Packet};
+pub use network::{Conditions, EcnFault, Fate, Packet};
+pub use observer::{Observer, Reading};
 pub use routes::Routes;
 pub use spy::Spy;
 
 use costs::heap_growth;
 use flows::Flows;
 use minimalt_proto::wire::boxing::Version;
-use minimalt_proto::{Config, Event, Identity, Request, Target, Time};
+use minimalt_proto::{Config, Event, Identity, PostQuantum, Request, Target, Time};
 use minimalt_sodium::{Secret, SigningKey};
 use network::Network;
 use promises::Promises;
@@ -167,6 +169,9 @@ impl Sim {
         while let Some(packet) = self.network.take_arrived(now) {
             self.arrive(packet);
         }
+        let requires_mix = [&self.client, &self.server]
+            .map(|it| it.config.post_quantum)
+            .contains(&PostQuantum::Require);
         for is_server in [true, false] {
             let host = if is_server { &mut self.server } else { &mut self.client };
             if !host.tick(now) {
@@ -191,6 +196,9 @@ impl Sim {
                 host.endpoint.precompute();
             });
             self.promises.check_erasure(host, now);
+            if is_server && requires_mix {
+                promises::check_post_quantum(host);
+            }
             host.check_costs(heap, now);
             for (path, bytes, ecn) in sent.packets {
                 let (from, by_tcp) = routes::source(path, host.source(path.local));
@@ -268,6 +276,12 @@ impl Sim {
     pub fn crash_server(&mut self, downtime: Duration) {
         self.flows.forget_server_side();
         self.server.restart(self.now + downtime);
+    }
+
+    /// The server goes back to a snapshot and keeps its ephemeral keys, as no daemon may.
+    pub fn roll_back_server(&mut self, snapshot: &[Vec<u8>; 2]) {
+        self.flows.forget_server_side();
+        self.server.restore(snapshot, self.now);
     }
 
     /// What must hold when all is over.

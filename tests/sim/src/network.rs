@@ -95,7 +95,18 @@ impl Conditions {
     }
 }
 
+/// What becomes of one chosen packet, whatever the conditions.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Fate {
+    Lost,
+    Late(Duration),
+    /// It arrives, and again this much later.
+    Repeated(Duration),
+}
+
 pub struct Network {
+    /// By the packet's index in `capture`.
+    pub fates: BTreeMap<usize, Fate>,
     pub conditions: Conditions,
     pub routes: Routes,
     /// Every packet sent, whatever became of it.
@@ -111,6 +122,7 @@ impl Network {
         Self {
             conditions: Conditions::default(),
             routes: Routes::default(),
+            fates: BTreeMap::new(),
             capture: Vec::new(),
             in_flight: BTreeMap::new(),
             serial: 0,
@@ -129,7 +141,15 @@ impl Network {
     }
 
     pub(crate) fn send(&mut self, mut packet: Packet) {
+        let (fate, due) =
+            (self.fates.get(&self.capture.len()).copied(), packet.sent + self.conditions.delay);
         self.capture.push(packet.clone());
+        match fate {
+            Some(Fate::Lost) => return,
+            Some(Fate::Late(by)) => return self.schedule(due + by, packet),
+            Some(Fate::Repeated(after)) => self.schedule(due + after, packet.clone()),
+            None => {}
+        }
         let (conditions, to_server) = (self.conditions, packet.is_to_server());
         let blocked =
             if to_server { conditions.to_server_blocked } else { conditions.to_client_blocked };

@@ -78,3 +78,9 @@ impl Promises {
         }
     }
 }
+
+/// For a server, if either end requires the mix.
+pub(crate) fn check_post_quantum(server: &Host) {
+    let is_safe = server.endpoint.tunnels().all(|it| it.post_quantum || it.connections == 0);
+    assert!(is_safe, "a connection came before the keys were post-quantum");
+}

@@ -2,8 +2,24 @@
 
 use crate::{Conditions, EcnFault, Outcome, Packet, Plan, Routes, SERVER, Sim, VICTIM};
 use minimalt_proto::wire::boxing::Version;
-use minimalt_proto::{Algorithm, Config, Ecn, Failure, ResetCode, Time};
+use minimalt_proto::{Algorithm, Config, Ecn, Failure, PostQuantum, ResetCode, Time};
 use std::time::Duration;
+
+/// The client's and the server's: every pair that can talk, the default most often.
+const POST_QUANTUM: [[PostQuantum; 2]; 9] = {
+    use PostQuantum::*;
+    [
+        [Auto, Auto],
+        [Auto, Auto],
+        [Auto, Auto],
+        [Require, Auto],
+        [Auto, Require],
+        [Require, Require],
+        [Off, Auto],
+        [Auto, Off],
+        [Off, Off],
+    ]
+};
 
 /// Runs one seed. The error says how to repeat it.
 pub fn check(seed: u64) -> Result<(), String> {
@@ -89,6 +105,7 @@ pub fn run(seed: u64) -> Sim {
             Algorithm::Bbr
         },
         resend_after_restart: seed % 7 != 3,
+        post_quantum: POST_QUANTUM[seed as usize / 17 % POST_QUANTUM.len()][alone as usize - 1],
         ..config(&mut rng)
     });
     let mut sim = Sim::new(seed, client, server, &Version::ALL);
@@ -130,9 +147,10 @@ pub fn run(seed: u64) -> Sim {
         // tunnel that was never validated or that it had finished with.
         let excused = match failure {
             Failure::Refused(ResetCode::NoSuchService) => flow.plan.service == "missing",
-            Failure::Refused(ResetCode::Busy) | Failure::Timeout | Failure::UnknownOutcome(_) => {
-                true
-            }
+            Failure::Refused(ResetCode::Busy)
+            | Failure::Timeout
+            | Failure::ExchangeTimeout
+            | Failure::UnknownOutcome(_) => true,
             Failure::Reset(_) => may_crash || server.never_validated + server.idle_collected > 0,
             _ => false,
         };
@@ -145,6 +163,13 @@ pub fn run(seed: u64) -> Sim {
     }
     let outcome = sim.complete(Plan::exchange()).outcome;
     assert_eq!(outcome, Some(Outcome::Clean), "a new request fails on a clean network");
+    let is_offered =
+        [&sim.client, &sim.server].iter().all(|it| it.config.post_quantum != PostQuantum::Off);
+    let lingering = sim.start(Plan { linger: Duration::from_secs(5), ..Plan::exchange() });
+    let is_mixed =
+        |sim: &Sim| sim.server.endpoint.tunnels().any(|it| it.connections > 0 && it.post_quantum);
+    assert_eq!(sim.run_until(Duration::from_secs(4), is_mixed), is_offered, "post-quantum keys");
+    sim.finish(lingering);
     sim.check_nothing_is_left();
     sim
 }

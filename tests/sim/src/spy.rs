@@ -22,23 +22,37 @@ fn kind(packet: &Packet) -> Option<Kind> {
     Header::parse(&packet.bytes).map(|header| header.kind)
 }
 
+/// The newest tunnel's first packet, and what it was boxed with.
+pub(crate) fn first_keys(sim: &Sim) -> (Packet, Version, ChainKey) {
+    let opens = |packet: &&Packet| {
+        kind(packet) == Some(Kind::First) && FirstFields::read(&packet.bytes).slot == 0
+    };
+    let first = sim.network.capture.iter().rfind(opens).expect("a tunnel has opened").clone();
+    let (fields, ephemeral) = (FirstFields::read(&first.bytes), sim.server.secrets().remove(0));
+    let version = Version::from_wire(fields.version).expect("the client knows it");
+    let shared = agree(&ephemeral, &fields.key.0).expect("the client is honest");
+    let chain = ChainKey::first(
+        &shared,
+        &fields.key,
+        &public_key(&ephemeral),
+        &sim.target.identity,
+        version,
+    );
+    (first, version, chain)
+}
+
+/// A packet's frames.
+pub(crate) fn open(version: Version, key: &Secret, packet: &Packet) -> Option<Vec<u8>> {
+    let (header_len, mut bytes) =
+        (kind(packet).map_or(SHORT_HEADER, Kind::header_len), packet.bytes.clone());
+    let mut text = Reader(version.open(key, &mut bytes, header_len).ok()?);
+    text.varint().ok().map(|_| text.0.to_vec())
+}
+
 impl Spy {
     /// For the newest tunnel that has not rekeyed. The server's keys must not have rotated.
     pub fn new(sim: &Sim) -> Self {
-        let opens = |packet: &&Packet| {
-            kind(packet) == Some(Kind::First) && FirstFields::read(&packet.bytes).slot == 0
-        };
-        let first = sim.network.capture.iter().rfind(opens).expect("a tunnel has opened").clone();
-        let (fields, ephemeral) = (FirstFields::read(&first.bytes), sim.server.secrets().remove(0));
-        let version = Version::from_wire(fields.version).expect("the client knows it");
-        let shared = agree(&ephemeral, &fields.key.0).expect("the client is honest");
-        let chain = ChainKey::first(
-            &shared,
-            &fields.key,
-            &public_key(&ephemeral),
-            &sim.target.identity,
-            version,
-        );
+        let (first, version, chain) = first_keys(sim);
         Self {
             first,
             version,
@@ -49,11 +63,7 @@ impl Spy {
 
     /// The frames of a packet of this tunnel.
     pub fn open(&self, packet: &Packet) -> Option<Vec<u8>> {
-        let (key, mut bytes) =
-            (&self.keys[usize::from(packet.is_to_server())], packet.bytes.clone());
-        let header_len = kind(packet).map_or(SHORT_HEADER, Kind::header_len);
-        let mut text = Reader(self.version.open(key, &mut bytes, header_len).ok()?);
-        text.varint().ok().map(|_| text.0.to_vec())
+        open(self.version, &self.keys[usize::from(packet.is_to_server())], packet)
     }
 
     /// Boxes any bytes as the frames of a new packet.

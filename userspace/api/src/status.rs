@@ -98,6 +98,7 @@ objects! {
         mtu: usize,
         congestion_window: u64,
         ecn: bool,
+        post_quantum: bool,
         bytes_sent: u64,
         bytes_received: u64,
         age_ms: u64,

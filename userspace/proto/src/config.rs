@@ -1,6 +1,6 @@
 use crate::wire::boxing::Version;
 use crate::wire::record::Record;
-use crate::{Failure, RateLimiter};
+use crate::{Failure, PostQuantum, RateLimiter};
 use serde::{Deserialize, Serialize};
 use std::time::Duration;
 
@@ -21,6 +21,8 @@ pub struct Config {
     pub tcp_fallback: bool,
     /// A tunnel through a relay looks for a direct path, which shows each end the other's addresses.
     pub hole_punching: bool,
+    /// A server's [`crate::HostKeys`] must offer the same.
+    pub post_quantum: PostQuantum,
     pub rekey_interval: Duration,
     pub ephemeral_interval: Duration,
     /// How long a connection or lookup waits for the server's answer.
@@ -74,6 +76,13 @@ impl Config {
         if self.require_one_time_ids && !record.one_time_ids {
             return Err(Failure::NeedsOneTimeIds);
         }
+        match (self.post_quantum, record.post_quantum) {
+            (PostQuantum::Require, PostQuantum::Off) => return Err(Failure::NeedsPostQuantum),
+            (PostQuantum::Off, PostQuantum::Require) => {
+                return Err(Failure::ServerNeedsPostQuantum);
+            }
+            _ => {}
+        }
         let mut versions = [self.preferred_version].into_iter().chain(Version::ALL);
         versions.find(|version| record.versions & version.bit() != 0).ok_or(Failure::Incompatible)
     }
@@ -87,6 +96,7 @@ impl Default for Config {
             ecn: true,
             tcp_fallback: true,
             hole_punching: true,
+            post_quantum: PostQuantum::default(),
             rekey_interval: Duration::from_secs(120),
             ephemeral_interval: Duration::from_secs(300),
             connect_timeout: Duration::from_secs(15),

@@ -1,6 +1,7 @@
 //! What an endpoint lends to the tunnel that it is running.
 
 use crate::connection::{AppRef, Connection, Stage};
+use crate::exchange_budget::ExchangeBudget;
 use crate::host::Host;
 use crate::memory::{Account, Memory};
 use crate::records::Records;
@@ -29,6 +30,7 @@ pub(crate) struct Context {
     /// Acknowledged and lost frames, on their way from loss recovery to whatever sent them.
     pub outcomes: Vec<Outcome>,
     pub timeouts: TimeoutPacer,
+    pub exchanges: ExchangeBudget,
     /// For the rate limits on early keepalives, and on punches.
     pub pings_repaid_at: Time,
     pub punches_repaid_at: Time,
@@ -53,6 +55,7 @@ impl Context {
             counters: Counters::default(),
             outcomes: Vec::new(),
             timeouts: TimeoutPacer::new(),
+            exchanges: ExchangeBudget::new(),
             pings_repaid_at: Time::ZERO,
             punches_repaid_at: Time::ZERO,
             draining: false,

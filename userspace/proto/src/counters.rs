@@ -40,6 +40,9 @@ counters! {
     /// By this end: a queue was full, a fragment was missing, or the connection had ended.
     datagrams_dropped,
     rekeys,
+    post_quantum_exchanges,
+    /// Times that one was put off for want of budget.
+    post_quantum_deferred,
     moves,
     /// Tunnels that left a relay or TCP for a better path.
     path_upgrades,

@@ -29,6 +29,19 @@ pub enum Failure {
          require_one_time_ids off here"
     )]
     NeedsOneTimeIds,
+    #[error(
+        "the server does not offer post-quantum keys, and post_quantum = \"require\" here; upgrade \
+         the server or turn post_quantum on there"
+    )]
+    NeedsPostQuantum,
+    #[error(
+        "the server requires post-quantum keys, and post_quantum = \"off\" here; set it to \"auto\""
+    )]
+    ServerNeedsPostQuantum,
+    #[error("the server answers, but did not finish the post-quantum exchange in time")]
+    ExchangeTimeout,
+    #[error("the server broke the protocol before the request was sent")]
+    ServerBrokeProtocol,
     #[error("the server's key is revoked")]
     ServerRevoked,
     #[error("this end is at its limit of {0}")]

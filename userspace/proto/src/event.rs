@@ -7,7 +7,7 @@ use crate::wire::header::{Role, TunnelId};
 use crate::wire::probe::Question;
 use crate::wire::puzzle::Puzzle;
 use crate::wire::record::Record;
-use crate::{ConnectionKey, Failure, Identity, ServiceName, SessionId};
+use crate::{ConnectionKey, Failure, Identity, ResetCode, ServiceName, SessionId};
 use minimalt_sodium::Secret;
 use serde::{Deserialize, Serialize};
 use std::net::SocketAddr;
@@ -19,11 +19,11 @@ pub enum Event {
     Incoming(Incoming),
     /// The connection has a new status or data to read, or the room or flush that was waited for.
     Changed(ConnectionKey),
-    /// A connection was refused because its user's authenticator was wrong.
-    AuthenticationFailed {
+    /// A connection was refused before the application could see it.
+    Rejected {
         service: ServiceName,
-        claimed: Identity,
         peer: SocketAddr,
+        why: Rejection,
     },
     Found(LookupId, Result<Box<Found>, Failure>),
     /// Solve this away from the packet path, then call `solved`.
@@ -35,6 +35,24 @@ pub enum Event {
     },
     /// Another worker reads this tunnel's packets. Give this to `export_tunnel`, or ignore it.
     MoveHint(MoveHint),
+}
+
+#[derive(Debug, Clone, Copy, thiserror::Error, Serialize, Deserialize)]
+pub enum Rejection {
+    /// The caller claimed to be this user.
+    #[error("{}", Failure::Refused(ResetCode::BadAuthenticator))]
+    Unproved(Identity),
+    #[error("post_quantum = \"require\" here, and the caller's release has no post-quantum keys")]
+    NotPostQuantum,
+}
+
+impl Rejection {
+    pub fn claimed_user(self) -> Option<Identity> {
+        match self {
+            Self::Unproved(user) => Some(user),
+            Self::NotPostQuantum => None,
+        }
+    }
 }
 
 /// An authentic probe that is yet to be answered.
@@ -120,6 +138,8 @@ pub struct TunnelInfo {
     pub congestion_window: u64,
     /// The peer has confirmed that this end's ECN marks arrive.
     pub ecn: bool,
+    /// Its present keys depend on a post-quantum exchange.
+    pub post_quantum: bool,
     pub packets_in_flight: usize,
     pub bytes_sent: u64,
     pub bytes_received: u64,

@@ -23,7 +23,7 @@ pub(crate) fn reserve_of(limit: u64) -> u64 {
 }
 
 /// Whom something counts against: a source address or local uid, then a user, then a service.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Holder([u64; LEVELS]);
 
 impl Holder {

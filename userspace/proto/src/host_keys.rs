@@ -3,7 +3,7 @@
 use crate::limits::BASE_PACKET;
 use crate::wire::boxing::Version;
 use crate::wire::record::{FreshRecord, Record};
-use crate::{Identity, Time};
+use crate::{Config, Identity, PostQuantum, Time};
 use minimalt_sodium::{Secret, SigningKey, public_key};
 use serde::{Deserialize, Serialize};
 use std::sync::Arc;
@@ -35,6 +35,7 @@ struct Issuer {
     versions: u8,
     interval: Duration,
     one_time_ids: bool,
+    post_quantum: PostQuantum,
 }
 
 impl Issuer {
@@ -51,6 +52,7 @@ impl Issuer {
             not_before: wall.as_secs(),
             not_after: (wall + advertised).as_secs(),
             one_time_ids: self.one_time_ids,
+            post_quantum: self.post_quantum,
         };
         Arc::new(Ephemeral {
             serial,
@@ -91,13 +93,16 @@ impl HostKeys {
         wall: Duration,
     ) -> Self {
         let versions = versions.iter().fold(0, |bits, version| bits | version.bit());
-        let issuer = Issuer { long_term, versions, interval, one_time_ids: false };
+        let (one_time_ids, post_quantum) = (false, PostQuantum::Off);
+        let issuer = Issuer { long_term, versions, interval, one_time_ids, post_quantum };
         Self { current: issuer.issue(0, ephemeral, now, wall), previous: None, issuer }
     }
 
-    /// The same keys, with records that offer one-time IDs from now on.
-    pub fn offering_one_time_ids(&self) -> Self {
-        let (issuer, key) = (Issuer { one_time_ids: true, ..self.issuer.clone() }, &self.current);
+    /// The same keys, with records that offer what an endpoint with these settings takes.
+    pub fn offering(&self, config: &Config) -> Self {
+        let (one_time_ids, post_quantum) = (config.uses_one_time_ids(), config.post_quantum);
+        let (issuer, key) =
+            (Issuer { one_time_ids, post_quantum, ..self.issuer.clone() }, &self.current);
         let current = issuer.issue(key.serial, key.secret.clone(), key.created, key.wall);
         Self { issuer, current, previous: self.previous.clone() }
     }

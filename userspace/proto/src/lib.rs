@@ -11,6 +11,7 @@ mod counters;
 mod endpoint;
 mod error;
 mod event;
+mod exchange_budget;
 mod handles;
 mod holdings;
 mod host;
@@ -43,7 +44,8 @@ pub use counters::Counters;
 pub use endpoint::{Delivery, Endpoint, MovedTunnel, Received, SharedState};
 pub use error::Failure;
 pub use event::{
-    Event, Found, Incoming, LookupId, MoveHint, PathKind, PendingProbe, PuzzleJob, TunnelInfo,
+    Event, Found, Incoming, LookupId, MoveHint, PathKind, PendingProbe, PuzzleJob, Rejection,
+    TunnelInfo,
 };
 pub use handles::ConnectionKey;
 pub use holdings::{Admission, Holder, Holdings};
@@ -54,4 +56,5 @@ pub use rate_limiter::RateLimiter;
 pub use searches::{Attempt, Seen};
 pub use stream::Framing;
 pub use time::Time;
+pub use wire::record::PostQuantum;
 pub use wire::rpc::ResetCode;

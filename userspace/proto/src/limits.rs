@@ -79,3 +79,8 @@ pub const NEW_USER_RATE: RateLimiter = RateLimiter::per_second(50, 100);
 pub const INVALID_PACKET_RATE: RateLimiter = RateLimiter::per_second(200, 400);
 /// Records that a server pushes, or that answer one probe. Each costs a signature check.
 pub const RECORD_RATE: RateLimiter = RateLimiter::per_second(2, 8);
+/// Post-quantum exchanges that a worker starts or answers each second: tunnels' first, and later ones.
+pub const FIRST_EXCHANGES_PER_SECOND: u32 = 2000;
+pub const LATER_EXCHANGES_PER_SECOND: u32 = 500;
+/// Between two exchanges of one tunnel.
+pub const MIN_EXCHANGE_GAP: Duration = Duration::from_secs(1);

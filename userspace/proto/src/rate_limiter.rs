@@ -16,6 +16,18 @@ impl RateLimiter {
         Self { cost_nanos, burst_nanos: cost_nanos * burst as u64 }
     }
 
+    /// Takes one unit that will be there within `horizon`, and says from when.
+    pub(crate) fn reserve(
+        &self,
+        repaid_at: &mut Time,
+        now: Time,
+        horizon: Duration,
+    ) -> Option<Time> {
+        let patient = Self { burst_nanos: self.burst_nanos + horizon.as_nanos() as u64, ..*self };
+        let is_taken = patient.take(repaid_at, now);
+        is_taken.then(|| Time::from_nanos(repaid_at.as_nanos().saturating_sub(self.burst_nanos)))
+    }
+
     /// Takes one unit, if there is one.
     pub fn take(&self, repaid_at: &mut Time, now: Time) -> bool {
         let next = (*repaid_at).max(now) + Duration::from_nanos(self.cost_nanos);

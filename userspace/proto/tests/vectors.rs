@@ -4,16 +4,16 @@ use data_encoding::HEXLOWER;
 use minimalt_proto::wire::address;
 use minimalt_proto::wire::boxing::Version;
 use minimalt_proto::wire::codec::Writer;
-use minimalt_proto::wire::frame::{Ack, Announcement, EcnCounts, Fragment, Frame};
+use minimalt_proto::wire::frame::{Ack, Announcement, EcnCounts, Fragment, Frame, KeyShare};
 use minimalt_proto::wire::header::*;
 use minimalt_proto::wire::probe::{Answer, Question, Verdict};
 use minimalt_proto::wire::puzzle::Solution;
 use minimalt_proto::wire::record::{FreshRecord, Record};
 use minimalt_proto::wire::rpc::{Create, RpcHeader};
-use minimalt_proto::wire::schedule::{ChainKey, authenticator};
+use minimalt_proto::wire::schedule::{ChainKey, Mix, Transcript, authenticator};
 use minimalt_proto::wire::token::{TokenContent, TokenKey, TunnelIndex};
 use minimalt_proto::*;
-use minimalt_sodium::{Secret, SigningKey, agree, agreement_key, public_key};
+use minimalt_sodium::{Secret, SigningKey, agree, agreement_key, public_key, xwing};
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
@@ -49,8 +49,10 @@ fn compute() -> Vec<(String, Vec<u8>)> {
         not_before: 1_800_000_000,
         not_after: 1_800_000_525,
         one_time_ids: false,
+        post_quantum: PostQuantum::Off,
     };
     let offering = Record { one_time_ids: true, ..record.clone() }.sign(&host);
+    let requiring = Record { post_quantum: PostQuantum::Require, ..record.clone() }.sign(&host);
     let record = record.sign(&host);
     let solution = Solution::for_sender(&[6; 16], id, SOURCE.parse().unwrap(), 12, 123_456);
     add("server_identity", &server.0);
@@ -126,7 +128,7 @@ fn compute() -> Vec<(String, Vec<u8>)> {
         });
         let fields = FirstFields { version: version as u8, slot: 0, key: client, solution: None };
         add("chain_0", chain.0.expose());
-        add("chain_1", chain.next(&[]).0.expose());
+        add("chain_1", chain.next().0.expose());
         add("client_to_server", chain.client_key().expose());
         add("server_to_client", chain.server_key().expose());
         add("handle", &chain.handle().0);
@@ -202,6 +204,20 @@ fn compute() -> Vec<(String, Vec<u8>)> {
         "ecn_counts_frame",
         &written(|out| Frame::EcnCounts(EcnCounts { ect0: 1000, ce: 3 }).write(out)),
     );
+
+    let (public_key, chain) = (&xwing::public_key(&secret(9)), first_chain(Version::Salsa));
+    let (ciphertext, shared) = &xwing::encapsulate(public_key, |seed| seed.fill(10)).unwrap();
+    let first = Transcript { server, session: chain.session(), number: 1, public_key, ciphertext };
+    let mix = Mix::after(None, shared, &first);
+    let share = KeyShare { exchange: 1, is_second_half: true, bytes: &ciphertext[560..] };
+    add("record_requiring_post_quantum", &requiring);
+    add("xwing_public_key", public_key);
+    add("xwing_ciphertext", ciphertext);
+    add("xwing_shared", shared.expose());
+    add("key_share_frame", &written(|out| Frame::KeyShare(share).write(out)));
+    add("v0_mix_1", mix.0.expose());
+    add("v0_mix_2", Mix::after(Some(&mix), shared, &Transcript { number: 2, ..first }).0.expose());
+    add("v0_mixed_client_to_server_1", chain.next().mixed(&mix).client_key().expose());
     vectors
 }
 

@@ -4,8 +4,8 @@ use crate::engine::{Application, Core};
 use foldhash::HashMap;
 use minimalt_directory::Settings;
 use minimalt_proto::{
-    ConnectionKey, Delivery, Endpoint, Failure, Framing, Identity, Incoming, ResetCode, SendState,
-    ServiceName, Time,
+    ConnectionKey, Delivery, Endpoint, Framing, Identity, Incoming, Rejection, ResetCode,
+    SendState, ServiceName, Time,
 };
 use std::collections::{HashSet, VecDeque};
 use std::convert::Infallible;
@@ -143,16 +143,16 @@ impl Application for Handles {
         }
     }
 
-    fn on_authentication_failed(
+    fn on_rejected(
         &mut self,
         core: &mut Core<Infallible>,
         service: ServiceName,
-        claimed: Identity,
         peer: SocketAddr,
+        why: Rejection,
     ) {
         if core.may_log() {
-            let why = Failure::Refused(ResetCode::BadAuthenticator);
-            tracing::info!(%service, %peer, %claimed, "refused: {why}");
+            let claimed = why.claimed_user().map(tracing::field::display);
+            tracing::info!(%service, %peer, claimed, "refused: {why}");
         }
     }
 

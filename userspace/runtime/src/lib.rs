@@ -51,7 +51,7 @@ pub use handles::Allow;
 pub use listener::Listener;
 pub use minimalt_directory::{Certificate, Trust};
 pub use minimalt_io::SetupError;
-pub use minimalt_proto::{Algorithm, Config, Identity};
+pub use minimalt_proto::{Algorithm, Config, Identity, PostQuantum};
 #[doc(inline)]
 pub use minimalt_rpc::typed as rpc;
 pub use minimalt_rpc::{Code, Connection, Dial, Error, Fields, Message, Receiver, Refusal, Sender};

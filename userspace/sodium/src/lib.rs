@@ -9,6 +9,7 @@ mod curve;
 mod hash;
 mod secret;
 pub mod secretbox;
+pub mod xwing;
 
 pub use buffer::SecretBuffer;
 pub use curve::{SIGNATURE_LEN, SigningKey, agree, agreement_key, public_key, verify};

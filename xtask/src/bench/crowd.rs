@@ -9,7 +9,8 @@ use minimalt_proto::limits::MAX_PACKET;
 use minimalt_proto::wire::header::GateKey;
 use minimalt_proto::{Config, Delivery, Endpoint, Event, Framing, HostKeys, Identity, PacketSink};
 use minimalt_proto::{
-    Ecn, Failure, LookupId, Path, Platform, Request, ResetCode, ServiceName, Target, Time,
+    Ecn, Failure, LookupId, Path, Platform, PostQuantum, Request, ResetCode, ServiceName, Target,
+    Time,
 };
 use minimalt_sodium::SigningKey;
 use minimalt_workload::{PATIENCE, Sample, Stopwatch};
@@ -85,12 +86,14 @@ impl PacketSink for Outbox {
 }
 
 /// What each client does: as in the paper, it connects and sends no data.
+#[derive(Clone)]
 pub struct Errand {
     pub server: Identity,
     pub service: ServiceName,
     pub user: Option<Arc<SigningKey>>,
-    /// The tunnel stays when its connection has ended.
+    /// The tunnel stays when its connection has ended, and so has a post-quantum exchange unless that is off.
     pub lasting: bool,
+    pub post_quantum: PostQuantum,
 }
 
 pub struct Cohort {
@@ -101,6 +104,7 @@ pub struct Cohort {
     clock: (Time, Option<Instant>),
     unanswered: usize,
     expects_refusal: bool,
+    expects_mix: bool,
 }
 
 impl Errand {
@@ -112,6 +116,7 @@ impl Errand {
             idle_timeout: LONG,
             keepalive_interval: LONG,
             rekey_interval: LONG,
+            post_quantum: self.post_quantum,
             ..Config::default()
         };
         let now = Time::ZERO + LONG;
@@ -124,6 +129,7 @@ impl Errand {
             clock,
             unanswered: COHORT,
             expects_refusal: self.service.as_str() == NO_SERVICE,
+            expects_mix: self.lasting && self.post_quantum != PostQuantum::Off,
         };
         cohort.learn_record(Target::new(self.server, vec![PATH.remote]))?;
         for client in 0..COHORT as u16 {
@@ -197,6 +203,12 @@ impl Cohort {
         Ok(self.outbox.packets.drain(..).try_for_each(|p| self.socket.send(&p).map(drop))?)
     }
 
+    fn is_settled(&self) -> bool {
+        self.unanswered == 0
+            && self.endpoint.deadline() > self.now() + SETTLED
+            && (!self.expects_mix || self.endpoint.tunnels().all(|tunnel| tunnel.post_quantum))
+    }
+
     pub fn rekey(mut self) -> Self {
         self.endpoint.set_time(self.now());
         self.endpoint.rekey_all();
@@ -239,7 +251,7 @@ pub fn drive(
         let mut settled = Vec::new();
         for (key, cohort) in &mut active {
             cohort.advance().and_then(|()| cohort.flush())?;
-            if cohort.unanswered == 0 && cohort.endpoint.deadline() > cohort.now() + SETTLED {
+            if cohort.is_settled() {
                 settled.push(key);
             }
         }

@@ -28,6 +28,7 @@ pub fn anonymous(pair: &Tunnelled) -> Result<Errand> {
         service: "bench".parse()?,
         user: None,
         lasting: false,
+        post_quantum: minimalt_proto::PostQuantum::default(),
     })
 }
 

@@ -9,6 +9,7 @@ use super::{Bench, Tunnelled, wire_lab};
 use crate::table::{self, figure};
 use anyhow::{Context, Result, ensure};
 use minimalt_lab::{Daemon, Datapath, Lab};
+use minimalt_proto::PostQuantum;
 use minimalt_workload::Workload;
 use serde_json::json;
 use std::fs;
@@ -24,6 +25,7 @@ const SPARE_TUNNELS: usize = 64;
 /// About this many cohorts, from the oldest to the newest, keep their keys and later rekey.
 const WITNESSES: usize = 150;
 const REKEYING_AT_ONCE: usize = 8;
+const MIXING_AT_ONCE: usize = 48;
 /// The size that the limits on memory and CPU are for. Larger crowds are compared with it.
 const JUDGED: usize = 100_000;
 const ACTIVE: [Workload; 2] = [Workload::Exchanges, Workload::Bulk];
@@ -54,7 +56,7 @@ fn map_memory(daemon: &Daemon) -> Result<f64> {
 /// Returns the witnesses. The other clients fall silent, which is all that the server sees of any.
 fn populate(bench: &Bench, lab: &Lab, errand: &Errand, cohorts: usize) -> Result<Vec<Cohort>> {
     let (mut witnesses, mut settled) = (Vec::new(), 0usize);
-    crowd::drive((0..cohorts).map(|_| errand.prepare()), usize::MAX, |cohort| {
+    let mut retire = |cohort| {
         if settled.is_multiple_of(cohorts.div_ceil(WITNESSES)) {
             witnesses.push(cohort);
         }
@@ -62,8 +64,17 @@ fn populate(bench: &Bench, lab: &Lab, errand: &Errand, cohorts: usize) -> Result
         if settled.is_multiple_of(cohorts.div_ceil(5)) {
             bench.progress(format_args!("{} idle tunnels", settled * COHORT));
         }
-    })
-    .with_context(|| fs::read_to_string(lab.path("server.log")).unwrap_or_default())?;
+    };
+    // A server gives one source 1,000 exchanges a second, so only the first tunnels have one.
+    let (mixed, classical) = (
+        cohorts.min(JUDGED.div_ceil(COHORT)),
+        Errand { post_quantum: PostQuantum::Off, ..errand.clone() },
+    );
+    crowd::drive((0..mixed).map(|_| errand.prepare()), MIXING_AT_ONCE, &mut retire)
+        .and_then(|_| {
+            crowd::drive((mixed..cohorts).map(|_| classical.prepare()), usize::MAX, retire)
+        })
+        .with_context(|| fs::read_to_string(lab.path("server.log")).unwrap_or_default())?;
     Ok(witnesses)
 }
 

@@ -228,10 +228,11 @@ fn tunnels_that_all_speak_at_once_take_the_queue_for_no_loss() {
     sim.learn_record();
     let flows = Vec::from_iter((0..TUNNELS).map(|index| {
         sim.run_for(ms(2));
-        let pause = (100, seconds(4) - ms(2 * index));
-        sim.start(Plan { pause, own_tunnel: true, linger: seconds(20), ..Plan::sized(300, 200) })
+        let pause = (100, seconds(18) - ms(2 * index));
+        sim.start(Plan { pause, own_tunnel: true, linger: seconds(40), ..Plan::sized(300, 200) })
     }));
-    sim.run_for(seconds(2));
+    sim.run_for(seconds(16));
+    assert!(sim.server.endpoint.tunnels().all(|tunnel| tunnel.post_quantum));
     let totals = |sim: &Sim| {
         let [client, server] = [&sim.client, &sim.server].map(|host| host.endpoint.counters());
         (client.packets_sent + server.packets_sent, server.handshakes)

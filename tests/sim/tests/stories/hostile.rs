@@ -56,7 +56,7 @@ fn frames_that_break_the_rules_end_the_tunnel() {
 
 #[test]
 fn acknowledging_blindly_is_caught_by_a_skipped_number() {
-    let mut sim = Sim::pair();
+    let mut sim = Sim::with(classical());
     sim.start(Plan::sized(28, 10 << 20));
     sim.run_for(ms(170));
     let sent = sim.network.capture.iter().filter(|packet| !packet.is_to_server()).count() as u64;
@@ -206,7 +206,7 @@ fn honest_client_that_opens_connections_too_fast_solves_puzzles_and_goes_on() {
 #[test]
 fn garbage_from_the_peers_address_makes_the_tunnel_leave_its_id_and_other_garbage_does_not() {
     for (to_server, from_peer) in [(true, true), (false, true), (true, false)] {
-        let mut sim = Sim::pair();
+        let mut sim = Sim::with(classical());
         let flow = hold_open(&mut sim, seconds(5));
         let mut garbage = Spy::new(&sim).seal(to_server, &[0; 50]);
         garbage.bytes[40] ^= 1;
@@ -291,6 +291,7 @@ fn server_cannot_keep_a_client_checking_signatures() {
             not_before: 0,
             not_after,
             one_time_ids: false,
+            post_quantum: minimalt_proto::PostQuantum::Off,
         };
         let body = [&[1][..], &record.sign(&host)].concat();
         let rpc = [
@@ -347,7 +348,7 @@ fn announcing_the_key_of_another_does_not_keep_its_owner_out() {
 
 #[test]
 fn corrupted_copy_of_a_rekey_takes_nothing_from_the_tunnel() {
-    let mut sim = Sim::pair();
+    let mut sim = Sim::with(classical());
     let flow = hold_open(&mut sim, seconds(10));
     sim.run_for(seconds(1));
     sim.client.endpoint.rekey_all();

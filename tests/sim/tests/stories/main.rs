@@ -7,6 +7,7 @@ mod hostile;
 mod networks;
 mod opening;
 mod paths;
+mod post_quantum;
 mod rekeying;
 mod restarts;
 mod seeds;
@@ -14,7 +15,7 @@ mod silence;
 mod tokens;
 mod transport;
 
-use minimalt_proto::TunnelInfo;
+use minimalt_proto::{Config, PostQuantum, TunnelInfo};
 use minimalt_sim::{FlowId, Host, Outcome, Plan, Sim};
 use std::time::Duration;
 
@@ -26,6 +27,11 @@ const fn ms(count: u64) -> Duration {
 
 const fn seconds(count: u64) -> Duration {
     Duration::from_secs(count)
+}
+
+/// For stories that count rekeys, or that speak under a tunnel's first keys.
+fn classical() -> Config {
+    Config { post_quantum: PostQuantum::Off, ..Config::default() }
 }
 
 fn tunnel(host: &Host) -> TunnelInfo {

@@ -10,7 +10,7 @@ fn rekeys(sim: &Sim) -> u64 {
 
 #[test]
 fn either_side_can_time_the_rekeys() {
-    let often = Config { rekey_interval: seconds(1), ..Config::default() };
+    let often = Config { rekey_interval: seconds(1), ..classical() };
     for (client, server) in [(often.clone(), Config::default()), (Config::default(), often)] {
         let mut sim = Sim::new(0, client, server, &Version::ALL);
         let flow = hold_open(&mut sim, ms(10_500));
@@ -59,7 +59,7 @@ fn rekey_survives_the_loss_of_everything_in_either_direction() {
 
 #[test]
 fn late_packets_under_the_old_key_cause_no_second_rekey() {
-    let mut sim = Sim::pair();
+    let mut sim = Sim::with(classical());
     hold_open(&mut sim, seconds(100));
     sim.run_for(seconds(1));
     sim.server.endpoint.rekey_all();
@@ -141,7 +141,7 @@ fn move_during_the_first_round_trip_delivers_once_whether_or_not_the_packet_got_
 
 #[test]
 fn repeated_nat_rebinding_is_followed_with_a_rekey_and_leaks_nothing() {
-    let mut sim = Sim::pair();
+    let mut sim = Sim::with(classical());
     let flow = hold_open(&mut sim, seconds(1000));
     for round in 1..=200 {
         sim.rebind_nat();

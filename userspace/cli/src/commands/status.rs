@@ -71,10 +71,11 @@ fn tunnel(tunnel: &Tunnel) -> String {
     let Tunnel { peer, connections, box_version, generation, mtu, .. } = tunnel;
     // Version 0 of the daemon has only direct paths.
     let path = if tunnel.path.is_empty() { "direct" } else { &tunnel.path };
+    let post_quantum = if tunnel.post_quantum { "yes" } else { "no" };
     let ecn = if tunnel.ecn { ", ECN" } else { "" };
     format!(
         "\ntunnel {} {peer}{}\n  \
-         connections: {connections}, box version {box_version}, generation {generation}\n  \
+         connections: {connections}, box version {box_version}, generation {generation}, post-quantum: {post_quantum}\n  \
          path: {path}, {:.3} ms, packets of {mtu} bytes{ecn}\n  \
          transfer: {} received, {} sent",
         if tunnel.role == "client" { "to" } else { "from" },

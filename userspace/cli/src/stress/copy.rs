@@ -34,6 +34,7 @@ const COPIED: &[&str] = &[
     "one_time_ids",
     "pad_packets",
     "peer_timeout",
+    "post_quantum",
     "puzzle",
     "rekey_interval",
     "require_one_time_ids",

@@ -7,6 +7,7 @@ use crate::logging::LogFormat;
 use minimalt_directory::{HostAddress, Name};
 use minimalt_io::PuzzleMode;
 use minimalt_proto::Algorithm;
+use minimalt_proto::PostQuantum;
 use minimalt_runtime::engine::Defence;
 use minimalt_xdp::{AttachMode, Preference, PuzzleSender, SendMode, Sharing};
 use serde::de::Error;
@@ -53,6 +54,11 @@ impl Keyword for Preference {
 
 impl Keyword for Algorithm {
     const WORDS: &[(&str, Self)] = &[("bbr", Self::Bbr), ("cubic", Self::Cubic)];
+}
+
+impl Keyword for PostQuantum {
+    const WORDS: &[(&str, Self)] =
+        &[("auto", Self::Auto), ("require", Self::Require), ("off", Self::Off)];
 }
 
 impl Keyword for PuzzleMode {
@@ -181,6 +187,8 @@ pub struct File {
     #[serde(deserialize_with = "keyword")]
     pub congestion: Algorithm,
     pub ecn: bool,
+    #[serde(deserialize_with = "keyword")]
+    pub post_quantum: PostQuantum,
     pub resend_after_restart: bool,
     pub one_time_ids: bool,
     pub require_one_time_ids: bool,
@@ -252,6 +260,7 @@ impl Default for File {
             max_key_lifetime: None,
             congestion: protocol.congestion,
             ecn: protocol.ecn,
+            post_quantum: protocol.post_quantum,
             resend_after_restart: protocol.resend_after_restart,
             one_time_ids: false,
             require_one_time_ids: false,

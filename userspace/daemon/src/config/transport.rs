@@ -17,6 +17,7 @@ pub(super) fn settings(
     let mut protocol = minimalt_proto::Config {
         congestion: file.congestion,
         ecn: file.ecn,
+        post_quantum: file.post_quantum,
         tcp_fallback: file.tcp_fallback,
         hole_punching: file.hole_punching,
         rekey_interval: file.rekey_interval,

@@ -4,7 +4,7 @@ use crate::config::Config;
 use anyhow::{Result, ensure};
 use minimalt_io::handover::Descriptor;
 use minimalt_proto::wire::boxing::Version;
-use minimalt_proto::{Identity, Time};
+use minimalt_proto::{Identity, PostQuantum, Time};
 use serde::{Deserialize, Serialize};
 use socket2::Socket;
 use std::collections::BTreeMap;
@@ -21,6 +21,7 @@ pub(super) struct Fixed {
     versions: Vec<Version>,
     ephemeral_interval: Duration,
     one_time_ids: bool,
+    post_quantum: PostQuantum,
     socket_group: Option<String>,
 }
 
@@ -35,6 +36,7 @@ impl Fixed {
                 .collect(),
             ephemeral_interval: config.protocol.ephemeral_interval,
             one_time_ids: config.protocol.uses_one_time_ids(),
+            post_quantum: config.protocol.post_quantum,
             socket_group: config.socket_group.clone(),
         }
     }
@@ -46,6 +48,7 @@ impl Fixed {
             ("versions", self.versions == new.versions),
             ("ephemeral_interval", self.ephemeral_interval == new.ephemeral_interval),
             ("one_time_ids", self.one_time_ids == new.one_time_ids),
+            ("post_quantum", self.post_quantum == new.post_quantum),
             ("socket_group", self.socket_group == new.socket_group),
         ];
         let changed =
@@ -86,11 +89,11 @@ pub(super) struct Offer {
     pub config: Option<PathBuf>,
     pub surroundings: Surroundings,
     pub has_gate: bool,
+    /// Its standard error.
+    pub log: Descriptor,
     /// The size of its table of descriptors, which the successor's needs before the pause.
     pub descriptors: u32,
     /// One for each worker.
-    /// Its standard error.
-    pub log: Descriptor,
     pub udp_sockets: Vec<Descriptor>,
     pub listeners: BTreeMap<String, Descriptor<Socket>>,
     /// Carries one [`Verdict`]. If it closes without one, the old daemon has died.

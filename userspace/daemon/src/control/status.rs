@@ -81,6 +81,7 @@ fn tunnel(worker: usize, tunnel: &TunnelInfo) -> status::Tunnel {
         mtu: tunnel.mtu,
         congestion_window: tunnel.congestion_window,
         ecn: tunnel.ecn,
+        post_quantum: tunnel.post_quantum,
         bytes_sent: tunnel.bytes_sent,
         bytes_received: tunnel.bytes_received,
         age_ms: tunnel.age.as_millis() as u64,

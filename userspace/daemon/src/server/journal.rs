@@ -4,7 +4,7 @@ use crate::config::Policy;
 use crate::offers::Offers;
 use foldhash::HashMap;
 use minimalt_api::status::ServiceCounts;
-use minimalt_proto::{Failure, Identity, RateLimiter, ResetCode, ServiceName, Time};
+use minimalt_proto::{Failure, Identity, RateLimiter, Rejection, ResetCode, ServiceName, Time};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::fmt::Display;
@@ -29,8 +29,7 @@ pub(super) struct Call {
 pub(super) enum Outcome {
     Admitted,
     Refused(ResetCode),
-    /// The caller could not prove that it is this user.
-    Unproved(Identity),
+    Rejected(Rejection),
     BackendFailed(String),
 }
 
@@ -70,7 +69,7 @@ impl Journal {
             if is_known { self.counts.entry(service).or_default() } else { &mut self.unknown };
         let (kind, count) = match outcome {
             Outcome::Admitted => (0, &mut counts.admitted),
-            Outcome::Refused(_) | Outcome::Unproved(_) => (1, &mut counts.refused),
+            Outcome::Refused(_) | Outcome::Rejected(_) => (1, &mut counts.refused),
             Outcome::BackendFailed(_) => (2, &mut counts.backend_failures),
         };
         *count += 1;
@@ -84,9 +83,9 @@ impl Journal {
             Outcome::Refused(code) => {
                 tracing::info!(%service, %peer, user, label, "refused: {}", Failure::Refused(code))
             }
-            Outcome::Unproved(claimed) => {
-                let why = Failure::Refused(ResetCode::BadAuthenticator);
-                tracing::info!(%service, %peer, %claimed, "refused: {why}")
+            Outcome::Rejected(why) => {
+                let claimed = why.claimed_user().map(display);
+                tracing::info!(%service, %peer, claimed, "refused: {why}")
             }
             Outcome::BackendFailed(why) => {
                 tracing::warn!(%service, %peer, user, label, "the backend failed: {why}")

@@ -29,7 +29,7 @@ use foldhash::HashMap;
 use forwards::Forwards;
 use journal::{Call, Outcome};
 use minimalt_directory::SERVICE;
-use minimalt_proto::{ConnectionKey, Identity, Incoming, MoveHint, ResetCode, ServiceName, Time};
+use minimalt_proto::{ConnectionKey, Incoming, MoveHint, Rejection, ResetCode, ServiceName, Time};
 use minimalt_rpc::Refusal;
 use minimalt_runtime::engine::{self, Application};
 use pressure::Pressure;
@@ -216,14 +216,14 @@ impl Application for ApiServer {
         }
     }
 
-    fn on_authentication_failed(
+    fn on_rejected(
         &mut self,
         core: &mut Core,
         service: ServiceName,
-        claimed: Identity,
         peer: SocketAddr,
+        why: Rejection,
     ) {
-        self.record(core, Call { service, user: None, peer }, Outcome::Unproved(claimed));
+        self.record(core, Call { service, user: None, peer }, Outcome::Rejected(why));
     }
 
     fn on_changed(&mut self, core: &mut Core, key: ConnectionKey) {

@@ -90,7 +90,11 @@ impl Endpoint {
         drop(guard);
         cx.counters.tunnels_opened += 1;
         let arrival = Arrival { from, len, opened_by: OpenedBy::Current, by_token: false };
-        self.with_tunnel(key, |tunnel, cx| _ = tunnel.on_plaintext(cx, arrival, text));
+        self.with_tunnel(key, |tunnel, cx| {
+            tunnel.on_plaintext(cx, arrival, text);
+            // A client that holds its data back waits for this answer, which nothing else would hasten.
+            tunnel.core.ping_due |= tunnel.core.connections.highest_used() == 0;
+        });
         Ok(())
     }
 

@@ -73,6 +73,7 @@ impl Endpoint {
             holdings: _,
             users: _,
             timeouts: _,
+            exchanges: _,
             pings_repaid_at: _,
             punches_repaid_at: _,
             draining: _,

@@ -4,16 +4,19 @@
 //! announcement that the server has accepted, so the server knows the earliest moment at which each
 //! generation can have carried traffic, and can erase it in time without hearing from the client.
 
+mod mixes;
+
 use crate::Time;
 use crate::handles::Owner;
 use crate::host::Host;
-use crate::limits::{MAX_ANNOUNCED_IDS, MAX_GENERATION_LEAP};
+use crate::limits::{MAX_ANNOUNCED_IDS, MAX_GENERATION_LEAP, MAX_JUMBO_PACKET};
 use crate::wire::boxing::Version;
 use crate::wire::frame::Announcement;
 use crate::wire::header::{ClientKey, GateKey, Role, TunnelId};
-use crate::wire::schedule::ChainKey;
+use crate::wire::schedule::{ChainKey, Mix};
 use arrayvec::ArrayVec;
 use minimalt_sodium::Secret;
+use mixes::Mixes;
 use serde::{Deserialize, Serialize};
 use std::net::SocketAddr;
 
@@ -89,6 +92,7 @@ pub(crate) struct KeyChain {
     floor: u64,
     /// Sorted by generation.
     pub announced: Vec<Announced>,
+    pub mixes: Mixes,
 }
 
 impl KeyChain {
@@ -101,9 +105,10 @@ impl KeyChain {
             version,
             current: Some(current),
             previous: None,
-            chain: chain.next(&[]),
+            chain: chain.next(),
             floor: 1,
             announced: Vec::new(),
+            mixes: Mixes::default(),
         }
     }
 
@@ -137,12 +142,35 @@ impl KeyChain {
             return Some((text, OpenedBy::Previous));
         }
         let index = self.announced.iter().position(|announced| announced.id == id)?;
-        let (mut next, chain) = self.derive(index, now, self.announced[index].erase_at);
-        let text = version.open(&next.receive, packet, header_len).ok();
-        let text = text.filter(|_| self.role == Role::Server)?;
-        next.confirmed = true;
-        self.begin(host, index, next, &chain);
-        Some((text, OpenedBy::Announced))
+        let len = self.open_announced(host, now, index, header_len, packet)?;
+        Some((&mut packet[header_len..][..len], OpenedBy::Announced))
+    }
+
+    /// Begins that generation at a server, if the packet opens. Returns the plaintext's length.
+    fn open_announced(
+        &mut self,
+        host: &mut Host,
+        now: Time,
+        index: usize,
+        header_len: usize,
+        packet: &mut [u8],
+    ) -> Option<usize> {
+        // A failed try may destroy the packet.
+        let sealed = ArrayVec::<u8, MAX_JUMBO_PACKET>::try_from(&*packet).ok()?;
+        let mut open_with = |mix| {
+            let (next, chain) = self.derive(index, mix, now, self.announced[index].erase_at);
+            packet.copy_from_slice(&sealed);
+            let text = self.version.open(&next.receive, packet, header_len).ok();
+            Some((text.filter(|_| self.role == Role::Server)?.len(), next, chain))
+        };
+        let by_newer = self.mixes.waiting.as_ref().and_then(|mix| open_with(Some(mix)));
+        let is_newer = by_newer.is_some();
+        let (len, next, chain) = by_newer.or_else(|| open_with(self.mixes.in_use.as_ref()))?;
+        if is_newer {
+            self.mixes.use_newest();
+        }
+        self.begin(host, index, Generation { confirmed: true, ..next }, &chain);
+        Some(len)
     }
 
     /// The IDs that a packet under a token may stand for, the likeliest first, and whether trying
@@ -153,27 +181,38 @@ impl KeyChain {
         used.chain(announced.map(|held| (held.id, true))).collect()
     }
 
-    fn derive(&self, index: usize, now: Time, erase_at: Time) -> (Generation, ChainKey) {
+    fn derive(
+        &self,
+        index: usize,
+        mix: Option<&Mix>,
+        now: Time,
+        erase_at: Time,
+    ) -> (Generation, ChainKey) {
         let announcement = self.announced[index].announcement;
-        let chain = (self.floor..announcement.generation)
-            .fold(self.chain.clone(), |chain, _| chain.next(&[]));
-        (generation(self.role, &chain, announcement, now, erase_at), chain)
+        let chain =
+            (self.floor..announcement.generation).fold(self.chain.clone(), |chain, _| chain.next());
+        let mixed = mix.map(|mix| chain.mixed(mix));
+        (
+            generation(self.role, mixed.as_ref().unwrap_or(&chain), announcement, now, erase_at),
+            chain,
+        )
     }
 
     fn begin(&mut self, host: &mut Host, index: usize, next: Generation, chain: &ChainKey) {
         self.announced.remove(index);
         self.drop_announced_before(host, next.number);
         self.retire(host);
-        (self.chain, self.floor) = (chain.next(&[]), next.number + 1);
+        (self.chain, self.floor) = (chain.next(), next.number + 1);
         self.current = Some(next);
     }
 
-    /// A client's rekey. False if the server has accepted no announcement.
+    /// A client's rekey, with its newest mix. False if the server has accepted no announcement.
     pub fn advance(&mut self, host: &mut Host, now: Time, erase_at: Time) -> bool {
         let Some(index) = self.announced.iter().position(Announced::is_accepted) else {
             return false;
         };
-        let (next, chain) = self.derive(index, now, erase_at);
+        self.mixes.use_newest();
+        let (next, chain) = self.derive(index, self.mixes.in_use.as_ref(), now, erase_at);
         self.begin(host, index, next, &chain);
         true
     }
@@ -202,7 +241,7 @@ impl KeyChain {
         }
         self.drop_announced_before(host, generation);
         while self.floor < generation {
-            (self.chain, self.floor) = (self.chain.next(&[]), self.floor + 1);
+            (self.chain, self.floor) = (self.chain.next(), self.floor + 1);
         }
     }
 

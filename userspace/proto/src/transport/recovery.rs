@@ -45,6 +45,7 @@ pub(crate) enum SentFrame {
     RekeyNow,
     MaxPacket,
     Addresses,
+    KeyShare { exchange: u64, is_second_half: bool },
 }
 
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]

@@ -3,6 +3,7 @@
 mod affinity;
 mod client;
 mod connections;
+mod exchange;
 mod liveness;
 mod one_time;
 mod receive;
@@ -19,7 +20,7 @@ use crate::snapshot::{Reason, read_reason};
 use crate::transport::{Acks, Outcome, Recovery, SentFrame, TunnelPath};
 use crate::wire::header::{GateKey, TunnelId};
 use crate::wire::schedule::Handle;
-use crate::{Origin, PathKind, Time, TunnelInfo, Via};
+use crate::{Failure, Origin, PathKind, Time, TunnelInfo, Via};
 use affinity::Affinity;
 use connections::Connections;
 use liveness::Liveness;
@@ -67,7 +68,7 @@ pub(crate) struct Core {
     acks: Acks,
     one_time: Option<Box<OneTimeIds>>,
     affinity: Affinity,
-    ping_due: bool,
+    pub ping_due: bool,
     /// A service has accepted one of its connections.
     pub has_served: bool,
     opened_at: Time,
@@ -138,6 +139,8 @@ impl Core {
 
     fn resend_all(&mut self, cx: &mut Context) {
         self.recovery.resend_all(&mut self.path, cx.now, &mut cx.outcomes);
+        // Its opening packet has no frame that would be sent again.
+        self.ping_due |= self.connections.is_held();
     }
 
     fn on_new_path(&mut self, cx: &mut Context) {
@@ -163,6 +166,13 @@ impl Core {
     /// Under one-time IDs, marks would tell one flow's packets from another's.
     fn may_use_ecn(&self, cx: &Context) -> bool {
         cx.config.ecn && self.one_time.is_none()
+    }
+
+    fn close_for_violation(&mut self, cx: &mut Context) {
+        cx.counters.protocol_violations += 1;
+        self.close("the peer broke the protocol");
+        // They were never sent, so they would be tried on one new tunnel after another.
+        self.connections.fail_held(cx, Failure::ServerBrokeProtocol);
     }
 
     pub fn close(&mut self, reason: &'static str) {
@@ -291,6 +301,7 @@ impl Tunnel {
             mtu: core.path.mtu.current(),
             congestion_window: core.path.congestion_window(),
             ecn: core.path.uses_ecn(),
+            post_quantum: core.keys.mixes.is_in_use(),
             packets_in_flight: core.recovery.packets_in_flight(),
             bytes_sent: core.bytes_sent,
             bytes_received: core.bytes_received,

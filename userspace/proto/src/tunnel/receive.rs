@@ -68,10 +68,7 @@ impl Tunnel {
                 // Send the challenge anyway, since a validated address may be under the cap.
                 self.core.ping_due |= self.core.connections.is_unvalidated();
             }
-            Err(Reject::Violation) => {
-                cx.counters.protocol_violations += 1;
-                self.core.close("the peer broke the protocol");
-            }
+            Err(Reject::Violation) => self.core.close_for_violation(cx),
         }
         self.dispatch_outcomes(cx);
         minimalt_sodium::wipe(text);

@@ -175,7 +175,7 @@ impl Tunnel {
         let core = &mut self.core;
         let side_has_frames = match &self.side {
             Side::Client(client) => client.has_frames(core, cx.now),
-            Side::Server(server) => server.has_frames(),
+            Side::Server(server) => server.has_frames(core),
         };
         // Send delayed data now if an ACK is due, since the packet goes out anyway.
         let threshold = if cx.now >= core.acks.due() { 0 } else { max_len - MIN_USEFUL_PACKET };

@@ -31,8 +31,9 @@ const MAX_PACKET: u8 = 16;
 const ECN_COUNTS: u8 = 17;
 const ADDRESSES: u8 = 18;
 const PUNCH: u8 = 19;
+const KEY_SHARE: u8 = 20;
 
-/// No frame is longer, except for data, datagrams, tokens, addresses and acknowledgments.
+/// No frame is longer, except for data, datagrams, tokens, addresses, key shares and acknowledgments.
 pub const MAX_SMALL_FRAME: usize = ELEMENT_HEADER + 8 + 32;
 
 /// The key whose hash will be the tunnel's ID in a later generation.
@@ -56,6 +57,14 @@ pub struct Epochs {
 pub struct EcnCounts {
     pub ect0: u32,
     pub ce: u32,
+}
+
+/// Half of an X-Wing public key from the client, or of a ciphertext from the server.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct KeyShare<'a> {
+    pub exchange: u64,
+    pub is_second_half: bool,
+    pub bytes: &'a [u8],
 }
 
 /// Where a frame's bytes belong in a datagram.
@@ -124,6 +133,7 @@ pub enum Frame<'a> {
         is_first: bool,
         addresses: &'a [[u8; ADDRESS_LEN]],
     },
+    KeyShare(KeyShare<'a>),
 }
 
 impl<'a> Frame<'a> {
@@ -183,6 +193,11 @@ impl<'a> Frame<'a> {
                     is_first: body.byte()? != 0,
                     addresses: body.0.as_chunks().0,
                 },
+                KEY_SHARE => Self::KeyShare(KeyShare {
+                    exchange: body.varint()?,
+                    is_second_half: body.byte()? != 0,
+                    bytes: body.0,
+                }),
                 unknown => {
                     skip_unknown(unknown)?;
                     continue;
@@ -258,6 +273,10 @@ impl<'a> Frame<'a> {
                     .bytes(&[is_first.into()])
                     .bytes(addresses.as_flattened())
             }),
+            Self::KeyShare(KeyShare { exchange, is_second_half, bytes }) => out
+                .element(KEY_SHARE, |body| {
+                    body.varint(exchange).bytes(&[is_second_half.into()]).bytes(bytes)
+                }),
             Self::EcnCounts(EcnCounts { ect0, ce }) => {
                 out.element(ECN_COUNTS, |body| body.varint(ect0.into()).varint(ce.into()))
             }

@@ -11,6 +11,18 @@ use std::time::Duration;
 
 const FORMAT: u8 = 0;
 const ONE_TIME_IDS: u8 = 1;
+const POST_QUANTUM: u8 = 2;
+
+/// Whether a host mixes the secrets of X-Wing exchanges into its tunnels' keys.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum PostQuantum {
+    Off,
+    /// With peers that can. A tunnel's first data does not wait for it.
+    #[default]
+    Auto,
+    /// No connection starts without it.
+    Require,
+}
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Record {
@@ -25,6 +37,7 @@ pub struct Record {
     pub not_after: u64,
     /// The server takes tunnels that use them.
     pub one_time_ids: bool,
+    pub post_quantum: PostQuantum,
 }
 
 fn signed_digest(body: &[u8]) -> [u8; 64] {
@@ -51,6 +64,9 @@ impl Record {
         if self.one_time_ids {
             bytes.extend([ONE_TIME_IDS, 0, 0]);
         }
+        if self.post_quantum != PostQuantum::Off {
+            bytes.extend([POST_QUANTUM, 0, 1, (self.post_quantum == PostQuantum::Require).into()]);
+        }
         bytes.extend(key.sign(&signed_digest(&bytes)));
         bytes
     }
@@ -69,10 +85,13 @@ impl Record {
             not_before: u64::from_be_bytes(body.array()?),
             not_after: u64::from_be_bytes(body.array()?),
             one_time_ids: false,
+            post_quantum: PostQuantum::Off,
         };
-        while let Some((extension, _)) = body.element()? {
+        while let Some((extension, mut fields)) = body.element()? {
             match extension {
                 ONE_TIME_IDS => record.one_time_ids = true,
+                POST_QUANTUM if fields.byte()? == 0 => record.post_quantum = PostQuantum::Auto,
+                POST_QUANTUM => record.post_quantum = PostQuantum::Require,
                 unknown => skip_unknown(unknown)?,
             }
         }

@@ -3,6 +3,7 @@
 use super::boxing::Version;
 use super::header::ClientKey;
 use crate::{Identity, ServiceName, SessionId};
+use minimalt_sodium::xwing::{CIPHERTEXT_LEN, PUBLIC_KEY_LEN};
 use minimalt_sodium::{Secret, derive, hash};
 use serde::{Deserialize, Serialize};
 
@@ -32,9 +33,13 @@ impl ChainKey {
         Self(derive("minimalt probe", &[shared.expose(), &client.0, &server.0]))
     }
 
-    /// `extra` is empty in this version; a post-quantum secret would go there.
-    pub fn next(&self, extra: &[u8]) -> Self {
-        Self(derive("minimalt rekey", &[self.0.expose(), extra]))
+    pub fn next(&self) -> Self {
+        Self(derive("minimalt rekey", &[self.0.expose()]))
+    }
+
+    /// What a generation's two keys come from, if it has a mix. The chain goes on from `self`.
+    pub fn mixed(&self, mix: &Mix) -> Self {
+        Self(derive("minimalt mixed", &[self.0.expose(), mix.0.expose()]))
     }
 
     pub fn client_key(&self) -> Secret {
@@ -51,6 +56,30 @@ impl ChainKey {
 
     pub fn handle(&self) -> Handle {
         Handle(hash("minimalt handle", &[self.0.expose()]))
+    }
+}
+
+/// The secrets of all of a tunnel's post-quantum exchanges so far, hashed together.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Mix(#[serde(with = "crate::snapshot::secret")] pub Secret);
+
+/// All that is public about one exchange.
+pub struct Transcript<'a> {
+    pub server: Identity,
+    pub session: TunnelSession,
+    /// Counts from 1.
+    pub number: u64,
+    pub public_key: &'a [u8; PUBLIC_KEY_LEN],
+    pub ciphertext: &'a [u8; CIPHERTEXT_LEN],
+}
+
+impl Mix {
+    pub fn after(previous: Option<&Self>, shared: &Secret, transcript: &Transcript) -> Self {
+        let Transcript { server, session, number, public_key, ciphertext } = *transcript;
+        let previous = previous.map_or(&[0; 32], |mix| mix.0.expose());
+        let (shared, number) = (shared.expose(), number.to_be_bytes());
+        let parts = [&previous[..], shared, &server.0, &session.0, &number, public_key, ciphertext];
+        Self(derive("minimalt mix", &parts))
     }
 }
 

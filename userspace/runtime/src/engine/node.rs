@@ -87,7 +87,7 @@ impl<C: Send + 'static> Node<C> {
             let interval = protocol.ephemeral_interval;
             let keys =
                 HostKeys::new(key, &versions, interval, Secret::random(), now(), wall_clock());
-            Arc::new(if protocol.uses_one_time_ids() { keys.offering_one_time_ids() } else { keys })
+            Arc::new(keys.offering(&protocol))
         });
         let ((solver, jobs), workers) = (sync_channel(solver::MAX_JOBS), mailboxes.clone());
         let done = move |worker: usize, job, solution| {

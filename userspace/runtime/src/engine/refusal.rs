@@ -14,7 +14,12 @@ pub fn refusal_for(failure: Failure) -> Refusal {
     let code = match failure {
         _ if failure.may_have_delivered() => Code::UnknownOutcome,
         Failure::Refused(ResetCode::Busy) => Code::Busy,
-        Failure::Refused(_) | Failure::Incompatible | Failure::NeedsOneTimeIds => Code::Refused,
+        Failure::Refused(_)
+        | Failure::Incompatible
+        | Failure::NeedsOneTimeIds
+        | Failure::ServerBrokeProtocol
+        | Failure::NeedsPostQuantum
+        | Failure::ServerNeedsPostQuantum => Code::Refused,
         Failure::KeyLivesTooLong { .. } | Failure::ServerRevoked => Code::Untrusted,
         Failure::Timeout => Code::Timeout,
         Failure::NoRoute => Code::NotFound,

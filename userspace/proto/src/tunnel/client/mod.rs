@@ -6,6 +6,7 @@ mod reconnect;
 mod upgrade;
 
 use super::connections::CONTROL;
+use super::exchange::Initiator;
 use super::{Arrival, Core, Side, Tunnel};
 use crate::connection::Stage;
 use crate::context::Context;
@@ -23,7 +24,7 @@ use crate::wire::header::{FirstFields, KnockKey, Role, TunnelId};
 use crate::wire::record::FreshRecord;
 use crate::wire::rpc::{ACCEPT, GIVE_CERT};
 use crate::wire::schedule::ChainKey;
-use crate::{Failure, Path, Request, Target, Time, Via};
+use crate::{Failure, Path, PostQuantum, Request, Target, Time, Via};
 use keepalive::Keepalive;
 use puzzle::Solver;
 use serde::{Deserialize, Serialize};
@@ -55,6 +56,8 @@ pub(crate) struct Client {
     address_untried: bool,
     pub(super) rekey_wanted: bool,
     announce_at: Time,
+    /// `None` unless both ends take post-quantum keys.
+    exchange: Option<Initiator>,
     keepalive: Keepalive,
     /// When the first packet that is still unanswered was sent.
     silent_since: Option<Time>,
@@ -94,6 +97,11 @@ impl Client {
             core.keys.release_all(&mut cx.host);
             return Err(Failure::LocalLimit("tunnel IDs"));
         }
+        let modes = [cx.config.post_quantum, record.post_quantum];
+        if modes.contains(&PostQuantum::Require) {
+            core.connections.hold();
+            core.ping_due = true;
+        }
         let client = Self {
             target: request.target.clone(),
             latest: request.target.clone(),
@@ -106,6 +114,7 @@ impl Client {
             address_untried: cached.address != Some((path.remote, path.via)),
             rekey_wanted: false,
             announce_at: cx.now + ANNOUNCE_AFTER,
+            exchange: (!modes.contains(&PostQuantum::Off)).then(|| Initiator::new(cx.now)),
             keepalive: Keepalive::new(cx),
             silent_since: None,
             probe: None,
@@ -167,10 +176,15 @@ impl Client {
                 upgrade.on_addresses(core, cx.now, &self.latest, addresses);
             }
             Frame::Addresses(_) => {}
-            Frame::Credit { highest } => core.connections.on_credit(cx, highest),
-            Frame::RekeyNow { generation } => {
-                self.rekey_wanted |= generation == core.keys.earliest()
+            Frame::KeyShare(share) => {
+                self.exchange.as_mut().ok_or(Reject::Violation)?.on_share(core, share)?
             }
+            Frame::Credit { highest } => core.connections.on_credit(cx, highest),
+            Frame::RekeyNow { generation } if generation == core.keys.earliest() => {
+                self.rekey_wanted = true
+            }
+            // It may have crossed the rekey that ends an exchange, whose mix is older than the request.
+            Frame::RekeyNow { .. } => self.exchange.iter_mut().for_each(|it| it.on_rekey(cx.now)),
             Frame::Puzzle(puzzle) => {
                 // With no connection, it would be a check that an idle client is still there.
                 if puzzle.bits == 0
@@ -229,6 +243,7 @@ impl Client {
     pub(super) fn has_frames(&self, core: &Core, now: Time) -> bool {
         self.solver.send_at().is_some_and(|at| now >= at.min(core.acks.due()))
             || core.keys.has_announcement(Progress::Due)
+            || self.exchange.as_ref().is_some_and(Initiator::has_frames)
             || self.upgrade.as_ref().is_some_and(|upgrade| upgrade.has_frames())
     }
 
@@ -247,9 +262,13 @@ impl Client {
         if let Some(upgrade) = &mut self.upgrade {
             upgrade.write_frames(out);
         }
+        if let Some(exchange) = &mut self.exchange {
+            exchange.write_frames(core, out);
+        }
     }
 
     pub(super) fn on_outcome(&mut self, core: &mut Core, outcome: Outcome) {
+        self.exchange.iter_mut().for_each(|exchange| exchange.on_outcome(outcome));
         let (generation, progress) = match outcome {
             Outcome::Lost(SentFrame::Solution) => return self.solver.solution_due = true,
             Outcome::Lost(SentFrame::NextTid { generation }) => (generation, Progress::Due),
@@ -281,9 +300,14 @@ impl Client {
         match &core.keys.current {
             _ if !core.keys.has_announcement(Progress::Accepted) => Time::NEVER,
             None => Time::ZERO,
+            Some(current) if current.confirmed && core.keys.mixes.has_waiting() => Time::ZERO,
             Some(current) if self.rekey_wanted => current.started + MIN_REKEY_GAP,
             Some(current) => current.started + cx.config.rekey_interval,
         }
+    }
+
+    fn exchange_at(&self, core: &Core) -> Time {
+        self.exchange.as_ref().map_or(Time::NEVER, |it| it.start_at(core, !self.dedicated))
     }
 
     fn next_announcement_at(&self, core: &Core) -> Time {
@@ -294,10 +318,17 @@ impl Client {
     /// False if the server has accepted no announcement.
     fn rekey(&mut self, core: &mut Core, cx: &mut Context) -> bool {
         let had_keys = core.keys.current.is_some();
+        let only_ends_exchange = core.keys.mixes.has_waiting() && !self.rekey_wanted;
         if !core.keys.advance(&mut cx.host, cx.now, cx.now + cx.config.erasure_window()) {
             return false;
         }
         cx.counters.rekeys += 1;
+        if let Some(exchange) = self.exchange.as_mut().filter(|_| !only_ends_exchange) {
+            exchange.on_rekey(cx.now);
+        }
+        if core.keys.mixes.is_in_use() {
+            core.connections.let_go(cx);
+        }
         // The server switches only when a packet arrives under the new key.
         (self.rekey_wanted, core.ping_due) = (false, true);
         if !had_keys {
@@ -309,13 +340,21 @@ impl Client {
 
     pub(super) fn run_timers(&mut self, core: &mut Core, cx: &mut Context) {
         core.connections.sweep(cx, self.gate_puzzle.too_hard);
+        if let Some(exchange) = &mut self.exchange {
+            exchange.finish(core, cx, self.target.identity);
+        }
         if cx.now >= self.rekey_at(core, cx) {
             self.rekey(core, cx);
         }
         if cx.now >= self.close_at(core, cx) {
             return core.close("the server stopped answering");
         }
-        if self.rekey_wanted && core.keys.announced.is_empty() && core.keys.earliest() == 0 {
+        let has_started = cx.now >= self.exchange_at(core)
+            && self.exchange.as_mut().is_some_and(|exchange| exchange.start(core, cx));
+        if (self.rekey_wanted || has_started)
+            && core.keys.announced.is_empty()
+            && core.keys.earliest() == 0
+        {
             self.announce_at = self.announce_at.min(cx.now);
         }
         while cx.now >= self.next_announcement_at(core) {
@@ -338,6 +377,7 @@ impl Client {
             self.close_at(core, cx),
             self.rekey_at(core, cx),
             self.next_announcement_at(core),
+            self.exchange_at(core),
             self.probe_at(core),
             self.upgrade_round_at(core, cx),
             self.upgrade_probe().map_or(Time::NEVER, Probe::due),

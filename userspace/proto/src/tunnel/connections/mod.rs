@@ -38,7 +38,9 @@ pub(crate) struct Connections {
     tunnel: TunnelKey,
     role: Role,
     handshake: Handshake,
-    session: TunnelSession,
+    pub session: TunnelSession,
+    /// No connection gets an ID, and so none is sent, until the keys are post-quantum.
+    is_held: bool,
     live: Lazy<BTreeMap<u64, ConnectionKey>>,
     /// Every ID ever used, so that a late frame cannot create a connection twice.
     used: RangeSet,
@@ -77,6 +79,7 @@ impl Connections {
                 Role::Server => Handshake::AwaitingValidation,
             },
             session,
+            is_held: false,
             live: Lazy::default(),
             used: RangeSet::default(),
             credit: INITIAL_CREDIT,
@@ -103,6 +106,27 @@ impl Connections {
 
     pub fn is_unvalidated(&self) -> bool {
         self.handshake == Handshake::AwaitingValidation
+    }
+
+    pub fn is_held(&self) -> bool {
+        self.is_held
+    }
+
+    pub fn hold(&mut self) {
+        self.is_held = true;
+    }
+
+    pub fn let_go(&mut self, cx: &mut Context) {
+        self.is_held = false;
+        self.spend_credit(cx);
+    }
+
+    pub fn fail_held(&mut self, cx: &mut Context, failure: Failure) {
+        while self.is_held
+            && let Some(key) = self.waiting_for_credit.pop_front()
+        {
+            self.reset(cx, key, ResetCode::Aborted, failure);
+        }
     }
 
     pub fn on_address_validated(&mut self, cx: &mut Context) {
@@ -207,7 +231,8 @@ impl Connections {
     }
 
     fn spend_credit(&mut self, cx: &mut Context) {
-        while self.highest_used() < self.credit
+        while !self.is_held
+            && self.highest_used() < self.credit
             && let Some(key) = self.waiting_for_credit.pop_front()
         {
             let id = self.highest_used() + 1;
@@ -400,6 +425,9 @@ impl Connections {
                 continue;
             }
             let failure = match (too_hard, connection.id) {
+                (Some(bits), _) if self.is_held => Failure::PuzzleTooHard { bits, sent: false },
+                _ if self.is_held && self.is_established() => Failure::ExchangeTimeout,
+                _ if self.is_held => Failure::Timeout,
                 (_, None) => Failure::LocalLimit("connections to this server"),
                 (Some(bits), _) => Failure::PuzzleTooHard { bits, sent: true },
                 (None, _) => connection.failure_for("it was neither accepted nor refused in time"),

@@ -4,6 +4,7 @@
 mod relayed;
 
 use super::connections::CONTROL;
+use super::exchange::Responder;
 use super::{Arrival, Core, Side, Tunnel};
 use crate::connection::{AppRef, Stage};
 use crate::context::Context;
@@ -19,7 +20,8 @@ use crate::wire::probe::{Question, Verdict};
 use crate::wire::puzzle::Solution;
 use crate::wire::rpc::{CREATE, CREATE_AUTH, Create, GIVE_CERT};
 use crate::{
-    ConnectionKey, Event, Failure, Holder, Incoming, PacketSink, Path, ResetCode, Time, Via,
+    ConnectionKey, Event, Failure, Holder, Incoming, PacketSink, Path, PostQuantum, Rejection,
+    ResetCode, Time, Via,
 };
 use minimalt_sodium::equal;
 use relayed::Relayed;
@@ -50,6 +52,7 @@ pub(crate) struct Server {
     rekey: RekeyRequest,
     puzzle: Option<Box<PosedPuzzle>>,
     relayed: Option<Box<Relayed>>,
+    exchange: Responder,
     announcements_repaid_at: Time,
     connections_repaid_at: Time,
     users_repaid_at: Time,
@@ -135,6 +138,7 @@ impl Server {
                 self.read_creates(core, cx)
             }
             Frame::Solution(_) => Ok(()),
+            Frame::KeyShare(share) => self.exchange.on_share(core, cx, share),
             Frame::Punch { probe, is_first, addresses } => {
                 if let Some(relayed) = &mut self.relayed {
                     relayed.on_request(core, cx, (probe, is_first), addresses);
@@ -217,7 +221,11 @@ impl Server {
             (cx.connections[key].session, create.service, core.path.peer());
         let mut in_rate = cx.config.connection_rate.take(&mut self.connections_repaid_at, cx.now);
         let mut refusal = cx.draining.then_some(ResetCode::Busy);
-        if let Some((user, proof)) = create.user {
+        if cx.config.post_quantum == PostQuantum::Require && !core.keys.mixes.is_in_use() {
+            cx.events.push_back(Event::Rejected { service, peer, why: Rejection::NotPostQuantum });
+            // Only a client that is too old to read the record comes here, and it knows no better code.
+            refusal.get_or_insert(ResetCode::NotAllowed);
+        } else if let Some((user, proof)) = create.user {
             let verified = cx.host.platform.host_keys().is_some_and(|keys| {
                 let claim = Claim { user, server: keys.identity(), session, service };
                 if !cx.users.knows(&claim) {
@@ -228,7 +236,11 @@ impl Server {
                 cx.users.verify(&claim, keys.long_term(), &proof)
             });
             if !verified {
-                cx.events.push_back(Event::AuthenticationFailed { service, claimed: user, peer });
+                cx.events.push_back(Event::Rejected {
+                    service,
+                    peer,
+                    why: Rejection::Unproved(user),
+                });
                 refusal.get_or_insert(ResetCode::BadAuthenticator);
             }
         }
@@ -288,8 +300,9 @@ impl Server {
         self.rekey = RekeyRequest::Due;
     }
 
-    pub(super) fn has_frames(&self) -> bool {
+    pub(super) fn has_frames(&self, core: &Core) -> bool {
         self.rekey == RekeyRequest::Due
+            || self.exchange.has_frames(core)
             || self.relayed.as_ref().is_some_and(|relayed| relayed.due.is_some())
             || self.puzzle.as_ref().is_some_and(|puzzle| puzzle.due)
     }
@@ -312,6 +325,7 @@ impl Server {
         if let Some(relayed) = &mut self.relayed {
             relayed.write_frames(core, out);
         }
+        self.exchange.write_frames(core, out);
     }
 
     pub(super) fn send_punches(
@@ -326,6 +340,7 @@ impl Server {
     }
 
     pub(super) fn on_outcome(&mut self, outcome: Outcome) {
+        self.exchange.on_outcome(outcome);
         let Outcome::Lost(frame) = outcome else { return };
         match (frame, &mut self.puzzle) {
             (SentFrame::RekeyNow, _) if self.rekey == RekeyRequest::Sent => self.request_rekey(),
@@ -371,6 +386,7 @@ impl Server {
         if cx.now >= self.rekey_at(core, cx) {
             self.request_rekey();
         }
+        self.exchange.answer_if_due(core, cx);
         if cx.now < self.puzzle_deadline(core, cx) {
             return;
         }
@@ -390,6 +406,11 @@ impl Server {
     }
 
     pub(super) fn deadline(&self, core: &Core, cx: &Context) -> Time {
-        self.close_at(core, cx).min(self.rekey_at(core, cx)).min(self.puzzle_deadline(core, cx))
+        let timers = [
+            self.rekey_at(core, cx),
+            self.puzzle_deadline(core, cx),
+            self.exchange.answer_at(core),
+        ];
+        timers.into_iter().fold(self.close_at(core, cx), Time::min)
     }
 }

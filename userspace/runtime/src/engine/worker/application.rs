@@ -1,5 +1,5 @@
 use super::Core;
-use minimalt_proto::{ConnectionKey, Identity, Incoming, MoveHint, ServiceName};
+use minimalt_proto::{ConnectionKey, Incoming, MoveHint, Rejection, ServiceName};
 use std::net::SocketAddr;
 
 /// What holds a worker's connections. The worker calls it on its own thread, in the order below.
@@ -20,12 +20,12 @@ pub trait Application {
     fn on_incoming(&mut self, core: &mut Core<Self::Command>, incoming: Incoming);
 
     /// The endpoint has refused a caller that could not prove the user it `claimed` to be.
-    fn on_authentication_failed(
+    fn on_rejected(
         &mut self,
         core: &mut Core<Self::Command>,
         service: ServiceName,
-        claimed: Identity,
         peer: SocketAddr,
+        why: Rejection,
     );
 
     /// The connection may be one that it does not hold.

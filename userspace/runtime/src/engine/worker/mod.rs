@@ -227,9 +227,7 @@ impl<A: Application> Worker<A> {
     fn on_event(&mut self, core: &mut Core<A::Command>, app: &mut A, event: Event) {
         match event {
             Event::Incoming(incoming) => app.on_incoming(core, incoming),
-            Event::AuthenticationFailed { service, claimed, peer } => {
-                app.on_authentication_failed(core, service, claimed, peer)
-            }
+            Event::Rejected { service, peer, why } => app.on_rejected(core, service, peer, why),
             Event::Changed(connection) => {
                 self.calls.on_changed(&mut core.endpoint, connection);
                 core.links.poll(&mut core.endpoint, connection);
