@@ -59,5 +59,11 @@ fn off_takes_no_exchange_and_an_end_that_requires_one_says_so() {
             &["refused", complaint],
         );
         assert_eq!(pair.server.count("counters/tunnels_opened"), 0);
+        let mode = pair.server.status()["post_quantum"].as_str().unwrap().to_owned();
+        let record = output(&mut pair.client.cli(&["lookup", &pair.server.host()])).unwrap();
+        assert!(
+            server.to_lowercase().contains(&mode)
+                && record.contains(&format!("post-quantum:  {mode}"))
+        );
     }
 }

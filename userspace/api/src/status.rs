@@ -26,6 +26,8 @@ objects! {
         config: Option<String>,
         /// The file that the daemon runs from has been replaced or removed.
         binary_replaced: bool,
+        /// The setting in force.
+        post_quantum: String,
         key: Option<String>,
         /// The best `KEY@ADDRESS:PORT` to give to a caller.
         address: Option<String>,

@@ -124,7 +124,7 @@ pub fn table_size() -> u32 {
     status.lines().find_map(|line| line.strip_prefix("FDSize:")?.trim().parse().ok()).unwrap_or(0)
 }
 
-/// In a process with threads, each doubling of the table waits for the kernel's RCU, about 10 ms.
+/// In a process with threads, each doubling of the table waits for the kernel's RCU.
 pub fn grow_table(size: u32) {
     use nix::fcntl::{FcntlArg, fcntl};
     let last = u64::from(size).min(DescriptorLimit::current().0).saturating_sub(1);

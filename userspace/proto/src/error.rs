@@ -31,14 +31,17 @@ pub enum Failure {
     NeedsOneTimeIds,
     #[error(
         "the server does not offer post-quantum keys, and post_quantum = \"require\" here; upgrade \
-         the server or turn post_quantum on there"
+         the server, or set it to \"auto\" there"
     )]
     NeedsPostQuantum,
     #[error(
         "the server requires post-quantum keys, and post_quantum = \"off\" here; set it to \"auto\""
     )]
     ServerNeedsPostQuantum,
-    #[error("the server answers, but did not finish the post-quantum exchange in time")]
+    #[error(
+        "the server answered, but then did not finish the post-quantum exchange; it may be \
+         overloaded or down, or the path may drop packets of 1,200 bytes"
+    )]
     ExchangeTimeout,
     #[error("the server broke the protocol before the request was sent")]
     ServerBrokeProtocol,

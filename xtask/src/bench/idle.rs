@@ -55,6 +55,11 @@ fn map_memory(daemon: &Daemon) -> Result<f64> {
 
 /// Returns the witnesses. The other clients fall silent, which is all that the server sees of any.
 fn populate(bench: &Bench, lab: &Lab, errand: &Errand, cohorts: usize) -> Result<Vec<Cohort>> {
+    // Their sockets close, and ICMP would have the server end their tunnels a minute later.
+    lab.client.run(
+        "nft 'add table ip lab; add chain ip lab out { type filter hook output priority 0; };
+         add rule ip lab out icmp type destination-unreachable drop'",
+    )?;
     let (mut witnesses, mut settled) = (Vec::new(), 0usize);
     let mut retire = |cohort| {
         if settled.is_multiple_of(cohorts.div_ceil(WITNESSES)) {

@@ -25,7 +25,7 @@ const SINGLE_RUNS: u16 = 1000;
 /// Few enough that those of many runs do not fill the gate's table.
 const SOLUTIONS: u32 = 15_000;
 /// Solutions last 4 s, so quicker rounds would fill that table too.
-const LEAST_ROUND: Duration = Duration::from_millis(1500);
+const LEAST_ROUND: Duration = Duration::from_millis(2500);
 const REPEATS: u32 = 200_000;
 
 #[derive(Clone, Copy, PartialEq)]

@@ -1,7 +1,8 @@
 use super::*;
 use minimalt_proto::PostQuantum::{self, Auto, Off, Require};
 use minimalt_proto::wire::boxing::Version;
-use minimalt_proto::wire::frame::{Frame, KeyShare};
+use minimalt_proto::wire::codec::Writer;
+use minimalt_proto::wire::frame::{Ack, Frame, KeyShare};
 use minimalt_proto::{Config, Failure};
 use minimalt_sim::{Observer, Reading, Spy};
 use minimalt_sodium::{Secret, xwing};
@@ -256,4 +257,22 @@ fn servers_rekey_brings_a_new_exchange_whenever_it_comes() {
         sim.run_for(3 * SECOND);
         assert_eq!(exchanges(&sim), [2, 2], "after {delay} ms");
     }
+}
+
+#[test]
+fn request_that_waits_for_a_ciphertext_soon_finds_that_the_server_has_restarted() {
+    let mut sim = with(Require, Auto, false);
+    sim.learn_record();
+    let flow = sim.start(Plan::exchange());
+    sim.run_for(RTT + ms(1));
+    // The key is acknowledged and the ciphertext lost, so the client has nothing to send again.
+    sim.network.conditions.to_client_blocked = true;
+    sim.run_for(RTT);
+    let mut frames = [0; 100];
+    let sent = sim.network.capture.iter().filter(|packet| packet.is_to_server()).count() as u64;
+    Ack::write(&mut Writer::new(&mut frames), Duration::ZERO, std::iter::once(0..sent));
+    sim.deliver(Spy::new(&sim).seal(false, &frames));
+    sim.crash_server(ms(1));
+    sim.network.conditions = Default::default();
+    assert!(sim.finish(flow).latency() < 3 * SECOND);
 }

@@ -46,9 +46,11 @@ pub async fn lookup(client: &Client, host: &str) -> Result<()> {
          source:        {source}, signed by the key, in {:.3} ms\n\
          ephemeral key: {ephemeral} (slot {slot})\n\
          good for:      {}\n\
-         box versions:  {versions}",
+         box versions:  {versions}\n\
+         post-quantum:  {}",
         transport(&fields),
         rtt_us as f64 / 1000.0,
         humantime::format_duration(Duration::from_secs(remaining_ms / 1000)),
+        fields.get("post_quantum").unwrap_or("unknown to this daemon"),
     ))
 }

@@ -187,7 +187,7 @@ pub struct File {
     #[serde(deserialize_with = "keyword")]
     pub congestion: Algorithm,
     pub ecn: bool,
-    #[serde(deserialize_with = "keyword")]
+    #[serde(deserialize_with = "scalar_keyword")]
     pub post_quantum: PostQuantum,
     pub resend_after_restart: bool,
     pub one_time_ids: bool,

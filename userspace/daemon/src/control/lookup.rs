@@ -1,5 +1,6 @@
 //! LOOKUP.
 
+use crate::config::file::Keyword;
 use crate::server::Node;
 use crate::shared::Shared;
 use data_encoding::HEXLOWER;
@@ -36,7 +37,11 @@ pub(super) async fn lookup(node: &Node, shared: &Shared, text: &str) -> Result<S
         remaining_ms: found.remaining.as_millis() as u64,
         rtt_us: found.rtt.as_micros() as u64,
     };
-    let reply = format!("{reply} transport={}", if found.by_tcp { "tcp" } else { "udp" });
+    let reply = format!(
+        "{reply} transport={} post_quantum={}",
+        if found.by_tcp { "tcp" } else { "udp" },
+        found.record.post_quantum.word()
+    );
     let Some(record) = route.record() else { return Ok(reply) };
     let certified = Certified {
         directory: record.source.clone(),

@@ -283,6 +283,7 @@ impl StatusSource {
             pid: std::process::id(),
             config: self.config.as_ref().map(|path| path.display().to_string()),
             // Linux adds "(deleted)" to the name of a program whose file has gone.
+            post_quantum: self.node.protocol.post_quantum.word().into(),
             binary_replaced: std::env::current_exe()
                 .is_ok_and(|path| path.to_string_lossy().ends_with(" (deleted)")),
             key: self.node.identity().map(|key| key.to_string()),

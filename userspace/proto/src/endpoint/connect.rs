@@ -55,6 +55,8 @@ impl Endpoint {
         };
         self.with_tunnel(tunnel, |tunnel, cx| {
             tunnel.core.connections.attach(cx, key);
+            // A held connection sends nothing that would open the tunnel, or show that it has gone.
+            tunnel.core.ping_due |= tunnel.core.connections.is_held();
             if let Side::Client(client) = &mut tunnel.side {
                 client.cut_backoff(cx.now);
             }

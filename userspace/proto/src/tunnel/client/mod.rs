@@ -100,7 +100,6 @@ impl Client {
         let modes = [cx.config.post_quantum, record.post_quantum];
         if modes.contains(&PostQuantum::Require) {
             core.connections.hold();
-            core.ping_due = true;
         }
         let client = Self {
             target: request.target.clone(),
@@ -351,6 +350,10 @@ impl Client {
         }
         let has_started = cx.now >= self.exchange_at(core)
             && self.exchange.as_mut().is_some_and(|exchange| exchange.start(core, cx));
+        // Once the key is acknowledged, only a ping would show that the server has gone.
+        if has_started && core.connections.is_held() {
+            self.keepalive.on_data(cx);
+        }
         if (self.rekey_wanted || has_started)
             && core.keys.announced.is_empty()
             && core.keys.earliest() == 0

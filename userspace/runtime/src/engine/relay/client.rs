@@ -8,6 +8,7 @@ use crate::engine::{Link, Node, OnDatagram};
 use foldhash::HashMap;
 use minimalt_directory::{Host, HostAddress, Place, Resolver};
 use minimalt_proto::wire::address::is_remote;
+use minimalt_proto::{Failure, ResetCode};
 use minimalt_proto::{Path, Target, Via};
 use minimalt_rpc::{Code, Refusal};
 use std::collections::BTreeMap;
@@ -20,6 +21,8 @@ use tokio::time::{sleep, timeout};
 
 /// It also bounds how long callers are cut off when this host's NAT gives it another port.
 const HELLO_EVERY: Duration = Duration::from_secs(3);
+const NOT_SET_UP: [Failure; 2] =
+    [Failure::Refused(ResetCode::NoSuchService), Failure::Refused(ResetCode::NotAllowed)];
 const FIRST_RETRY: Duration = Duration::from_millis(250);
 const LONGEST_RETRY: Duration = Duration::from_secs(4);
 const NOT_YET: &str = "not reached yet";
@@ -124,7 +127,11 @@ impl<C: Send + 'static> Client<C> {
         loop {
             let Err(refusal) = self.keep_tunnel(&mut pause).await;
             let hint = match refusal.code {
-                Code::Refused if !refusal.explanation.contains("revoked") => {
+                Code::Refused
+                    if NOT_SET_UP
+                        .iter()
+                        .any(|why| refusal.explanation.contains(&why.to_string())) =>
+                {
                     "; it needs \"relay\" in `roles`, and this host's key in `relay_allow`"
                 }
                 _ => "",
