@@ -149,7 +149,7 @@ fn configuration_and_key_lists_read_the_same_however_they_were_saved() {
             "user=me",
         );
     }
-    assert!(daemon.process.log().contains("label=\"Ann Smith\""));
+    expect_log(&daemon, &["label=\"Ann Smith\""]);
 }
 
 #[test]

@@ -202,6 +202,7 @@ fn metrics_logs_and_captures_tell_of_a_connection() {
     }
     assert!(pair.lab.server.run("curl -fsS --noproxy '*' 127.0.0.1:9740/other").is_err());
 
+    expect_log(&pair.server, &["admitted", "echo", "}"]);
     let log = pair.server.process.log();
     let entries: Vec<serde_json::Value> =
         log.lines().map(|line| serde_json::from_str(line).unwrap()).collect();

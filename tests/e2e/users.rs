@@ -195,7 +195,7 @@ fn authenticator_copied_from_another_tunnel_is_refused() {
     });
     assert_eq!(refusals, [None, Some(ResetCode::BadAuthenticator)]);
     wait_for("the first to be served", || pair.echo.callers() == 1).unwrap();
-    assert!(pair.server.process.log().contains("could not verify"));
+    expect_log(&pair.server, &["could not verify"]);
 }
 
 #[test]

@@ -199,7 +199,8 @@ fn with_no_daemon_it_just_starts_and_a_replaced_binary_is_taken_over_by_a_reload
     let reloaded = output(&mut reload).unwrap();
     let (pid, is_stale) = (daemon.count("pid"), daemon.status()["binary_replaced"] == true);
     assert!(pid != u64::from(daemon.process.id()));
+    expect_log(&daemon, &["took over"]);
     lab.server.run(&format!("kill {pid}")).unwrap();
     assert!(!is_stale && daemon.process.wait().unwrap().success());
-    assert!(reloaded.contains("has taken over") && daemon.process.log().contains("took over"));
+    assert!(reloaded.contains("has taken over"));
 }

@@ -71,7 +71,7 @@ fn certificates_from_stock_openssl_work_however_they_are_saved() {
         check_echo(&client, &name, "");
     }
     assert_eq!(hosts[0].status()["names"]["expires_soon"], true);
-    assert!(hosts[0].process.log().contains("expires at"));
+    expect_log(&hosts[0], &["expires at"]);
     assert!(output(&mut hosts[0].cli(&["status"])).unwrap().contains("RENEW"));
 
     let key = world.key("ed");

@@ -165,7 +165,7 @@ fn directory_made_by_a_reload_is_unsure_at_first_and_its_allow_list_is_for_regis
     directory.reload().unwrap();
     assert!(answer_to(&directory, "RESOLVE nobody.example.org").contains("only just started"));
     wait_until_registered(&directory, 1);
-    assert!(mail.process.log().contains("does not allow"));
+    expect_log(&mail, &["does not allow"]);
     check_echo(&world.client(&using), WEB, "");
 }
 
