@@ -99,15 +99,24 @@ static __always_inline int is_from_peer(const struct mlt_tunnel *tunnel,
            tunnel->peer_port == bpf_ntohs(in->udp->source) && !tunnel->throttled;
 }
 
+/* A peer behind an access router sends each token from another address. */
+static __always_inline int is_token_from_peer(const struct mlt_tunnel *tunnel,
+                                              const struct datagram *in) {
+    if (!tunnel->prefix_length)
+        return is_from_peer(tunnel, in);
+    __u64 difference = bpf_be64_to_cpu(words(&tunnel->peer)[0] ^ words(&in->source)[0]);
+    return !(difference >> (64 - tunnel->prefix_length));
+}
+
 static __always_inline int known_tunnel(struct xdp_md *ctx, const struct mlt_config *config,
                                         struct mlt_stats *stats, const struct datagram *in,
-                                        struct mlt_tunnel *tunnel) {
+                                        struct mlt_tunnel *tunnel, int from_peer) {
     struct receiver to;
     __u64 *counter = why_pass(ctx, stats, in, &to);
 
     if (counter)
         return count(counter, XDP_PASS);
-    if (is_from_peer(tunnel, in))
+    if (from_peer)
         counter = &stats->steered;
     else if (take(&config->stray_budget, &tunnel->stray_repaid_ns, bpf_ktime_get_boot_ns()))
         counter = &stats->steered_stray;
@@ -136,10 +145,12 @@ static __always_inline int by_token(struct xdp_md *ctx, const struct mlt_config 
     if (!spent)
         return drop(&stats->dropped_token_spent, in);
     /* Only a packet from the peer's address spends a token, so a copy from elsewhere cannot use it
-     * first. The peer's packets reach one queue, so no two CPUs write the same word. */
-    if (is_from_peer(tunnel, in))
+     * first. Packets from a prefix reach several CPUs, whose writes may cross: a token then passes
+     * once more, and the packet's number stops it. */
+    int from_peer = is_token_from_peer(tunnel, in);
+    if (from_peer)
         *word = spent;
-    return known_tunnel(ctx, config, stats, in, tunnel);
+    return known_tunnel(ctx, config, stats, in, tunnel, from_peer);
 }
 
 static __always_inline int demand_puzzle(struct xdp_md *ctx, const struct mlt_config *config,
@@ -252,7 +263,7 @@ static __always_inline int gate(struct xdp_md *ctx, const enum attachment how) {
     if (is_blocked(config, &in))
         return drop(&stats->dropped_blocked, &in);
     if (tunnel)
-        return known_tunnel(ctx, config, stats, &in, tunnel);
+        return known_tunnel(ctx, config, stats, &in, tunnel, is_from_peer(tunnel, &in));
     return new_tunnel(ctx, config, secrets, stats, &in, header, solved, now, how);
 }
 

@@ -104,7 +104,8 @@ struct mlt_tunnel {
     __u16 peer_port;
     __u8 worker;
     __u8 throttled;
-    __u32 zero;
+    /* Unless it is 0, `peer` is a prefix. Only the entries of one-time IDs have one. */
+    __u32 prefix_length;
     __u64 stray_repaid_ns;
 };
 

@@ -3,7 +3,7 @@
 use crate::reach::World;
 use crate::stock::{nginx, sshd};
 use crate::support::*;
-use minimalt_lab::{INTERFACE, Lab, Namespace, Nat, Process, SERVER, output, wait_for};
+use minimalt_lab::{INTERFACE, Lab, Namespace, Nat, Process, SERVER, Sites, output, wait_for};
 use std::path::Path;
 use std::process::Command;
 
@@ -29,6 +29,26 @@ fn guide_leads_from_two_nats_and_a_relay_to_a_login() {
         "home" => &world.lab.server,
         _ => &world.lab.client,
     });
+}
+
+#[test]
+fn guide_hides_a_host_behind_an_access_router_with_a_firewall() {
+    let sites = Sites::new(1, 1).unwrap();
+    let [site, elsewhere] = &sites.sites;
+    let lab = Lab::between(elsewhere.hosts[0].clone(), site.hosts[0].clone()).unwrap();
+    let (_sshd, guide) = (sshd(&lab), include_str!("../../docs/one-time-addresses.md"));
+    let namespace_of = |host: &str| match host {
+        "router" => &site.router,
+        "host" => &lab.server,
+        _ => &lab.client,
+    };
+    let firewall = "nft 'table inet site {
+        chain forward { type filter hook forward priority 0; policy drop; ct state { established, related, untracked } accept; }
+        chain nat { type nat hook postrouting priority 100; oifname wan0 masquerade; }
+    }'";
+    let again = format!("# on router\n{firewall}\n```\n```sh\n# on laptop
+        ssh -o ProxyCommand=\"minimalt connect $(cat host.address) ssh\" host echo again    # prints: again");
+    follow(&lab, &format!("{guide}```sh\n{again}\n```"), namespace_of);
 }
 
 fn follow<'a>(lab: &Lab, guide: &str, namespace_of: impl Fn(&str) -> &'a Namespace) {
@@ -63,6 +83,8 @@ fn follow<'a>(lab: &Lab, guide: &str, namespace_of: impl Fn(&str) -> &'a Namespa
                 "answers"
             } else if line.contains("daemon") && block.contains("relay = ") {
                 "lends"
+            } else if line.contains("daemon") && block.contains("access_router = ") {
+                "gives addresses"
             } else {
                 "\n"
             };

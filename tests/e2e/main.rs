@@ -1,7 +1,9 @@
 //! The real binary, between network namespaces. Only `files` and `loopback` run without root.
 
+mod addresses;
 mod api;
 mod applications;
+mod classifier;
 mod compat;
 mod datagrams;
 mod erasure;

@@ -1,5 +1,6 @@
 //! One-time IDs, as an observer between two daemons sees them.
 
+use crate::classifier::{self, nearest_neighbour};
 use crate::support::*;
 use minimalt_lab::{Captured, Daemon, Datapath, Faults, Lab, Offloads, output, wait_for};
 use minimalt_proto::wire::header::{FirstFields, Header, Kind, LONG_TERM_SLOT};
@@ -27,7 +28,7 @@ const MESSAGE: usize = 600;
 const FIELDS: [Range<usize>; 6] = [0..8, 8..16, 16..24, 24..32, 0..4, 12..16];
 
 fn number(packet: &Captured, field: &Range<usize>) -> u64 {
-    packet.payload[field.clone()].iter().fold(0, |value, byte| value << 8 | u64::from(*byte))
+    classifier::number(&packet.payload[field.clone()])
 }
 
 fn exchange(mut stream: &UnixStream, len: usize) {
@@ -89,24 +90,14 @@ fn observe(datapath: Datapath, config: &str) -> (Vec<Captured>, Vec<(usize, Capt
     (all, labelled)
 }
 
-/// For each field and each way of comparing it: how often the packet that is nearest in it, among
-/// those going the same way, is of the same tunnel. Returns the best of these shares.
+/// Among the packets that go the same way.
 fn best_classifier(packets: &[(usize, Captured)]) -> f64 {
-    let distances: [fn(u64, u64) -> u64; 3] =
-        [u64::abs_diff, |a, b| a ^ b, |a, b| (a ^ b).count_ones().into()];
-    let score = |field: &Range<usize>, distance: fn(u64, u64) -> u64| {
-        let values: Vec<_> =
-            packets.iter().map(|(tunnel, p)| (*tunnel, p.to_server, number(p, field))).collect();
-        let right = values.iter().enumerate().filter(|(index, (tunnel, way, value))| {
-            let others =
-                values.iter().enumerate().filter(|(i, other)| i != index && other.1 == *way);
-            let nearest = others.min_by_key(|(_, other)| distance(*value, other.2));
-            nearest.is_some_and(|(_, other)| other.0 == *tunnel)
-        });
-        right.count() as f64 / values.len() as f64
+    let score = |to_server| {
+        let one_way = packets.iter().filter(|(_, packet)| packet.to_server == to_server);
+        let fields = |packet| Vec::from_iter(FIELDS.iter().map(|field| number(packet, field)));
+        nearest_neighbour(&Vec::from_iter(one_way.map(|(tunnel, it)| (*tunnel, fields(it)))))
     };
-    let scores = FIELDS.iter().flat_map(|field| distances.map(|distance| score(field, distance)));
-    scores.fold(0.0, f64::max)
+    (score(true) + score(false)) / 2.0
 }
 
 fn packets_of_twenty_tunnels_cannot_be_sorted_into_flows(datapath: Datapath) {

@@ -1,4 +1,4 @@
-//! Compiles the gate and the dispatchers, which the library embeds.
+//! Compiles the gate, the dispatchers and the access router, which the library embeds.
 
 use std::env;
 use std::process::{Command, exit};
@@ -25,6 +25,7 @@ fn main() {
     println!("cargo::rerun-if-changed=../../bpf");
     println!("cargo::rerun-if-env-changed=CLANG");
     compile("gate.c", "gate.o", &[]);
+    compile("router/router.c", "router.o", &[]);
     // The loader takes a program's flags from its section, and its data's size from the object.
     for version in [2, 3] {
         for section in ["xdp", "xdp.frags"] {

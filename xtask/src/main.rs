@@ -1,5 +1,6 @@
 //! `cargo xtask`: whatever is too long or too showy to be a test.
 
+mod addresses;
 mod bench;
 mod delay;
 mod dist;
@@ -34,6 +35,8 @@ enum Task {
     Path(path::Options),
     /// Flood us, quinn and wireguard-go in a lab of its own, while honest clients call
     Flood(flood::Options),
+    /// Measure the access router, and bulk with one-time addresses
+    Addresses(addresses::Options),
     /// Measure what max_delay saves in packets, and costs in time
     Delay(delay::Options),
     /// Measure a directory's memory and lookup rate
@@ -71,6 +74,7 @@ fn main() -> Result<()> {
             let peers = build_helper("minimalt-peers")?;
             flood::run(&daemon_as_root()?, &peers, &options)
         }
+        Task::Addresses(options) => addresses::run(&daemon_as_root()?, &options),
         Task::Delay(options) => delay::run(&daemon_as_root()?, &options),
         Task::Names(options) => names::run(&daemon_as_root()?, &options),
         Task::Soak(options) => soak::run(&daemon_as_root()?, &options),

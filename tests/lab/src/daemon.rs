@@ -123,6 +123,11 @@ impl Daemon {
         format!("{}@{SERVER}:{PORT}", self.key)
     }
 
+    /// As its status gives it.
+    pub fn address(&self) -> String {
+        self.status()["address"].as_str().expect("it has a key and an address").into()
+    }
+
     /// `minimalt` with these arguments, in the daemon's namespace and talking to it.
     pub fn cli(&self, arguments: &[&str]) -> Command {
         let mut command = self.namespace.command(&self.binary);

@@ -28,7 +28,7 @@ pub struct Site {
     hosts: u8,
 }
 
-fn router() -> Result<Namespace> {
+pub(crate) fn router() -> Result<Namespace> {
     let router = Namespace::new()?;
     router.sysctl("ipv4/ip_forward", "1")?;
     router.sysctl("ipv6/conf/all/forwarding", "1").map(|()| router)

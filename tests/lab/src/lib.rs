@@ -10,6 +10,8 @@ mod internet;
 mod namespace;
 mod process;
 mod service;
+mod sites;
+mod sniffer;
 mod taps;
 mod topology;
 
@@ -22,6 +24,8 @@ pub use namespace::{Namespace, is_privileged};
 pub use nix::sys::signal::Signal;
 pub use process::{Process, output, pin_thread};
 pub use service::Echo;
+pub use sites::{RoutedSite, Sites};
+pub use sniffer::Sniffer;
 pub use taps::Taps;
 pub use topology::{CLIENT, CLIENT_V6, INTERFACE, Lab, Offloads, PORT, SERVER, SERVER_V6};
 

@@ -1,11 +1,14 @@
 //! An endpoint with what a daemon adds to it: a clock, a gate and rotating keys.
 
 use crate::Packet;
+use crate::Router;
 use crate::costs::{Costs, heap_growth, uncounted};
-use crate::tokens::TokenGate;
+use crate::tokens::{Peer, TokenGate};
+use minimalt_proto::Addresses;
 use minimalt_proto::limits::MAX_PACKET;
 use minimalt_proto::wire::boxing::Version;
 use minimalt_proto::wire::header::{FirstFields, GateKey, Header};
+use minimalt_proto::wire::prefix::Prefix;
 use minimalt_proto::wire::puzzle::Solution;
 use minimalt_proto::wire::record::Record;
 use minimalt_proto::wire::token::{Token, TokenKeys, TunnelIndex};
@@ -58,10 +61,11 @@ struct HostState {
     addresses: Vec<IpAddr>,
     port: u16,
     /// With the peer of each.
-    ids: HashMap<GateKey, SocketAddr>,
+    ids: HashMap<GateKey, Peer>,
     unpublished: bool,
     max_packet: usize,
     tokens: Option<TokenGate>,
+    router: Option<Router>,
     /// Every secret key that it has drawn.
     secrets: Vec<[u8; 32]>,
 }
@@ -108,7 +112,7 @@ impl Platform for SimPlatform {
     fn claim(&mut self, key: GateKey, peer: SocketAddr) -> bool {
         self.lock().unpublished = true;
         let ids = &mut self.lock().ids;
-        !ids.contains_key(&key) && uncounted(|| ids.insert(key, peer)).is_none()
+        !ids.contains_key(&key) && uncounted(|| ids.insert(key, Peer::Address(peer))).is_none()
     }
 
     fn publish(&mut self) {
@@ -116,7 +120,11 @@ impl Platform for SimPlatform {
     }
 
     fn update(&mut self, key: GateKey, peer: SocketAddr, _: bool) {
-        *self.lock().ids.get_mut(&key).expect("only a claimed ID is updated") = peer;
+        *self.lock().ids.get_mut(&key).expect("only a claimed ID is updated") = Peer::Address(peer);
+    }
+
+    fn update_prefix(&mut self, key: GateKey, peer: Prefix) {
+        *self.lock().ids.get_mut(&key).expect("only a claimed ID is updated") = Peer::Prefix(peer);
     }
 
     fn release(&mut self, key: GateKey) {
@@ -133,6 +141,18 @@ impl Platform for SimPlatform {
 
     fn new_tunnel_index(&mut self) -> Option<TunnelIndex> {
         uncounted(|| self.lock().tokens.as_mut().map(TokenGate::new_tunnel_index))
+    }
+
+    fn is_routed(&self, path: Path) -> bool {
+        self.lock().router.is_some() && path.leaves_subnet()
+    }
+
+    fn has_spare_addresses(&self) -> bool {
+        self.lock().router.as_ref().is_some_and(|router| !router.is_dry)
+    }
+
+    fn take_addresses(&mut self, count: usize) -> Option<Addresses> {
+        uncounted(|| self.lock().router.as_mut().map(|router| router.take_addresses(count)))
     }
 }
 
@@ -189,6 +209,7 @@ impl Host {
             unpublished: false,
             max_packet: MAX_PACKET,
             tokens: None,
+            router: None,
             secrets: Vec::new(),
         };
         state.restart(&config, Time::ZERO);
@@ -275,6 +296,23 @@ impl Host {
         let rotation = self.platform.host_keys().map_or(Time::NEVER, |keys| keys.rotate_at());
         let due = if self.restarting { Time::ZERO } else { self.endpoint.deadline().min(rotation) };
         self.when(due).max(self.asleep_until)
+    }
+
+    /// Its configuration must say so too.
+    pub(crate) fn set_router(&mut self, router: Router) {
+        self.platform.lock().router = Some(router);
+    }
+
+    /// `None` if it has no access router.
+    pub fn with_router<T>(&self, act: impl FnOnce(&mut Router) -> T) -> Option<T> {
+        self.platform.lock().router.as_mut().map(act)
+    }
+
+    /// Its access router comes back with new keys.
+    pub fn restart_router(&mut self, now: Time) {
+        if self.with_router(Router::restart).is_some() && self.tick(now) {
+            self.costs.heap += heap_growth(|| self.endpoint.router_restarted());
+        }
     }
 
     pub fn restart(&mut self, at: Time) {
@@ -388,6 +426,7 @@ impl Host {
                     ecn: Ecn::NotEct,
                     by_tcp: packet.by_tcp,
                     sent: now,
+                    outside: None,
                 });
             }
         }

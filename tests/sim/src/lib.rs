@@ -7,8 +7,10 @@ mod host;
 mod network;
 mod observer;
 mod promises;
+mod router;
 mod routes;
 pub mod scenario;
+mod sites;
 mod spy;
 mod tokens;
 
@@ -16,6 +18,7 @@ pub use flows::{Flow, FlowId, Outcome, Plan};
 pub use host::{Collector, Host};
 pub use network::{Conditions, EcnFault, Fate, Packet};
 pub use observer::{Observer, Reading};
+pub use router::Router;
 pub use routes::Routes;
 pub use spy::Spy;
 
@@ -200,13 +203,16 @@ impl Sim {
                 promises::check_post_quantum(host);
             }
             host.check_costs(heap, now);
+            let host = if is_server { &self.server } else { &self.client };
             for (path, bytes, ecn) in sent.packets {
                 let (from, by_tcp) = routes::source(path, host.source(path.local));
                 // Where nothing listens, no connection is made, and so no packet is sent.
                 if by_tcp && !self.network.routes.tcp {
                     continue;
                 }
-                let packet = Packet { from, to: path.remote, bytes, ecn, by_tcp, sent: now };
+                let packet =
+                    Packet { from, to: path.remote, bytes, ecn, by_tcp, sent: now, outside: None };
+                let Some(packet) = self.leave_site(packet, is_server) else { continue };
                 self.promises.on_sent(&packet, host.endpoint.counters().rekeys);
                 self.network.send(packet);
             }
@@ -218,11 +224,14 @@ impl Sim {
         {
             return;
         }
+        let Some(seen) = self.enter_site(&packet) else { return };
         if packet.is_to_server() && self.server.port_is_closed {
             self.client.endpoint_at(self.now).on_ports_closed(&[packet.to].into_iter().collect());
         } else if packet.is_to_server() {
             self.promises.on_server_received(&packet);
-            if let Some(puzzle) = self.server.receive(&packet, self.now) {
+            if let Some(puzzle) =
+                self.server.receive(&seen, self.now).and_then(|it| self.leave_site(it, true))
+            {
                 self.promises.on_sent(&puzzle, 0);
                 self.network.send(puzzle);
             }
@@ -230,7 +239,7 @@ impl Sim {
             self.server.endpoint_at(self.now).on_ports_closed(&[packet.to].into_iter().collect());
         } else if packet.to == self.client.address {
             self.promises.on_client_received(&packet);
-            self.client.receive(&packet, self.now);
+            self.client.receive(&seen, self.now);
         }
     }
 

@@ -16,6 +16,8 @@ pub struct Packet {
     pub ecn: Ecn,
     pub by_tcp: bool,
     pub sent: Time,
+    /// Its source and destination between the sites. `from` and `to` then only name the hosts.
+    pub outside: Option<[SocketAddr; 2]>,
 }
 
 impl Packet {

@@ -2,7 +2,7 @@
 
 use crate::{Conditions, EcnFault, Outcome, Packet, Plan, Routes, SERVER, Sim, VICTIM};
 use minimalt_proto::wire::boxing::Version;
-use minimalt_proto::{Algorithm, Config, Ecn, Failure, PostQuantum, ResetCode, Time};
+use minimalt_proto::{Algorithm, Config, Ecn, Failure, Placement, PostQuantum, ResetCode, Time};
 use std::time::Duration;
 
 /// The client's and the server's: every pair that can talk, the default most often.
@@ -95,9 +95,13 @@ fn config(rng: &mut fastrand::Rng) -> Config {
 /// Panics if a promise is broken.
 pub fn run(seed: u64) -> Sim {
     let mut rng = fastrand::Rng::with_seed(seed);
+    let changes_paths = seed % 11 < 4;
+    // A tenth have an access router at the client, the server, or both.
+    let routers = if changes_paths || seed % 19 > 3 { 0 } else { seed % 19 };
     // A third of the seeds use one-time IDs, and in some others one end alone wants them.
     let [client, server] = [1, 2].map(|alone| Config {
         one_time_ids: seed.is_multiple_of(3) || seed % 30 == alone,
+        placement: if routers & alone != 0 { Placement::BehindRouter } else { Placement::Direct },
         pad_packets: rng.u8(..6) == 0,
         congestion: if (seed / 7 + alone).is_multiple_of(4) {
             Algorithm::Cubic
@@ -117,13 +121,19 @@ pub fn run(seed: u64) -> Sim {
     }
     sim.network.conditions = conditions(&mut rng);
     // The relay has only IPv4, and so has a server that has moved.
-    let (may_crash, changes_paths) = (rng.bool(), seed % 11 < 4);
+    let may_crash = rng.bool();
+    if routers != 0 {
+        sim.build_sites(rng.u8(48..=64));
+    }
     if changes_paths && rng.bool() {
         sim.hide_server();
     }
     for _ in 0..rng.u8(4..40) {
         if changes_paths && rng.u8(..3) == 0 {
             change_paths(&mut sim, &mut rng);
+        }
+        if routers != 0 && rng.u8(..3) == 0 {
+            disturb_router(&mut sim, &mut rng);
         }
         disturb(&mut sim, &mut rng, may_crash, !changes_paths);
         sim.run_for(span(&mut rng, 0.05, 3000.0));
@@ -185,9 +195,25 @@ fn change_paths(sim: &mut Sim, rng: &mut fastrand::Rng) {
     }
 }
 
+fn disturb_router(sim: &mut Sim, rng: &mut fastrand::Rng) {
+    let (is_client, is_down, is_dry) = (rng.bool(), rng.bool(), rng.bool());
+    let set = |sim: &Sim, state| {
+        let host = if is_client { &sim.client } else { &sim.server };
+        host.with_router(|router| (router.is_down, router.is_dry) = state);
+    };
+    set(sim, (is_down, is_dry));
+    sim.run_for(span(rng, 1.0, 20_000.0));
+    set(sim, (false, false));
+    let now = sim.now();
+    if is_down {
+        if is_client { &mut sim.client } else { &mut sim.server }.restart_router(now);
+    }
+}
+
 fn disturb(sim: &mut Sim, rng: &mut fastrand::Rng, may_crash: bool, may_use_ipv6: bool) {
     let now = sim.now();
     let client_awake = now >= sim.client.asleep_until;
+    let may_move = sim.client.config.placement != Placement::BehindRouter;
     match rng.u8(..24) {
         0..8 if client_awake => (0..rng.u8(1..4)).for_each(|_| _ = sim.start(plan(rng))),
         8..10 => sim.network.conditions = conditions(rng),
@@ -201,8 +227,8 @@ fn disturb(sim: &mut Sim, rng: &mut fastrand::Rng, may_crash: bool, may_use_ipv6
                 sim.network.conditions = before;
             }
         }
-        12..15 if client_awake => sim.move_client(rng.u8(..4) == 0 && may_use_ipv6),
-        15 => sim.rebind_nat(),
+        12..15 if client_awake && may_move => sim.move_client(rng.u8(..4) == 0 && may_use_ipv6),
+        15 if may_move => sim.rebind_nat(),
         16 | 17 if may_crash => sim.crash_server(span(rng, 0.01, 2000.0)),
         18 if client_awake => sim.client.asleep_until = now + span(rng, 100.0, 30_000.0),
         19 => sim.server.wall = Duration::from_secs(rng.u64(..4_000_000_000)),

@@ -76,9 +76,9 @@ impl Spy {
         self.version.seal(&self.keys[usize::from(to_server)], &mut bytes, SHORT_HEADER);
         let Packet { from, to, ecn, by_tcp, sent, .. } = self.first;
         if to_server {
-            Packet { from, to, bytes, ecn, by_tcp, sent }
+            Packet { from, to, bytes, ecn, by_tcp, sent, outside: None }
         } else {
-            Packet { from: to, to: from, bytes, ecn, by_tcp, sent }
+            Packet { from: to, to: from, bytes, ecn, by_tcp, sent, outside: None }
         }
     }
 

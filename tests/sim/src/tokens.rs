@@ -3,9 +3,26 @@
 use minimalt_proto::Time;
 use minimalt_proto::limits::TOKEN_KEY_PERIOD;
 use minimalt_proto::wire::header::GateKey;
+use minimalt_proto::wire::prefix::Prefix;
 use minimalt_proto::wire::token::{Token, TokenKey, TokenKeys, TunnelIndex, WINDOW_WORDS};
 use std::collections::HashMap;
 use std::net::SocketAddr;
+
+/// What a gate knows of an ID's peer.
+#[derive(Clone, Copy)]
+pub(crate) enum Peer {
+    Address(SocketAddr),
+    Prefix(Prefix),
+}
+
+impl Peer {
+    fn covers(self, source: SocketAddr) -> bool {
+        match self {
+            Self::Address(address) => address == source,
+            Self::Prefix(prefix) => prefix.contains(source.ip()),
+        }
+    }
+}
 
 pub(crate) struct TokenGate {
     pub keys: TokenKeys,
@@ -48,13 +65,13 @@ impl TokenGate {
         &mut self,
         token: &Token,
         source: SocketAddr,
-        peers: &HashMap<GateKey, SocketAddr>,
+        peers: &HashMap<GateKey, Peer>,
     ) -> bool {
         let Some(content) = self.keys.open(token) else { return false };
         let key = content.tunnel.gate_key();
         let word = &mut self.windows.entry(key).or_default()[content.window_index()];
         let Some((spent, peer)) = content.spend(*word).zip(peers.get(&key)) else { return false };
-        if *peer == source {
+        if peer.covers(source) {
             *word = spent;
         }
         true

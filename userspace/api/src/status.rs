@@ -37,6 +37,9 @@ objects! {
         relays: Vec<Relay>,
         /// Set on a relay.
         relay: Option<OwnRelay>,
+        access_router: Option<AccessRouter>,
+        /// Set on an access router.
+        router: Option<OwnRouter>,
         uptime_s: u64,
         datapath: String,
         fallback_reason: Option<String>,
@@ -101,6 +104,10 @@ objects! {
         congestion_window: u64,
         ecn: bool,
         post_quantum: bool,
+        /// Those of either end.
+        one_time_addresses: bool,
+        /// Set if the peer has them.
+        peer_prefix: Option<String>,
         bytes_sent: u64,
         bytes_received: u64,
         age_ms: u64,
@@ -157,6 +164,24 @@ objects! {
     Relay { relay: String, address: Option<String>, problem: Option<String>, }
     OwnRelay { hosts: Vec<RelayedHost>, }
     RelayedHost { key: String, label: Option<String>, port: u16, }
+    AccessRouter { router: String, prefix: Option<String>, addresses: usize, problem: Option<String>, }
+    OwnRouter {
+        inside: RouterInterface,
+        outside: RouterInterface,
+        prefix: String,
+        hosts: Vec<RoutedHost>,
+        counters: Counts,
+    }
+    RouterInterface { interface: String, mode: Option<String>, }
+    RoutedHost {
+        key: String,
+        label: Option<String>,
+        id: u16,
+        /// Its own, on the inside.
+        address: String,
+        contact: String,
+        silence_ms: u64,
+    }
     Worker { tunnels: usize, handshakes: u64, }
     Puzzle { mode: String, active: bool, bits: u8, }
     Block { prefix: String, remaining_s: Option<u64>, }

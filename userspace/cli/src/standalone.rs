@@ -1,7 +1,7 @@
 //! Commands that work with no daemon. They start one inside their own process, which nothing else
 //! can call, so aliases, users and names work as they do with a real one.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use minimalt_client::Client;
 use minimalt_daemon::config::file::{File, Parsed, User};
 use minimalt_daemon::config::{Config, Listener, Uid};
@@ -30,10 +30,16 @@ async fn run(
     edit: impl FnOnce(&mut File),
     command: impl AsyncFnOnce(Client, SocketAddr) -> Result<()>,
 ) -> Result<()> {
+    let mut is_hidden = false;
     let config = Config::load_edited(None, None, |file| {
+        is_hidden = file.access_router.is_some();
         file.clear_server_settings();
         edit(file);
     })?;
+    ensure!(
+        !is_hidden,
+        "no daemon is running, and without one this would show the address that `access_router` hides\n  fix: start the daemon"
+    );
     let (daemon, socket) = minimalt_daemon::start_private(config)?;
     let address = daemon.address();
     let (ending, mut caught) = (ending_signal()?, None);

@@ -14,6 +14,7 @@ mod offers;
 mod privileges;
 mod process;
 pub mod proxy;
+mod router;
 mod server;
 mod service;
 mod session;
@@ -24,6 +25,7 @@ mod tasks;
 pub use control::Daemon;
 pub use helper::run_helper;
 pub use process::{SocketFile, raise_descriptor_limit};
+pub use router::check_router;
 pub use service::{run, start_private};
 
 /// With this in its environment, a successor writes its log where the old daemon does.

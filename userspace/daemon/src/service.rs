@@ -3,6 +3,7 @@
 use crate::config::Config;
 use crate::control::{Daemon, Predecessor, ReadyDaemon, notify};
 use crate::listeners::{self, LateListener, Listeners};
+use crate::router::Router;
 use crate::{logging, privileges, process};
 use anyhow::{Context, Result};
 use minimalt_io::Datapath;
@@ -60,16 +61,23 @@ pub async fn run(config: Option<PathBuf>, socket: Option<PathBuf>, take_over: bo
     // Now, since a port below 1024 takes a privilege.
     let tables = config.policy.proxies.iter().map(|table| listeners.for_table(table));
     let tables = tables.collect::<Result<Vec<_>>>()?;
-    let datapath = match &mut predecessor {
+    let (datapath, xdp) = match &mut predecessor {
         Some(old) => old.open_datapath(&config).with_context(cannot_take_over)?,
         None => minimalt_xdp::open(&config.datapath, &config.xdp)?,
     };
+    let links = predecessor.as_mut().map(Predecessor::take_router_links).unwrap_or_default();
+    let router = config.router.as_ref().zip(config.host_key.as_ref());
+    let router = router.map(|(settings, key)| Router::attach(settings, key, links)).transpose()?;
     make_state_folder(&config);
     // Capabilities belong to a thread, so this comes before any other starts.
     privileges::drop_all(config.run_as.as_ref())?;
     logging::write_in_background()?;
-    let ready =
-        ReadyDaemon::new(config, datapath, (api.socket.try_clone()?, listeners.clone()), false)?;
+    let ready = ReadyDaemon::new(
+        config,
+        (datapath, xdp, router),
+        (api.socket.try_clone()?, listeners.clone()),
+        false,
+    )?;
     drop(tables);
     let (daemon, attach) = match predecessor {
         Some(old) => ready
@@ -124,5 +132,8 @@ pub fn start_private(config: Config) -> Result<(Daemon, PathBuf)> {
         privileges::drop_all(None)?;
     }
     let sockets = (listener, Listeners::new(None, Default::default()));
-    Ok((ReadyDaemon::new(config, (datapath, XdpHandle::default()), sockets, true)?.start()?, name))
+    Ok((
+        ReadyDaemon::new(config, (datapath, XdpHandle::default(), None), sockets, true)?.start()?,
+        name,
+    ))
 }

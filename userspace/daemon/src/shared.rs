@@ -4,6 +4,7 @@ use crate::caller::{Caller, ConnectOptions};
 use crate::config::Policy;
 use crate::descriptors::Descriptors;
 use crate::offers::Offers;
+use crate::router::Router;
 use crate::targets::Targets;
 use arc_swap::ArcSwap;
 use minimalt_api::ApiCommand;
@@ -32,6 +33,7 @@ pub struct Shared {
     pub registration_permits: Arc<Semaphore>,
     pub target_permits: Arc<Semaphore>,
     pub relay: Arc<Relay>,
+    pub router: Option<Arc<Router>>,
     pub tcp: Arc<TcpAcceptor>,
     pub targets: Arc<Targets>,
     pub offers: Offers,
@@ -45,6 +47,7 @@ impl Shared {
         node: &Node<C>,
         maintenance: &Maintenance<C>,
         policy: Policy,
+        router: Option<Arc<Router>>,
     ) -> (Arc<Self>, mpsc::Receiver<ControlRequest>) {
         let ((control, inbox), tcp) = (mpsc::channel(MAX_WAITING_REQUESTS), TcpAcceptor::new());
         let shared = Self {
@@ -56,6 +59,7 @@ impl Shared {
             registration_permits: Semaphore::new(MAX_OPEN_QUESTIONS).into(),
             target_permits: Semaphore::new(MAX_WAITING_FOR_TARGETS).into(),
             relay: Relay::new(node.address().ip(), tcp.clone(), node.whereabouts.clone()),
+            router,
             tcp,
             targets: Arc::default(),
             offers: Offers::default(),
@@ -73,6 +77,7 @@ impl Shared {
         self.directory.configure(policy.names.clone(), policy.directory.clone());
         self.relay
             .review(policy.relay.as_ref().map(|it| &it.settings), |host| policy.relays_for(host));
+        self.router.iter().for_each(|router| router.review(|host| policy.routes_for(host)));
         self.targets.forget_unused(&policy);
         let local = policy.directory.as_ref().map(|_| self.directory.clone() as _);
         self.resolver.configure(policy.names.clone(), local);

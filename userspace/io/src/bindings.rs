@@ -101,7 +101,7 @@ pub struct mlt_tunnel {
     pub peer_port: __u16,
     pub worker: __u8,
     pub throttled: __u8,
-    pub zero: __u32,
+    pub prefix_length: __u32,
     pub stray_repaid_ns: __u64,
 }
 #[repr(C)]

@@ -6,7 +6,7 @@ use crate::udp::Udp;
 use crate::{Port, Routes, SetupError, now};
 use minimalt_proto::limits::{MAX_IDS_PER_TUNNEL, MAX_LOOKUPS};
 use minimalt_proto::wire::header::KnockKey;
-use minimalt_proto::{Config, Identity, Time};
+use minimalt_proto::{Config, Identity, Placement, Time};
 use mio::{Poll, Waker};
 use std::io;
 use std::net::SocketAddr;
@@ -30,6 +30,7 @@ pub struct Options {
     pub max_ids: u32,
     /// Tunnels that may use one-time IDs. With none, the gates accept no tokens.
     pub max_token_tunnels: u32,
+    pub is_behind_router: bool,
 }
 
 impl Options {
@@ -47,6 +48,7 @@ impl Options {
             first_packets_per_worker: FIRST_PACKETS_PER_SECOND.min(sustainable) as u32,
             max_ids: (config.max_tunnels * MAX_IDS_PER_TUNNEL + MAX_LOOKUPS) as u32,
             max_token_tunnels: if config.uses_one_time_ids() { max_tunnels } else { 0 },
+            is_behind_router: config.placement == Placement::BehindRouter,
         }
     }
 }
@@ -92,7 +94,10 @@ impl Datapath {
         let secrets = Secrets::random(options.knock.unwrap_or(KnockKey([0; 16])));
         let steering = Arc::new(Steering::new(settings, secrets, kernel)?);
         let mut workers = Vec::new();
-        for (index, udp) in (0..).zip(sockets) {
+        for (index, mut udp) in (0..).zip(sockets) {
+            if options.is_behind_router {
+                udp.stay_behind_router()?;
+            }
             let poll = Poll::new()?;
             let port = Port::new(index, udp, steering.clone(), poll.registry())?;
             let (table, routes) = (steering.table(index)?, Routes::for_this_user()?);

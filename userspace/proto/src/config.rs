@@ -12,6 +12,16 @@ pub enum Algorithm {
     Cubic,
 }
 
+/// What stands between a host and its peers.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum Placement {
+    #[default]
+    Direct,
+    Relayed,
+    /// An access router, which gives it one-time addresses. This implies one-time IDs.
+    BehindRouter,
+}
+
 #[derive(Debug, Clone)]
 pub struct Config {
     pub congestion: Algorithm,
@@ -40,6 +50,7 @@ pub struct Config {
     pub one_time_ids: bool,
     /// A client refuses a server whose record does not offer one-time IDs.
     pub require_one_time_ids: bool,
+    pub placement: Placement,
     /// Pad every packet to a validated address to the base size.
     pub pad_packets: bool,
     /// A client sends a request again if, by its own clock, the server restarted before it left.
@@ -59,7 +70,14 @@ pub struct Config {
 
 impl Config {
     pub fn uses_one_time_ids(&self) -> bool {
-        self.one_time_ids || self.require_one_time_ids
+        self.one_time_ids || self.require_one_time_ids || self.placement == Placement::BehindRouter
+    }
+
+    /// A router gives each packet under a token another source, which the server must expect.
+    pub(crate) fn uses_tokens_with(&self, record: &Record) -> bool {
+        let keeps_address = self.placement != Placement::BehindRouter;
+        self.uses_one_time_ids()
+            && (record.one_time_addresses || (record.one_time_ids && keeps_address))
     }
 
     /// No key outlives this, counted from the earliest moment that it can have been used.
@@ -73,7 +91,7 @@ impl Config {
         if let Some(limit) = self.max_key_lifetime.filter(|limit| lifetime > *limit) {
             return Err(Failure::KeyLivesTooLong { lifetime, limit });
         }
-        if self.require_one_time_ids && !record.one_time_ids {
+        if self.require_one_time_ids && !self.uses_tokens_with(record) {
             return Err(Failure::NeedsOneTimeIds);
         }
         match (self.post_quantum, record.post_quantum) {
@@ -107,6 +125,7 @@ impl Default for Config {
             preferred_version: if has_aes { Version::Aegis } else { Version::Salsa },
             one_time_ids: false,
             require_one_time_ids: false,
+            placement: Placement::Direct,
             pad_packets: false,
             resend_after_restart: true,
             max_tunnels: 131_072,

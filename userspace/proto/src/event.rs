@@ -1,9 +1,11 @@
 //! What an endpoint tells its owner.
 
+use crate::Holder;
 use crate::Path;
 use crate::handles::{Owner, TunnelKey};
 use crate::wire::boxing::Version;
 use crate::wire::header::{Role, TunnelId};
+use crate::wire::prefix::Prefix;
 use crate::wire::probe::Question;
 use crate::wire::puzzle::Puzzle;
 use crate::wire::record::Record;
@@ -78,6 +80,9 @@ pub struct Incoming {
     /// Proved by its authenticator.
     pub user: Option<Identity>,
     pub peer: SocketAddr,
+    /// Whom it counts against.
+    #[serde(default)]
+    pub holder: Holder,
     pub session: SessionId,
 }
 
@@ -140,6 +145,10 @@ pub struct TunnelInfo {
     pub ecn: bool,
     /// Its present keys depend on a post-quantum exchange.
     pub post_quantum: bool,
+    /// Those of either end.
+    pub one_time_addresses: bool,
+    /// Set if the peer has them.
+    pub peer_prefix: Option<Prefix>,
     pub packets_in_flight: usize,
     pub bytes_sent: u64,
     pub bytes_received: u64,

@@ -1,5 +1,6 @@
 //! A server's long-term key and its two ephemeral slots.
 
+use crate::Placement;
 use crate::limits::BASE_PACKET;
 use crate::wire::boxing::Version;
 use crate::wire::record::{FreshRecord, Record};
@@ -35,6 +36,7 @@ struct Issuer {
     versions: u8,
     interval: Duration,
     one_time_ids: bool,
+    one_time_addresses: bool,
     post_quantum: PostQuantum,
 }
 
@@ -52,6 +54,7 @@ impl Issuer {
             not_before: wall.as_secs(),
             not_after: (wall + advertised).as_secs(),
             one_time_ids: self.one_time_ids,
+            one_time_addresses: self.one_time_addresses,
             post_quantum: self.post_quantum,
         };
         Arc::new(Ephemeral {
@@ -93,16 +96,29 @@ impl HostKeys {
         wall: Duration,
     ) -> Self {
         let versions = versions.iter().fold(0, |bits, version| bits | version.bit());
-        let (one_time_ids, post_quantum) = (false, PostQuantum::Off);
-        let issuer = Issuer { long_term, versions, interval, one_time_ids, post_quantum };
+        let issuer = Issuer {
+            long_term,
+            versions,
+            interval,
+            one_time_ids: false,
+            one_time_addresses: false,
+            post_quantum: PostQuantum::Off,
+        };
         Self { current: issuer.issue(0, ephemeral, now, wall), previous: None, issuer }
     }
 
     /// The same keys, with records that offer what an endpoint with these settings takes.
     pub fn offering(&self, config: &Config) -> Self {
-        let (one_time_ids, post_quantum) = (config.uses_one_time_ids(), config.post_quantum);
-        let (issuer, key) =
-            (Issuer { one_time_ids, post_quantum, ..self.issuer.clone() }, &self.current);
+        let offers_unless = |placement| config.uses_one_time_ids() && config.placement != placement;
+        let issuer = Issuer {
+            // A client that knows only this offer would take each packet for a move.
+            one_time_ids: offers_unless(Placement::BehindRouter),
+            // A relay sends only to addresses that it has heard from.
+            one_time_addresses: offers_unless(Placement::Relayed),
+            post_quantum: config.post_quantum,
+            ..self.issuer.clone()
+        };
+        let key = &self.current;
         let current = issuer.issue(key.serial, key.secret.clone(), key.created, key.wall);
         Self { issuer, current, previous: self.previous.clone() }
     }

@@ -38,7 +38,7 @@ mod tunnel;
 mod users;
 pub mod wire;
 
-pub use config::{Algorithm, Config};
+pub use config::{Algorithm, Config, Placement};
 pub use connection::{Request, SendState, Status};
 pub use counters::Counters;
 pub use endpoint::{Delivery, Endpoint, MovedTunnel, Received, SharedState};
@@ -51,7 +51,7 @@ pub use handles::ConnectionKey;
 pub use holdings::{Admission, Holder, Holdings};
 pub use host_keys::{EphemeralKeys, HostKeys};
 pub use identity::{Identity, IdentityError, ServiceName, ServiceNameError, SessionId, Target};
-pub use platform::{Ecn, Origin, PacketSink, Path, Platform, Via};
+pub use platform::{Addresses, Ecn, Origin, PacketSink, Path, Platform, Via};
 pub use rate_limiter::RateLimiter;
 pub use searches::{Attempt, Seen};
 pub use stream::Framing;

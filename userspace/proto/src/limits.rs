@@ -30,6 +30,8 @@ pub const MAX_GENERATION_LEAP: u64 = 64;
 pub const TOKEN_HOLD_PERIOD: Duration = Duration::from_secs(30);
 /// An issuer honours a token for at least this long, so it makes a new key no more often.
 pub const TOKEN_KEY_PERIOD: Duration = Duration::from_secs(120);
+/// An access router honours an address for at least this long after it made it.
+pub const ADDRESS_KEY_PERIOD: Duration = Duration::from_secs(300);
 
 // This implementation's caps on a peer.
 
@@ -60,6 +62,8 @@ pub const MAX_IDS_PER_TUNNEL: usize = 1 + MAX_ANNOUNCED_IDS;
 pub const MAX_UNVALIDATED_USERS: u8 = 2;
 /// The most tokens that one tunnel holds, and the most that it owes.
 pub const MAX_TOKENS: usize = 65_536;
+/// One-time addresses in one packet.
+pub const MAX_GRANTED_ADDRESSES: usize = 64;
 pub const MAX_CACHED_RECORDS: usize = 65_536;
 pub const MAX_CACHED_USERS: usize = 65_536;
 pub const MAX_LOOKUPS: usize = 4096;

@@ -1,9 +1,11 @@
 //! What an endpoint needs from its surroundings.
 
 use crate::HostKeys;
-use crate::limits::MAX_PACKET;
+use crate::limits::{MAX_GRANTED_ADDRESSES, MAX_PACKET};
 use crate::wire::header::GateKey;
+use crate::wire::prefix::{Prefix, Suffix};
 use crate::wire::token::{TokenKeys, TunnelIndex};
+use arrayvec::ArrayVec;
 use serde::{Deserialize, Serialize};
 use std::any::Any;
 use std::net::{IpAddr, SocketAddr};
@@ -39,6 +41,16 @@ impl Path {
     pub const fn udp(local: IpAddr, remote: SocketAddr) -> Self {
         Self { local, remote, via: Via::Udp }
     }
+
+    /// Whether it is UDP to another IPv6 subnet.
+    pub fn leaves_subnet(&self) -> bool {
+        let (IpAddr::V6(local), IpAddr::V6(remote), Via::Udp) =
+            (self.local, self.remote.ip(), self.via)
+        else {
+            return false;
+        };
+        (local.to_bits() ^ remote.to_bits()) >> 64 != 0 && !remote.is_unicast_link_local()
+    }
 }
 
 /// The ECN field of a packet's IP header, RFC 3168.
@@ -73,6 +85,13 @@ impl From<Path> for Origin {
     }
 }
 
+/// Unused one-time addresses, from this host's access router.
+pub struct Addresses {
+    pub prefix: Prefix,
+    pub binding_key: [u8; 16],
+    pub suffixes: ArrayVec<Suffix, MAX_GRANTED_ADDRESSES>,
+}
+
 pub trait Platform: Any + Send {
     fn fill_random(&mut self, bytes: &mut [u8]);
 
@@ -100,6 +119,11 @@ pub trait Platform: Any + Send {
     /// Also steers the ID to this endpoint, if its tunnel has come from another.
     fn update(&mut self, key: GateKey, peer: SocketAddr, throttled: bool);
 
+    /// As [`Self::update`], for the tokens of a peer that sends from all over a prefix.
+    fn update_prefix(&mut self, key: GateKey, peer: Prefix) {
+        self.update(key, (peer.network(), 0).into(), false);
+    }
+
     fn release(&mut self, key: GateKey);
 
     /// The longest packet that this host can send and receive on a path.
@@ -114,6 +138,21 @@ pub trait Platform: Any + Send {
 
     /// An index to claim, for which no live token exists.
     fn new_tunnel_index(&mut self) -> Option<TunnelIndex> {
+        None
+    }
+
+    /// Whether this host's packets on a path go through its access router.
+    fn is_routed(&self, _: Path) -> bool {
+        false
+    }
+
+    /// Whether it has addresses beyond the reserve, which only urgent grants may take.
+    fn has_spare_addresses(&self) -> bool {
+        false
+    }
+
+    /// Up to `count`. `None` until the router has answered.
+    fn take_addresses(&mut self, _count: usize) -> Option<Addresses> {
         None
     }
 }

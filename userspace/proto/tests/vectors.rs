@@ -49,6 +49,7 @@ fn compute() -> Vec<(String, Vec<u8>)> {
         not_before: 1_800_000_000,
         not_after: 1_800_000_525,
         one_time_ids: false,
+        one_time_addresses: false,
         post_quantum: PostQuantum::Off,
     };
     let offering = Record { one_time_ids: true, ..record.clone() }.sign(&host);

@@ -33,6 +33,7 @@ mod mapping;
 mod nic;
 mod options;
 mod program;
+pub mod router;
 mod setup;
 mod supervisor;
 mod syscalls;

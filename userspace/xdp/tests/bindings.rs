@@ -2,8 +2,6 @@
 
 use bindgen::callbacks::{DeriveInfo, IntKind, ParseCallbacks};
 
-const BINDINGS: &str = "../io/src/bindings.rs";
-
 #[derive(Debug)]
 struct Callbacks;
 
@@ -18,11 +16,18 @@ impl ParseCallbacks for Callbacks {
 }
 
 #[test]
-fn bindings_match_the_c_header() {
+fn bindings_match_the_c_headers() {
+    check("bpf/shared.h", "../io/src/bindings.rs");
+    check("bpf/router/shared.h", "src/router/bindings.rs");
+}
+
+fn check(header: &str, path: &str) {
     let bindings = bindgen::builder()
-        .header("../../bpf/shared.h")
+        .header(format!("../../{header}"))
         .allowlist_file(".*/shared.h")
-        .raw_line("// Generated from bpf/shared.h by userspace/xdp/tests/bindings.rs. Do not edit.")
+        .raw_line(format!(
+            "// Generated from {header} by userspace/xdp/tests/bindings.rs. Do not edit."
+        ))
         .raw_line("#![allow(non_camel_case_types)]")
         .disable_header_comment()
         .layout_tests(false)
@@ -31,10 +36,10 @@ fn bindings_match_the_c_header() {
         .parse_callbacks(Box::new(Callbacks));
     let expected = bindings.generate().unwrap().to_string();
     if std::env::var_os("UPDATE_BINDINGS").is_some() {
-        std::fs::write(BINDINGS, &expected).unwrap();
+        std::fs::write(path, &expected).unwrap();
     }
     assert!(
-        std::fs::read_to_string(BINDINGS).unwrap() == expected,
-        "{BINDINGS} is out of date\n  fix: run this test with UPDATE_BINDINGS=1"
+        std::fs::read_to_string(path).unwrap() == expected,
+        "{path} is out of date\n  fix: run this test with UPDATE_BINDINGS=1"
     );
 }

@@ -11,7 +11,7 @@ mod matrix;
 mod options;
 mod ours;
 mod report;
-mod service;
+pub mod service;
 mod take_over;
 mod targets;
 mod transports;

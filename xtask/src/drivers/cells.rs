@@ -20,6 +20,8 @@ pub enum Link {
     Vlan,
     /// Active-backup, with a failover between the transfers.
     Bond,
+    /// The guest is an access router, with a NIC on each side.
+    Routed,
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -88,9 +90,12 @@ impl Nic {
         let vlan = Cell { name: "vlan", link: Link::Vlan, ..usual };
         let bond = Cell { name: "bond", link: Link::Bond, ..usual };
         let shared = Cell { name: "xdp-filter", shared: true, ..usual };
+        let router = Cell { name: "access-router", link: Link::Routed, ..four };
         match self {
-            Self::Igb => vec![one, usual, four, copy, growing, jumbo, ipv6, vlan, bond, shared],
-            Self::Virtio => vec![one, usual, four, copy, jumbo, ipv6, vlan, bond, shared],
+            Self::Igb => {
+                vec![one, usual, four, copy, growing, jumbo, ipv6, vlan, bond, shared, router]
+            }
+            Self::Virtio => vec![one, usual, four, copy, jumbo, ipv6, vlan, bond, shared, router],
             Self::VirtioIommu => vec![one, usual, four, jumbo, shared],
             Self::Vmxnet3 => vec![usual, jumbo, ipv6, vlan, bond],
         }

@@ -10,7 +10,8 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-const MODULES: [&str; 6] = ["virtio_pci", "virtio_net", "igb", "vmxnet3", "8021q", "bonding"];
+const MODULES: [&str; 8] =
+    ["virtio_pci", "virtio_net", "igb", "vmxnet3", "8021q", "bonding", "sch_ingress", "cls_bpf"];
 const PROGRAMS: [&str; 2] = ["ip", "ethtool"];
 /// These come with the fetched tools, and need their libraries, which are newer than this host's.
 const FETCHED: [&str; 3] = ["xdp-filter", "xdp-loader", "bpftool"];

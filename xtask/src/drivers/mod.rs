@@ -8,7 +8,7 @@ mod trial;
 mod trunk;
 
 use anyhow::{Result, ensure};
-use cells::Nic;
+use cells::{Link, Nic};
 use guest::Guest;
 use image::Image;
 use packages::{Kernel, Packages};
@@ -64,7 +64,8 @@ pub fn run(binary: &Path, options: &Options) -> Result<()> {
                     eprintln!("{name}: {}", outcome.summary);
                     row.push(outcome.summary);
                     reasons.entry(nic.name()).or_default().extend(outcome.reasons);
-                    running = Some((nic, guest));
+                    // A router's cell leaves the host's side of the NICs changed.
+                    running = (cell.link != Link::Routed).then_some((nic, guest));
                 }
                 // The next cell gets a new guest.
                 Err(error) => {

@@ -5,7 +5,7 @@
 
 mod costs;
 mod honest;
-mod replay;
+pub mod replay;
 mod servers;
 
 use crate::bench::pinned;

@@ -291,6 +291,7 @@ fn server_cannot_keep_a_client_checking_signatures() {
             not_before: 0,
             not_after,
             one_time_ids: false,
+            one_time_addresses: false,
             post_quantum: minimalt_proto::PostQuantum::Off,
         };
         let body = [&[1][..], &record.sign(&host)].concat();

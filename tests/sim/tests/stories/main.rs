@@ -1,5 +1,6 @@
 //! The protocol core in virtual time. The simulator checks the promises throughout each story.
 
+mod addresses;
 mod congestion;
 mod datagrams;
 mod directory;

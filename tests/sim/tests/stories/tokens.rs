@@ -4,6 +4,7 @@ use crate::*;
 use minimalt_proto::wire::boxing::Version;
 use minimalt_proto::wire::frame::Frame;
 use minimalt_proto::wire::header::Kind;
+use minimalt_proto::wire::prefix::GRANT_LEN;
 use minimalt_proto::{Config, Failure};
 use minimalt_sim::{Conditions, Packet, Spy, VICTIM};
 
@@ -190,7 +191,7 @@ fn peer_that_grants_and_wants_without_end_gets_one_window_and_grows_nothing() {
     }
     assert!((5..32).contains(&(sim.network.capture.len() - before)));
     // The pool grows only with the tokens that it has used.
-    assert!(sim.server.endpoint.memory().1 <= memory.1 + 2048);
+    assert!(sim.server.endpoint.memory().1 <= memory.1 + 128 * GRANT_LEN as u64);
 }
 
 #[test]

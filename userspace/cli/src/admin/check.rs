@@ -66,13 +66,27 @@ fn revocations(config: &Config) -> impl Iterator<Item = Finding> {
             format!("{} does not exist yet", path.display()),
             "check the path; the first `minimalt ca revoke` makes it",
         )),
-        Err(error) => {
-            let text = format!("{error:#}");
-            let (problem, fix) =
-                text.split_once("\n  fix: ").unwrap_or((&text, "check `revocations`"));
-            Some(Finding::obstacle(problem, fix))
-        }
+        Err(error) => Some(obstacle(&error, "check `revocations`")),
     })
+}
+
+fn obstacle(error: &anyhow::Error, default_fix: &str) -> Finding {
+    let text = format!("{error:#}");
+    let (problem, fix) = text.split_once("\n  fix: ").unwrap_or((&text, default_fix));
+    Finding::obstacle(problem, fix)
+}
+
+fn one_time_addresses(config: &Config, running: &Status) -> impl Iterator<Item = Finding> {
+    let unfit =
+        config.router.as_ref().and_then(|router| minimalt_daemon::check_router(router).err());
+    let down = running.access_router.as_ref().and_then(|it| {
+        let problem = format!("the access router {}: {}", it.router, it.problem.as_ref()?);
+        Some(Finding::warning(
+            problem,
+            "check `access_router` here, and [router] and the firewall there",
+        ))
+    });
+    unfit.map(|error| obstacle(&error, "check [router]")).into_iter().chain(down)
 }
 
 fn port(place: &Place, bind: fn(SocketAddr) -> io::Result<()>) -> Option<Finding> {
@@ -176,7 +190,7 @@ async fn examine(config: &Config) -> Result<Vec<Finding>> {
         };
         found.extend(relay.problem.as_ref().map(warn));
     }
-    found.extend(firewall::findings(config));
+    found.extend(one_time_addresses(config, &running).chain(firewall::findings(config)));
     if names.is_empty() {
         print("ok: plain UDP; set `interface` for XDP")?;
         return Ok(found);

@@ -3,6 +3,7 @@
 use super::print;
 use anyhow::Result;
 use minimalt_api::ApiCommand;
+use minimalt_api::status::{AccessRouter, OwnRouter};
 use minimalt_api::status::{Interface, Names, Status, Tunnel};
 use minimalt_client::Client;
 use std::io::IsTerminal;
@@ -73,10 +74,15 @@ fn tunnel(tunnel: &Tunnel) -> String {
     let path = if tunnel.path.is_empty() { "direct" } else { &tunnel.path };
     let post_quantum = if tunnel.post_quantum { "yes" } else { "no" };
     let ecn = if tunnel.ecn { ", ECN" } else { "" };
+    let addresses = match &tunnel.peer_prefix {
+        Some(prefix) => format!(", one-time addresses (the peer's in {prefix})"),
+        None if tunnel.one_time_addresses => ", one-time addresses".into(),
+        None => String::new(),
+    };
     format!(
         "\ntunnel {} {peer}{}\n  \
          connections: {connections}, box version {box_version}, generation {generation}, post-quantum: {post_quantum}\n  \
-         path: {path}, {:.3} ms, packets of {mtu} bytes{ecn}\n  \
+         path: {path}, {:.3} ms, packets of {mtu} bytes{ecn}{addresses}\n  \
          transfer: {} received, {} sent",
         if tunnel.role == "client" { "to" } else { "from" },
         tunnel.server.as_ref().map(|key| format!("\n  server: {key}")).unwrap_or_default(),
@@ -94,6 +100,18 @@ fn revocations(names: &Names) -> String {
         )
     });
     Vec::from_iter(lists.chain(names.revocations_problem.clone())).join("; ")
+}
+
+fn access_router(AccessRouter { router, prefix, addresses, problem }: &AccessRouter) -> String {
+    let ready =
+        || format!("ok, {addresses} addresses ready in {}", prefix.as_deref().unwrap_or_default());
+    format!("{router} ({})", problem.clone().unwrap_or_else(ready))
+}
+
+fn own_router(OwnRouter { inside, outside, prefix, hosts, .. }: &OwnRouter) -> String {
+    let [inside, outside] = [inside, outside]
+        .map(|side| format!("{} ({})", side.interface, side.mode.as_deref().unwrap_or("detached")));
+    format!("{} hosts on {inside}, as {prefix} on {outside}", hosts.len())
 }
 
 fn render(status: &Status) -> Vec<String> {
@@ -116,7 +134,9 @@ fn render(status: &Status) -> Vec<String> {
         .as_ref()
         .map(|own| format!("{} names, {} requests answered", own.registered, own.requests));
     let address = status.key.as_ref().map_or(format!("{listen} (client only)"), |key| {
-        status.address.clone().unwrap_or(format!("{key}@{listen}"))
+        let unknown =
+            status.access_router.as_ref().map(|_| "none until the access router answers".into());
+        status.address.clone().or(unknown).unwrap_or(format!("{key}@{listen}"))
     });
     let tcp = status.tcp_port.map(|port| format!(", TCP port {port}")).unwrap_or_default();
     let listening = status.key.as_ref().map(|_| format!("{listen}{tcp}"));
@@ -143,6 +163,8 @@ fn render(status: &Status) -> Vec<String> {
         ("listening", listening.unwrap_or_default()),
         ("relays", relays),
         ("as a relay", lent.unwrap_or_default()),
+        ("access router", status.access_router.as_ref().map(access_router).unwrap_or_default()),
+        ("as an access router", status.router.as_ref().map(own_router).unwrap_or_default()),
         ("name", name.unwrap_or_default()),
         ("directories", directories),
         ("revocations", revocations(names)),
@@ -167,6 +189,11 @@ fn render(status: &Status) -> Vec<String> {
     for (name, count) in &status.gate {
         let rate = status.gate_per_second.get(name).unwrap_or(&0);
         lines.push(format!("  {name:<21}{count:>14}{rate:>12}"));
+    }
+    if let Some(router) = &status.router {
+        lines.push(format!("\n{:<23}{:>14}", "access router", "packets"));
+        lines
+            .extend(router.counters.iter().map(|(name, count)| format!("  {name:<21}{count:>14}")));
     }
     lines.extend(status.tunnels.iter().map(tunnel));
     let hidden = tunnel_count.saturating_sub(status.tunnels.len() as u64);

@@ -113,11 +113,16 @@ pub enum Role {
     Directory,
     Names,
     Relay,
+    AccessRouter,
 }
 
 impl Keyword for Role {
-    const WORDS: &[(&str, Self)] =
-        &[("directory", Self::Directory), ("names", Self::Names), ("relay", Self::Relay)];
+    const WORDS: &[(&str, Self)] = &[
+        ("directory", Self::Directory),
+        ("names", Self::Names),
+        ("relay", Self::Relay),
+        ("access-router", Self::AccessRouter),
+    ];
 }
 
 impl FromStr for Role {
@@ -154,6 +159,8 @@ pub struct File {
     pub relay_allow: Vec<String>,
     pub relay_ports: Parsed<Ports>,
     pub relay_packets_per_second: u32,
+    pub access_router: Option<Parsed<HostAddress>>,
+    pub router: Option<Router>,
     #[serde(deserialize_with = "list")]
     pub interface: Vec<String>,
     #[serde(deserialize_with = "keyword")]
@@ -241,6 +248,8 @@ impl Default for File {
             // Below the ports that Linux gives to clients.
             relay_ports: Parsed(Ports(20_000..=29_999)),
             relay_packets_per_second: 50_000,
+            access_router: None,
+            router: None,
             interface: Vec::new(),
             datapath: Preference::Auto,
             socket: None,
@@ -314,11 +323,22 @@ impl File {
         (self.name, self.certificate, self.admin_uids) = (None, None, None);
         (self.datapath, self.workers, self.dns) = (Preference::Udp, None, Dns::default());
         (self.listen_tcp, self.relay, self.relay_allow) = Default::default();
+        (self.access_router, self.router) = (None, None);
         self.advertise.clear();
         self.roles.clear();
         (self.service, self.forward, self.socks) = Default::default();
         self.host.values_mut().for_each(|host| host.warm = false);
     }
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Router {
+    pub inside: String,
+    pub outside: String,
+    pub prefix: String,
+    #[serde(deserialize_with = "list")]
+    pub allow: Vec<String>,
 }
 
 #[derive(Debug, Default, Deserialize)]

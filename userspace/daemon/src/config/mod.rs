@@ -9,6 +9,7 @@ mod naming;
 mod policy;
 mod proxies;
 mod relay;
+mod router;
 mod transport;
 
 pub use access::{Allow, Warning, key_file, public_key};
@@ -17,12 +18,13 @@ pub use forms::{Listener, Uid, locate};
 pub use naming::{read_pem, read_revocations};
 pub use policy::{CONFIGURED_UID, Policy, Service};
 pub use proxies::{DEFAULT_IDLE_TIMEOUT, ProxyKind, ProxyTable};
+pub use router::RouterSettings;
 
 use crate::logging::LogFormat;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use file::File;
 use minimalt_api::path_from_env;
-use minimalt_directory::{DEFAULT_PORT, Place};
+use minimalt_directory::{DEFAULT_PORT, HostAddress, Place};
 use minimalt_io::{MAX_WORKERS, Options};
 use minimalt_proto::Identity;
 use minimalt_proto::wire::boxing::Version;
@@ -69,6 +71,9 @@ pub struct Config {
     pub versions: Vec<Version>,
     pub listen: Place,
     pub listen_tcp: Option<Place>,
+    pub access_router: Option<HostAddress>,
+    /// Set on an access router.
+    pub router: Option<RouterSettings>,
     /// If `listen` is a name, its address is still to be set here.
     pub datapath: Options,
     pub xdp: minimalt_xdp::Options,
@@ -107,13 +112,13 @@ fn account(name: &str) -> Result<nix::unistd::User> {
 /// Tables are flattened, so that each key can be named.
 fn fixed_keys(contents: &str) -> toml::Table {
     let mut table: toml::Table = contents.parse().unwrap_or_default();
-    for name in ["puzzle", "xdp"] {
+    for name in ["puzzle", "router", "xdp"] {
         if let Some(toml::Value::Table(inner)) = table.remove(name) {
             table.extend(inner.into_iter().map(|(key, value)| (format!("{name}.{key}"), value)));
         }
     }
     table.retain(|key, _| {
-        !RELOADABLE.contains(&key) && !["puzzle.mode", "puzzle.bits"].contains(&key)
+        !RELOADABLE.contains(&key) && !["puzzle.mode", "puzzle.bits", "router.allow"].contains(&key)
     });
     table
 }
@@ -231,6 +236,8 @@ impl Config {
             port_is_random: listen.port() == 0 && host_key.is_none(),
             listen,
             listen_tcp: file.listen_tcp.as_ref().map(|place| place.0.0.clone()),
+            access_router: file.access_router.as_ref().map(|router| router.0.clone()),
+            router: router::settings(&file)?,
             versions,
             protocol,
             puzzle: file.puzzle,

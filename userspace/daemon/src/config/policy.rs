@@ -3,7 +3,9 @@
 use super::file::File;
 use super::forms::Uid;
 use super::relay::RelayPolicy;
-use super::{Allow, ProxyKind, ProxyTable, StreamAddress, Warning, locate, naming, proxies, relay};
+use super::{
+    Allow, ProxyKind, ProxyTable, StreamAddress, Warning, locate, naming, proxies, relay, router,
+};
 use anyhow::{Context, Result, anyhow, ensure};
 use foldhash::HashMap;
 use minimalt_directory::server::Roles;
@@ -53,6 +55,8 @@ pub struct Policy {
     pub directory: Option<Arc<Roles>>,
     /// `None` unless this host is a relay.
     pub relay: Option<RelayPolicy>,
+    /// The hosts of an access router.
+    pub router_allow: Option<Allow>,
     pub services: HashMap<ServiceName, Service>,
     pub proxies: Vec<ProxyTable>,
     /// The files of CAs' lists that this host reads itself.
@@ -106,6 +110,7 @@ impl Policy {
         let names = Arc::new(naming::settings(&file, folder, own, &mut warnings)?);
         let directory = naming::roles(&file, folder)?.map(Arc::new);
         let relay = relay::policy(&file, folder, &mut warnings)?;
+        let router_allow = router::allow(&file, folder, &mut warnings)?;
         let users = by_name("user", file.user, |user| {
             Ok(User {
                 key: Arc::new(super::read_key(&locate(folder, user.key))?),
@@ -152,6 +157,7 @@ impl Policy {
             names,
             directory,
             relay,
+            router_allow,
             services: services.into_iter().map(named).collect::<Result<_>>()?,
             folder: folder.to_owned(),
             warnings,
@@ -211,6 +217,7 @@ impl Policy {
         let lists = self.services.values().map(|service| &service.allow);
         lists
             .chain(self.relay.iter().map(|relay| &relay.allow))
+            .chain(&self.router_allow)
             .filter_map(|list| list.label(user))
             .min()
     }
@@ -226,6 +233,10 @@ impl Policy {
 
     pub fn relays_for(&self, host: &Identity) -> bool {
         !self.is_revoked(host) && self.relay.as_ref().is_some_and(|it| it.allow.admits(Some(host)))
+    }
+
+    pub fn routes_for(&self, host: &Identity) -> bool {
+        !self.is_revoked(host) && self.router_allow.as_ref().is_some_and(|it| it.admits(Some(host)))
     }
 
     pub fn may_offer(&self, service: &ServiceName, uid: u32) -> bool {

@@ -1,11 +1,12 @@
 //! The keys that set up the protocol and the datapath.
 
 use super::file::File;
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use minimalt_io::Options;
-use minimalt_proto::Identity;
 use minimalt_proto::wire::boxing::Version;
+use minimalt_proto::{Identity, Placement};
 use minimalt_sodium::SigningKey;
+use minimalt_xdp::SendMode;
 use std::net::SocketAddr;
 
 pub(super) fn settings(
@@ -14,12 +15,20 @@ pub(super) fn settings(
     listen: SocketAddr,
     host_key: Option<&SigningKey>,
 ) -> Result<(minimalt_proto::Config, Options, minimalt_xdp::Options)> {
+    let placement = super::router::placement(file)?;
+    let is_hidden = placement == Placement::BehindRouter;
+    ensure!(
+        !is_hidden || listen.is_ipv6(),
+        "`access_router` needs IPv6\n  fix: remove `listen`, or set it to \"[::]:7400\""
+    );
     let mut protocol = minimalt_proto::Config {
         congestion: file.congestion,
         ecn: file.ecn,
         post_quantum: file.post_quantum,
-        tcp_fallback: file.tcp_fallback,
-        hole_punching: file.hole_punching,
+        placement,
+        // Both would show its own address.
+        tcp_fallback: file.tcp_fallback && !is_hidden,
+        hole_punching: file.hole_punching && !is_hidden,
         rekey_interval: file.rekey_interval,
         ephemeral_interval: file.ephemeral_interval,
         connect_timeout: file.connect_timeout,
@@ -49,7 +58,8 @@ pub(super) fn settings(
         interfaces: file.interface.clone(),
         preference: file.datapath,
         attach: file.xdp.mode,
-        send: file.xdp.send,
+        // Only the UDP socket has the hop limit that keeps packets in while the router is down.
+        send: is_hidden.then_some(SendMode::Udp).or(file.xdp.send),
         zero_copy: file.xdp.zero_copy,
         puzzles: file.xdp.puzzles,
         sharing: file.xdp.share,

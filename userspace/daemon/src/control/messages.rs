@@ -21,6 +21,8 @@ pub(super) struct Fixed {
     versions: Vec<Version>,
     ephemeral_interval: Duration,
     one_time_ids: bool,
+    #[serde(default)]
+    has_access_router: bool,
     post_quantum: PostQuantum,
     socket_group: Option<String>,
 }
@@ -36,6 +38,7 @@ impl Fixed {
                 .collect(),
             ephemeral_interval: config.protocol.ephemeral_interval,
             one_time_ids: config.protocol.uses_one_time_ids(),
+            has_access_router: config.access_router.is_some(),
             post_quantum: config.protocol.post_quantum,
             socket_group: config.socket_group.clone(),
         }
@@ -48,6 +51,7 @@ impl Fixed {
             ("versions", self.versions == new.versions),
             ("ephemeral_interval", self.ephemeral_interval == new.ephemeral_interval),
             ("one_time_ids", self.one_time_ids == new.one_time_ids),
+            ("access_router", self.has_access_router == new.has_access_router),
             ("post_quantum", self.post_quantum == new.post_quantum),
             ("socket_group", self.socket_group == new.socket_group),
         ];
@@ -96,6 +100,9 @@ pub(super) struct Offer {
     /// One for each worker.
     pub udp_sockets: Vec<Descriptor>,
     pub listeners: BTreeMap<String, Descriptor<Socket>>,
+    /// An access router's XDP links, by interface.
+    #[serde(default)]
+    pub router_links: BTreeMap<u32, Descriptor>,
     /// Carries one [`Verdict`]. If it closes without one, the old daemon has died.
     pub verdict: Descriptor<UnixStream>,
 }

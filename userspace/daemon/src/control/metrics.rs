@@ -108,6 +108,16 @@ fn registry(status: &Status) -> Registry {
             "This host's relays that do not answer",
             Some(status.relays.iter().filter(|it| it.problem.is_some()).count() as u64),
         ),
+        (
+            "router_hosts",
+            "Hosts of this access router",
+            status.router.as_ref().map(|own| own.hosts.len() as u64),
+        ),
+        (
+            "access_router_down",
+            "1 while this host's access router gives no addresses",
+            status.access_router.as_ref().map(|it| it.problem.is_some().into()),
+        ),
         ("tcp_connections", "Connections to listen_tcp", Some(status.tcp_connections)),
         ("directory_names", "Names registered here", directory.map(|own| own.registered)),
     ] {
@@ -128,6 +138,14 @@ fn registry(status: &Status) -> Registry {
         "Packets by the gate's verdict",
         counters_by("verdict", verdicts),
     );
+    if let Some(router) = &status.router {
+        let verdicts = router.counters.iter().map(|(verdict, count)| (verdict, *count));
+        registry.register(
+            "router_packets",
+            "Packets by the access router's verdict",
+            counters_by("verdict", verdicts),
+        );
+    }
     let mut fallbacks = BTreeMap::new();
     for one in &status.interfaces {
         *fallbacks.entry(&one.interface).or_default() |= u64::from(one.fallback_reason.is_some());

@@ -26,6 +26,7 @@ pub(crate) use take_over::Predecessor;
 use crate::config::Config;
 use crate::listeners::{LateListener, Listeners};
 use crate::proxy::{Prepared, Proxies};
+use crate::router::Router;
 use crate::server::{ApiListener, ApiServer, Command, LISTENING_WORKER, Node};
 use crate::shared::{ControlRequest, Shared};
 use anyhow::{Context, Result};
@@ -72,18 +73,29 @@ impl ReadyDaemon {
     /// A private one serves only this process.
     pub fn new(
         config: Config,
-        (datapath, xdp): (Datapath, XdpHandle),
+        (datapath, xdp, router): (Datapath, XdpHandle, Option<Arc<Router>>),
         (api, listeners): (Socket, Rc<Listeners>),
         is_private: bool,
     ) -> Result<Self> {
         let (origin, fixed) = (Origin::of(&config), (!is_private).then(|| Fixed::of(&config)));
-        let Config { protocol, host_key, versions, port_is_random, puzzle, policy, .. } = config;
+        let Config {
+            protocol,
+            host_key,
+            versions,
+            access_router,
+            port_is_random,
+            puzzle,
+            policy,
+            ..
+        } = config;
         policy.warnings.iter().for_each(|warning| tracing::warn!("{}", warning.on_one_line()));
-        let (node, parts) =
-            Node::new(datapath, NodeConfig { protocol, host_key, versions, port_is_random })?;
+        let (node, parts) = Node::new(
+            datapath,
+            NodeConfig { protocol, host_key, versions, access_router, port_is_random },
+        )?;
         node.defence().set_mode(puzzle.mode, Some(puzzle.bits))?;
         let maintenance = Maintenance::new(node.clone()).context("cannot open a netlink socket")?;
-        let (shared, inbox) = Shared::new(&node, &maintenance, policy);
+        let (shared, inbox) = Shared::new(&node, &maintenance, policy, router);
         let revocation_files = RevocationFiles::open(shared.clone(), config.state.as_deref());
         shared.apply_revocations();
         let (mut api, mut paused) = (Some(api), Vec::new());
@@ -154,6 +166,7 @@ impl ReadyDaemon {
         let requests = daemon.requests.clone();
         let Restored { attachments, paused_at, tunnels, connections, reset } =
             predecessor.take_over(&requests, &mut daemon.workers.paused, proxies)?;
+        requests.shared.router.iter().try_for_each(|router| router.replace_predecessor())?;
         daemon.workers.run()?;
         if let Some(paused_at) = paused_at {
             let paused_us = (now() - paused_at).as_micros() as u64;
@@ -305,6 +318,7 @@ async fn maintain(
         let reports = maintenance.tick().await?;
         status.sample_rates();
         heap.watch(now(), &reports);
+        shared.router.iter().try_for_each(|router| router.tick(now()))?;
         if is_draining.get() {
             continue;
         }

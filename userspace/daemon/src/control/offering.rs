@@ -113,6 +113,8 @@ impl Offering {
             channel: Some(Channel::new(near, STALL_TIMEOUT)?),
             reason: "it gave up waiting, or is stopping".into(),
         };
+        let router_links =
+            self.status.shared.router.as_ref().map(|router| router.copy_links()).transpose()?;
         channel.send(&Offer {
             fixed: fixed.clone(),
             config: self.reloader.origin.path.clone(),
@@ -124,6 +126,11 @@ impl Offering {
                 .map(|socket| socket.map(Descriptor))
                 .collect::<Result<_, _>>()?,
             listeners: self.listeners.copies()?,
+            router_links: router_links
+                .into_iter()
+                .flatten()
+                .map(|(index, link)| (index, Descriptor(link)))
+                .collect(),
             verdict: Descriptor(far),
         })?;
         let mut byte = [0];

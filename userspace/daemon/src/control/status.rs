@@ -30,7 +30,7 @@ pub(super) struct StatusSource {
     pub has_attached: SetOnce<()>,
     config: Option<PathBuf>,
     node: Arc<Node>,
-    shared: Arc<Shared>,
+    pub shared: Arc<Shared>,
     registration: Arc<Registration>,
     /// The gate's recent counters.
     samples: RefCell<VecDeque<(Time, GateStats)>>,
@@ -82,6 +82,8 @@ fn tunnel(worker: usize, tunnel: &TunnelInfo) -> status::Tunnel {
         congestion_window: tunnel.congestion_window,
         ecn: tunnel.ecn,
         post_quantum: tunnel.post_quantum,
+        one_time_addresses: tunnel.one_time_addresses,
+        peer_prefix: tunnel.peer_prefix.map(|prefix| prefix.to_string()),
         bytes_sent: tunnel.bytes_sent,
         bytes_received: tunnel.bytes_received,
         age_ms: tunnel.age.as_millis() as u64,
@@ -218,6 +220,26 @@ impl StatusSource {
         Some(status::OwnRelay { hosts: hosts.collect() })
     }
 
+    fn access_router(&self) -> Option<status::AccessRouter> {
+        let (site, state) = (self.node.site.as_ref()?, self.node.whereabouts.load().site.clone()?);
+        Some(status::AccessRouter {
+            router: site.router.to_string(),
+            prefix: state.prefix.map(|prefix| prefix.to_string()),
+            addresses: site.count(),
+            problem: state.problem,
+        })
+    }
+
+    fn own_router(&self) -> Option<status::OwnRouter> {
+        let policy = self.shared.policy.load();
+        Some(
+            self.shared
+                .router
+                .as_ref()?
+                .status(|key| Some(policy.router_allow.as_ref()?.label(key)?.into())),
+        )
+    }
+
     fn services(&self) -> Vec<String> {
         let (policy, mut names) = (self.shared.policy.load(), self.shared.offers.names());
         names.extend(
@@ -282,8 +304,8 @@ impl StatusSource {
             version: env!("CARGO_PKG_VERSION").into(),
             pid: std::process::id(),
             config: self.config.as_ref().map(|path| path.display().to_string()),
-            // Linux adds "(deleted)" to the name of a program whose file has gone.
             post_quantum: self.node.protocol.post_quantum.word().into(),
+            // Linux adds "(deleted)" to the name of a program whose file has gone.
             binary_replaced: std::env::current_exe()
                 .is_ok_and(|path| path.to_string_lossy().ends_with(" (deleted)")),
             key: self.node.identity().map(|key| key.to_string()),
@@ -292,6 +314,8 @@ impl StatusSource {
             tcp_connections,
             relays: self.relays(),
             relay: self.own_relay(&relay),
+            access_router: self.access_router(),
+            router: self.own_router(),
             listen: self.node.address().to_string(),
             uptime_s: (now - self.started).as_secs(),
             datapath: if on_xdp.is_some() { "xdp" } else { "udp" }.into(),

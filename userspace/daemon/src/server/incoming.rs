@@ -6,15 +6,17 @@ use crate::authorization::Authorization;
 use crate::caller::{Caller, send_line};
 use crate::config::StreamAddress;
 use crate::offers::Queued;
+use crate::router::Router;
 use crate::session::{SLOW_BACKEND, Session};
 use crate::shared::ControlRequest;
 use minimalt_directory::{Place, SERVICE, WARM};
-use minimalt_proto::{ConnectionKey, Holder, Incoming, ResetCode, ServiceName};
+use minimalt_proto::{ConnectionKey, Incoming, ResetCode, ServiceName};
 use minimalt_rpc::{Code, Fields};
-use minimalt_runtime::engine::relay;
+use minimalt_runtime::engine::{relay, site};
 use socket2::{SockAddr, Socket, Type};
 use std::io;
 use std::net::SocketAddr;
+use std::sync::Arc;
 use std::time::Duration;
 
 /// A target's name, and what the control plane has found for it.
@@ -25,10 +27,6 @@ enum Routed {
     /// It comes back as a [`Command::Resolved`].
     AwaitsDns,
     TargetFailed(io::Error),
-}
-
-fn holder(Incoming { peer, user, service, .. }: &Incoming) -> Holder {
-    Holder::remote(peer.ip()).calling(user.as_ref(), service)
 }
 
 /// `admit` may refuse the socket before the target hears of it.
@@ -110,6 +108,32 @@ impl ApiServer {
         Ok(())
     }
 
+    fn give_addresses(
+        &self,
+        core: &mut Core,
+        incoming: &Incoming,
+        router: &Arc<Router>,
+    ) -> Result<(), ResetCode> {
+        let host = incoming
+            .user
+            .filter(|host| self.policy.routes_for(host))
+            .ok_or(ResetCode::NotAllowed)?;
+        let (link, on_datagram) = router.serve(host).map_err(|reason| {
+            if core.may_log() {
+                tracing::warn!("this access router cannot take {host}: {}", reason.explain());
+            }
+            ResetCode::Busy
+        })?;
+        core.endpoint.accept(incoming.connection);
+        core.attach_link(incoming.connection, link, on_datagram, None);
+        // A reload may have reviewed the hosts before this one was among them.
+        let policy = self.shared.policy.load();
+        if !policy.routes_for(&host) {
+            router.review(|host| policy.routes_for(host));
+        }
+        Ok(())
+    }
+
     fn ask_dns(&self, core: &Core, incoming: Incoming, place: &Place) -> Result<Routed, ResetCode> {
         let permit =
             self.shared.target_permits.clone().try_acquire_owned().map_err(|_| ResetCode::Busy)?;
@@ -141,6 +165,10 @@ impl ApiServer {
         if name.as_str() == relay::SERVICE && policy.relay.is_some() {
             return self.lend_port(core, &incoming).map(|()| Routed::Done);
         }
+        if let Some(router) = self.shared.router.as_ref().filter(|_| name.as_str() == site::SERVICE)
+        {
+            return self.give_addresses(core, &incoming, router).map(|()| Routed::Done);
+        }
         if let Some(service) = policy.services.get(&name)
             && let Some(target) = &service.to
         {
@@ -152,7 +180,7 @@ impl ApiServer {
                     known => known,
                 },
             };
-            let holder = holder(&incoming);
+            let holder = incoming.holder;
             let admit = |socket: &mut _| self.admit_socket(core, socket, holder).is_ok();
             let socket = match dial(target, address, admit) {
                 Ok(socket) => socket,
@@ -188,7 +216,7 @@ impl ApiServer {
         incoming: &Incoming,
         offered_by: u32,
     ) -> bool {
-        let Incoming { connection, session, peer, user, service } = *incoming;
+        let Incoming { connection, session, peer, user, service, .. } = *incoming;
         let is_alive = send_line(&caller.socket, &Fields::accepted(user, session, peer).to_line());
         if is_alive {
             core.endpoint.accept(connection);
@@ -197,7 +225,7 @@ impl ApiServer {
             self.add_session(
                 core,
                 connection,
-                Session::for_caller(caller, None, authorization, holder(incoming)),
+                Session::for_caller(caller, None, authorization, incoming.holder),
             );
         }
         is_alive

@@ -19,6 +19,7 @@ use foldhash::HashSet;
 use minimalt_proto::wire::header::{
     FirstFields, GateKey, Header, Kind, KnockKey, PUZZLE_PACKET, TunnelId,
 };
+use minimalt_proto::wire::prefix::Prefix;
 use minimalt_proto::wire::puzzle::{Solution, address_bytes};
 use minimalt_proto::wire::token::{Token, WINDOW_WORDS};
 use minimalt_proto::{RateLimiter, Time};
@@ -112,8 +113,18 @@ impl TunnelEntry {
         Self { value, stray_repaid: AtomicU64::new(0) }
     }
 
+    pub fn for_prefix(peer: Prefix, worker: u8) -> Self {
+        let mut entry = Self::new((peer.network(), 0).into(), worker, false);
+        entry.value.prefix_length = peer.length().into();
+        entry
+    }
+
     fn trusts(&self, source: SocketAddr) -> bool {
-        let mlt_tunnel { peer, peer_port, throttled, .. } = self.value;
+        let mlt_tunnel { peer, peer_port, throttled, prefix_length, .. } = self.value;
+        if prefix_length != 0 {
+            let [peer, source] = [peer.bytes, address_bytes(source.ip())].map(u128::from_be_bytes);
+            return (peer ^ source) >> (128 - prefix_length) == 0;
+        }
         peer.bytes == address_bytes(source.ip()) && peer_port == source.port() && throttled == 0
     }
 
@@ -300,7 +311,7 @@ impl Gate {
         let Some(spent) = content.spend(word.load(Relaxed)) else {
             return (Counter::DroppedTokenSpent, Decision::Drop);
         };
-        // Only the peer's packets spend tokens. They reach one socket, so no two workers race here.
+        // Only the peer's packets spend tokens. If two workers race, one passes once more.
         if entry.trusts(source) {
             word.store(spent, Relaxed);
         }

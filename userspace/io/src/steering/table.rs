@@ -4,6 +4,7 @@
 use super::{KernelTable, Steering};
 use crate::gate::TunnelEntry;
 use minimalt_proto::wire::header::GateKey;
+use minimalt_proto::wire::prefix::Prefix;
 use minimalt_proto::wire::token::{TokenKeys, TunnelIndex};
 use std::io;
 use std::net::SocketAddr;
@@ -71,7 +72,14 @@ impl TunnelTable {
 
     /// Only for an ID that this table has claimed, or that moves here with its tunnel.
     pub fn update(&mut self, key: GateKey, peer: SocketAddr, throttled: bool) {
-        let entry = TunnelEntry::new(peer, self.worker, throttled);
+        self.replace(key, TunnelEntry::new(peer, self.worker, throttled));
+    }
+
+    pub fn update_prefix(&mut self, key: GateKey, peer: Prefix) {
+        self.replace(key, TunnelEntry::for_prefix(peer, self.worker));
+    }
+
+    fn replace(&mut self, key: GateKey, entry: TunnelEntry) {
         if let Some(kernel) = &mut self.kernel {
             kernel.set(key, entry.value);
             self.has_unpublished = true;

@@ -36,6 +36,7 @@ pub struct Udp {
     max_segments: usize,
     /// GSO fails on some routes, such as those through IPsec.
     peers_without_gso: HashSet<IpAddr>,
+    is_behind_router: bool,
     closed_ports: ClosedPorts,
     counters: PortCounters,
 }
@@ -89,6 +90,7 @@ impl Udp {
         Ok(Self {
             max_segments: state.max_gso_segments(),
             peers_without_gso: HashSet::default(),
+            is_behind_router: false,
             closed_ports: ClosedPorts::new(&socket),
             state,
             address: socket.local_addr()?.as_socket().ok_or(io::ErrorKind::InvalidInput)?,
@@ -102,6 +104,13 @@ impl Udp {
 
     pub fn address(&self) -> SocketAddr {
         self.address
+    }
+
+    /// Only the access router's program raises a hop limit of 1. While that is not running, no
+    /// packet leaves the site under this host's own address.
+    pub(crate) fn stay_behind_router(&mut self) -> io::Result<()> {
+        self.is_behind_router = true;
+        self.socket.set_unicast_hops_v6(1)
     }
 
     pub fn max_segments(&self) -> usize {
@@ -229,7 +238,9 @@ impl Carrier for Udp {
         self.counters.sent_udp += batch.packets().len() as u64;
         // A peer's generic XDP would take a short batch for one packet.
         let uses_gso = bytes.len() > segment_len.max(MAX_PACKET)
-            && !self.peers_without_gso.contains(&path.remote.ip());
+            && !self.peers_without_gso.contains(&path.remote.ip())
+            // A router on this machine could get the batch whole, and give it one address.
+            && !(self.is_behind_router && path.leaves_subnet());
         let gso_error = match uses_gso.then(|| self.transmit((path, ecn), bytes, Some(segment_len)))
         {
             Some(Ok(())) => return true,

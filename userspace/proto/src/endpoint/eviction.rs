@@ -12,7 +12,7 @@ const EVICTED: &str = "this end was full, and the caller held more than its shar
 
 /// The address of the client, at a server.
 fn caller(tunnel: &Tunnel) -> Option<IpAddr> {
-    tunnel.client().is_none().then(|| tunnel.core.path.peer().ip())
+    tunnel.client().is_none().then(|| tunnel.core.source())
 }
 
 impl Endpoint {
@@ -77,7 +77,7 @@ impl Endpoint {
     /// what it has taken from the reserves.
     pub(super) fn make_room_for_tunnel(&mut self, key: TunnelKey) {
         if self.is_short_of_tunnels() {
-            let source = Holder::remote(self.tunnels[key].core.path.peer().ip());
+            let source = Holder::remote(self.tunnels[key].core.source());
             let is_held =
                 |key| self.tunnels.get(key).is_some_and(|it| it.core.close_reason.is_none());
             if let Admission::Evict(victim) = self.tunnel_holdings.admit(source, is_held) {

@@ -292,6 +292,15 @@ impl Endpoint {
         moved
     }
 
+    /// This host's access router has new keys, so the addresses that its servers hold are useless.
+    /// Its clients find out by their timeouts.
+    pub fn router_restarted(&mut self) {
+        let set_up_again = |tunnel: &mut Tunnel, cx: &mut Context| {
+            tunnel.reroute(cx, cx.host.platform.is_routed(tunnel.core.path.active()));
+        };
+        self.with_tunnels_where(|tunnel| tunnel.client().is_some(), set_up_again);
+    }
+
     /// ICMP has reported these ports closed. This looks at every tunnel, so call it seldom.
     pub fn on_ports_closed(&mut self, peers: &HashSet<SocketAddr>) {
         let is_closed = |path: &Path| path.via == Via::Udp && peers.contains(&path.remote);

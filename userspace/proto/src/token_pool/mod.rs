@@ -8,10 +8,12 @@ mod seen;
 use crate::Time;
 use crate::limits::{MAX_TOKENS, TOKEN_HOLD_PERIOD};
 use crate::memory::Account;
-use crate::wire::token::{TOKEN_LEN, Token};
+use crate::wire::prefix::{GRANT_LEN, Suffix};
+use crate::wire::token::Token;
 use seen::SeenTokens;
 use serde::{Deserialize, Serialize};
 use std::collections::VecDeque;
+use std::time::Duration;
 
 /// What an idle tunnel holds.
 pub(crate) const MIN_POOL: usize = 64;
@@ -21,17 +23,28 @@ const BASE_CAPACITY: usize = 2 * MIN_POOL;
 const RESERVE: usize = 12;
 /// Round trips' worth to hold: slow start doubles the need before a refill can come.
 const ROUNDS_AHEAD: usize = 4;
+/// How soon it asks again for the tokens that are to replace the old ones.
+const REPLACEMENT_TIMEOUT: Duration = Duration::from_secs(4);
 
 #[derive(Default, Serialize, Deserialize)]
 pub(crate) struct TokenPool {
     /// In the order of issue, which the gate's window needs.
     tokens: VecDeque<Token>,
+    /// Where each one's packet goes. Empty unless the peer is behind an access router.
+    #[serde(default)]
+    suffixes: VecDeque<Suffix>,
     seen: SeenTokens,
     /// The generation of the key that `seen` is for.
     generation: u64,
     /// How many are from the last hold period. They are dropped at `expire_at`.
     old: usize,
     expire_at: Time,
+    /// When to check that their replacements have come.
+    #[serde(default)]
+    check_at: Time,
+    /// Failed checks since the last grant. Each raises the count, or a lost grant would not show.
+    #[serde(default)]
+    retries: usize,
     /// The issuer's count after the newest grant.
     issued: u64,
     /// Tokens received since the pool was last cleared.
@@ -44,13 +57,20 @@ pub(crate) struct TokenPool {
 }
 
 fn bytes(tokens: usize) -> u64 {
-    (tokens * TOKEN_LEN) as u64
+    (tokens * GRANT_LEN) as u64
 }
 
 impl TokenPool {
     pub fn new(now: Time, seed: u64) -> Self {
         let (seen, expire_at) = (SeenTokens::new(seed), now + TOKEN_HOLD_PERIOD);
-        Self { seen, expire_at, target: MIN_POOL, capacity: BASE_CAPACITY, ..Self::default() }
+        Self {
+            seen,
+            expire_at,
+            check_at: Time::NEVER,
+            target: MIN_POOL,
+            capacity: BASE_CAPACITY,
+            ..Self::default()
+        }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -65,11 +85,11 @@ impl TokenPool {
     /// The count that the issuer should reach, if it has not.
     pub fn wanted(&self) -> Option<u64> {
         let missing = self.target.saturating_sub(self.tokens.len() - self.old);
-        (missing > 0).then_some(self.issued + missing as u64)
+        (missing > 0).then_some(self.issued + (missing + self.retries) as u64)
     }
 
-    pub fn take(&mut self, account: &mut Account) -> Option<Token> {
-        let token = self.tokens.pop_front()?;
+    pub fn take(&mut self, account: &mut Account) -> Option<(Token, Option<Suffix>)> {
+        let taken = (self.tokens.pop_front()?, self.suffixes.pop_front());
         self.old = self.old.saturating_sub(1);
         self.used += 1;
         let needed = ROUNDS_AHEAD * self.used;
@@ -81,7 +101,7 @@ impl TokenPool {
         }
         self.target = self.target.max(needed.min(self.capacity / 2));
         self.seen.grow_if_needed(self.target.saturating_sub(self.tokens.len()), account);
-        Some(token)
+        Some(taken)
     }
 
     /// Call before a token is taken or granted.
@@ -102,6 +122,7 @@ impl TokenPool {
 
     fn drop_unused(&mut self, count: usize) {
         self.old = self.old.saturating_sub(count);
+        self.suffixes.drain(..count.min(self.suffixes.len()));
         self.tokens.drain(..count).for_each(|token| self.seen.remove(&token));
     }
 
@@ -110,18 +131,25 @@ impl TokenPool {
         first >= self.issued
     }
 
-    pub fn on_grant(&mut self, first: u64, tokens: &[[u8; TOKEN_LEN]]) {
+    /// Either all that it holds have a suffix, or none has.
+    pub fn on_grant(
+        &mut self,
+        first: u64,
+        tokens: impl ExactSizeIterator<Item = (Token, Option<Suffix>)>,
+    ) {
         if !self.is_new_grant(first) {
             return;
         }
-        for token in tokens.iter().copied().map(Token) {
+        let count = tokens.len();
+        for (token, suffix) in tokens {
             if self.seen.insert(&token) {
                 self.drop_unused(usize::from(self.tokens.len() == self.capacity));
                 self.tokens.push_back(token);
+                self.suffixes.extend(suffix);
             }
         }
-        self.issued = first + tokens.len() as u64;
-        self.received = self.received.saturating_add(tokens.len());
+        (self.issued, self.retries) = (first + count as u64, 0);
+        self.received = self.received.saturating_add(count);
         if self.issued >= self.round_ends {
             (self.used, self.round_ends) = (0, self.wanted().unwrap_or(0));
         }
@@ -129,6 +157,21 @@ impl TokenPool {
 
     pub fn expire_at(&self) -> Time {
         self.expire_at
+    }
+
+    pub fn deadline(&self) -> Time {
+        self.expire_at.min(self.check_at)
+    }
+
+    /// True if it should ask again, since it would run low when the old tokens go.
+    pub fn poll_replacement(&mut self, now: Time) -> bool {
+        if now < self.check_at {
+            return false;
+        }
+        let is_missing = self.old > 0 && self.tokens.len() - self.old <= RESERVE;
+        self.check_at = if is_missing { now + REPLACEMENT_TIMEOUT } else { Time::NEVER };
+        self.retries += usize::from(is_missing);
+        is_missing
     }
 
     /// Drops old tokens before their issuer stops honouring them. Call it at [`Self::expire_at`].
@@ -139,7 +182,7 @@ impl TokenPool {
             return self.clear(account);
         }
         self.drop_unused(self.old);
-        self.old = self.tokens.len();
+        (self.old, self.check_at) = (self.tokens.len(), now + REPLACEMENT_TIMEOUT);
         self.shrink(account);
     }
 
@@ -160,6 +203,7 @@ impl TokenPool {
         let capacity = needed.clamp(BASE_CAPACITY, self.capacity);
         account.shrink(bytes(self.capacity - capacity));
         self.tokens.shrink_to(capacity);
+        self.suffixes.shrink_to(capacity);
         (self.capacity, self.target, self.used, self.round_ends) = (capacity, MIN_POOL, 0, 0);
     }
 }

@@ -131,9 +131,12 @@ impl Core {
 
     /// Tells the gate the peer's address, for each ID.
     pub fn update_gate(&self, cx: &mut Context) {
-        let token_key = self.token_gate_key().map(|id| (id, false));
-        for (id, throttled) in self.keys.ids().chain(token_key) {
-            cx.host.platform.update(id, self.path.peer(), throttled);
+        let (platform, peer) = (&mut cx.host.platform, self.path.peer());
+        self.keys.ids().for_each(|(id, throttled)| platform.update(id, peer, throttled));
+        match (self.token_gate_key(), self.peer_prefix()) {
+            (Some(key), Some(prefix)) => platform.update_prefix(key, prefix),
+            (Some(key), None) => platform.update(key, peer, false),
+            (None, _) => {}
         }
     }
 
@@ -302,6 +305,8 @@ impl Tunnel {
             congestion_window: core.path.congestion_window(),
             ecn: core.path.uses_ecn(),
             post_quantum: core.keys.mixes.is_in_use(),
+            one_time_addresses: core.uses_one_time_addresses(),
+            peer_prefix: core.peer_prefix(),
             packets_in_flight: core.recovery.packets_in_flight(),
             bytes_sent: core.bytes_sent,
             bytes_received: core.bytes_received,

@@ -7,8 +7,9 @@ use crate::error::{Reject, Result};
 use crate::limits::{INVALID_PACKET_RATE, MAX_JUMBO_PACKET};
 use crate::rekey::OpenedBy;
 use crate::wire::codec::Reader;
-use crate::wire::frame::Frame;
+use crate::wire::frame::{Frame, split_grant};
 use crate::wire::header::{Header, SHORT_HEADER};
+use crate::wire::token::Token;
 use crate::{Ecn, Origin, Path};
 use arrayvec::ArrayVec;
 
@@ -58,6 +59,7 @@ impl Tunnel {
 
     /// Wipes `text` when done with it. False if the packet is a duplicate.
     pub fn on_plaintext(&mut self, cx: &mut Context, arrival: Arrival, text: &mut [u8]) -> bool {
+        let arrival = Arrival { from: self.core.origin(arrival.from), ..arrival };
         cx.counters.rekeys += u64::from(arrival.opened_by == OpenedBy::Announced);
         let is_new = self.read_packet(cx, arrival, Reader(text));
         match is_new {
@@ -156,7 +158,13 @@ impl Tunnel {
             Frame::Goodbye { highest_seen } => {
                 core.close_reason.get_or_insert(CloseReason::Goodbye { highest_seen });
             }
-            Frame::Tokens { first, tokens } => core.on_tokens(cx, first, tokens)?,
+            Frame::Tokens { first, tokens } => {
+                core.on_tokens(cx, first, None, tokens.iter().map(|token| (Token(*token), None)))?
+            }
+            Frame::SiteTokens { first, prefix, grants } => {
+                let grants = grants.iter().map(split_grant).map(|(token, to)| (token, Some(to)));
+                core.on_tokens(cx, first, Some(prefix), grants)?
+            }
             Frame::WantTokens { up_to, urgent } => core.on_tokens_wanted(cx, up_to, urgent)?,
             Frame::MaxPacket { len } => core.path.mtu.set_peer_limit(len),
             _ => match &mut self.side {

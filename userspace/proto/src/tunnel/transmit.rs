@@ -51,9 +51,10 @@ impl Core {
             (None, Role::Server) => Kind::ToClient,
         };
         let (header_len, trailer_len) = (kind.header_len(), self.keys.version.trailer_len());
-        let packet = cx.host.reserve(sink, envelope.path, envelope.max_len);
+        let (token, suffix) = self.take_token(cx).unzip();
+        let to = suffix.flatten().map_or(envelope.path, |it| self.destination(envelope.path, it));
+        let packet = cx.host.reserve(sink, to, envelope.max_len);
         let number = self.recovery.take_number(|| u16::from_ne_bytes(cx.host.random()));
-        let token = self.take_token(cx);
         let mut out = Writer::new(&mut packet[header_len..envelope.max_len - trailer_len]);
         out.varint(number);
         write_frames(self, cx, &mut out);
@@ -183,7 +184,7 @@ impl Tunnel {
             || side_has_frames
             || core.ping_due
             || core.path.mtu.has_announcement()
-            || core.owes_many_tokens()
+            || core.owes_many_tokens(cx)
     }
 
     /// False if there is nothing that may be sent now.

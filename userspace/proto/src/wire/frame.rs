@@ -4,6 +4,7 @@ use super::Malformed;
 use super::address::ADDRESS_LEN;
 use super::codec::{ELEMENT_HEADER, MAX_VARINT, Reader, Writer, skip_unknown, varint_len};
 use super::header::{ClientKey, TunnelId};
+use super::prefix::{GRANT_LEN, Prefix, Suffix};
 use super::puzzle::Puzzle;
 use super::rpc::ResetCode;
 use super::token::{TOKEN_LEN, Token};
@@ -32,6 +33,7 @@ const ECN_COUNTS: u8 = 17;
 const ADDRESSES: u8 = 18;
 const PUNCH: u8 = 19;
 const KEY_SHARE: u8 = 20;
+const SITE_TOKENS: u8 = 21;
 
 /// No frame is longer, except for data, datagrams, tokens, addresses, key shares and acknowledgments.
 pub const MAX_SMALL_FRAME: usize = ELEMENT_HEADER + 8 + 32;
@@ -118,6 +120,12 @@ pub enum Frame<'a> {
         first: u64,
         tokens: &'a [[u8; TOKEN_LEN]],
     },
+    /// From a host behind an access router.
+    SiteTokens {
+        first: u64,
+        prefix: Prefix,
+        grants: &'a [[u8; GRANT_LEN]],
+    },
     WantTokens {
         up_to: u64,
         urgent: bool,
@@ -179,6 +187,14 @@ impl<'a> Frame<'a> {
                     }
                     Self::Tokens { first, tokens }
                 }
+                SITE_TOKENS => {
+                    let (first, prefix) = (body.varint()?, Prefix::decode(body.array()?)?);
+                    let grants = body.0.as_chunks().0;
+                    if !grants.iter().all(|grant| split_grant(grant).0.is_marked()) {
+                        return Err(Malformed);
+                    }
+                    Self::SiteTokens { first, prefix, grants }
+                }
                 WANT_TOKENS => {
                     Self::WantTokens { up_to: body.varint()?, urgent: body.byte()? != 0 }
                 }
@@ -215,6 +231,7 @@ impl<'a> Frame<'a> {
                 | Puzzle(_)
                 | Goodbye { .. }
                 | Tokens { .. }
+                | SiteTokens { .. }
                 | WantTokens { .. }
                 | MaxPacket { .. }
                 | EcnCounts(_)
@@ -260,6 +277,9 @@ impl<'a> Frame<'a> {
             }
             Self::Tokens { first, tokens } => {
                 write_tokens(out, first, tokens.iter().copied().map(Token))
+            }
+            Self::SiteTokens { first, prefix, grants } => {
+                write_site_tokens(out, first, prefix, grants.iter().map(split_grant))
             }
             Self::WantTokens { up_to, urgent } => {
                 out.element(WANT_TOKENS, |body| body.varint(up_to).bytes(&[urgent.into()]))
@@ -327,6 +347,23 @@ impl Fragment {
 /// `first` counts the tokens that this end has issued before these.
 pub fn write_tokens(out: &mut Writer, first: u64, tokens: impl Iterator<Item = Token>) {
     out.element(TOKENS, |body| tokens.fold(body.varint(first), |body, token| body.bytes(&token.0)));
+}
+
+pub fn write_site_tokens(
+    out: &mut Writer,
+    first: u64,
+    prefix: Prefix,
+    grants: impl Iterator<Item = (Token, Suffix)>,
+) {
+    out.element(SITE_TOKENS, |body| {
+        let body = body.varint(first).bytes(&prefix.encode());
+        grants.fold(body, |body, (token, suffix)| body.bytes(&token.0).bytes(&suffix.0))
+    });
+}
+
+pub fn split_grant(grant: &[u8; GRANT_LEN]) -> (Token, Suffix) {
+    let (token, suffix) = grant.first_chunk().zip(grant.last_chunk()).expect("both are shorter");
+    (Token(*token), Suffix(*suffix))
 }
 
 pub fn data_overhead(connection: u64, offset: u64) -> usize {

@@ -5,6 +5,7 @@ pub mod boxing;
 pub mod codec;
 pub mod frame;
 pub mod header;
+pub mod prefix;
 pub mod probe;
 pub mod puzzle;
 pub mod record;

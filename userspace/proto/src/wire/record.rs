@@ -12,6 +12,7 @@ use std::time::Duration;
 const FORMAT: u8 = 0;
 const ONE_TIME_IDS: u8 = 1;
 const POST_QUANTUM: u8 = 2;
+const ONE_TIME_ADDRESSES: u8 = 3;
 
 /// Whether a host mixes the secrets of X-Wing exchanges into its tunnels' keys.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -37,6 +38,9 @@ pub struct Record {
     pub not_after: u64,
     /// The server takes tunnels that use them.
     pub one_time_ids: bool,
+    /// It takes tunnels that use one-time IDs, with addresses from either end's access router.
+    #[serde(default)]
+    pub one_time_addresses: bool,
     pub post_quantum: PostQuantum,
 }
 
@@ -67,6 +71,9 @@ impl Record {
         if self.post_quantum != PostQuantum::Off {
             bytes.extend([POST_QUANTUM, 0, 1, (self.post_quantum == PostQuantum::Require).into()]);
         }
+        if self.one_time_addresses {
+            bytes.extend([ONE_TIME_ADDRESSES, 0, 0]);
+        }
         bytes.extend(key.sign(&signed_digest(&bytes)));
         bytes
     }
@@ -85,11 +92,13 @@ impl Record {
             not_before: u64::from_be_bytes(body.array()?),
             not_after: u64::from_be_bytes(body.array()?),
             one_time_ids: false,
+            one_time_addresses: false,
             post_quantum: PostQuantum::Off,
         };
         while let Some((extension, mut fields)) = body.element()? {
             match extension {
                 ONE_TIME_IDS => record.one_time_ids = true,
+                ONE_TIME_ADDRESSES => record.one_time_addresses = true,
                 POST_QUANTUM if fields.byte()? == 0 => record.post_quantum = PostQuantum::Auto,
                 POST_QUANTUM => record.post_quantum = PostQuantum::Require,
                 unknown => skip_unknown(unknown)?,

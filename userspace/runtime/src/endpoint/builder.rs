@@ -4,6 +4,7 @@ use crate::engine::{Maintenance, Node, NodeConfig, Worker, ranges, wildcard};
 use crate::handles::Handles;
 use minimalt_directory::{Certificate, Place, Settings, Trust};
 use minimalt_io::{Datapath, Options, SetupError};
+use minimalt_proto::Placement;
 use minimalt_proto::wire::boxing::Version;
 use minimalt_proto::{Config, Identity};
 use minimalt_sodium::SigningKey;
@@ -88,6 +89,7 @@ impl Builder {
             protocol: self.config,
             host_key: self.key,
             versions: Version::ALL.into(),
+            access_router: None,
             port_is_random: address.port() == 0 && identity.is_none(),
         };
         let (node, parts) = Node::new(datapath, config)?;
@@ -131,6 +133,8 @@ impl Builder {
         if identity.is_none() && !self.relays.is_empty() {
             return Err(SetupError::new("a relay lends its port to a key", "give the builder one"));
         }
+        self.config.placement =
+            if self.relays.is_empty() { Placement::Direct } else { Placement::Relayed };
         match &self.names.certificate {
             Some(own) if Some(own.identity) != identity => Err(SetupError::new(
                 format!("the certificate is for the key {}", own.identity),

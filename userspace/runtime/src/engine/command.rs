@@ -43,6 +43,8 @@ pub enum WorkerCommand<C> {
     Solved(PuzzleJob, Option<Solution>),
     Capture(mpsc::Sender<Captured>),
     NetworkChanged,
+    /// This host's access router has new keys.
+    RouterRestarted,
     /// Their tunnels are to end.
     Blocked(Arc<[IpNet]>),
     PortsClosed(Arc<HashSet<SocketAddr>>),

@@ -1,6 +1,7 @@
 //! The work that a host does unasked: rotating keys, tuning the gate, following the network, and
 //! keeping names fresh.
 
+use super::access_router::keep_supplied;
 use super::advertising::Advertising;
 use super::relay::RelayClients;
 use super::{Node, Readiness, Report, WorkerCommand, reachable_addresses};
@@ -11,6 +12,7 @@ use minimalt_sodium::Secret;
 use std::io;
 use std::sync::Arc;
 use std::time::Duration;
+use tokio::task::JoinSet;
 
 const TICK: Duration = Duration::from_millis(250);
 /// How often the names of servers that have gone silent are looked up again.
@@ -28,6 +30,8 @@ pub struct Maintenance<C> {
     recheck_at: Time,
     advertising: Advertising,
     relays: RelayClients,
+    /// The task that fetches addresses. Dropping it ends that.
+    site: JoinSet<()>,
     /// Where this host was at the last tick.
     registered: Option<Target>,
     /// Sends that the firewall refused and the log has told of, and when it may next do so.
@@ -48,6 +52,7 @@ impl<C: Send + 'static> Maintenance<C> {
             recheck_at: Time::ZERO,
             advertising: Advertising::default(),
             relays: RelayClients::default(),
+            site: JoinSet::new(),
             registered: None,
             refusals_logged: (0, Time::ZERO),
         })
@@ -100,6 +105,9 @@ impl<C: Send + 'static> Maintenance<C> {
     fn follow_own_addresses(&mut self) {
         self.advertising.update(&self.node, &self.resolver.settings().advertise);
         self.relays.update(&self.node, &self.resolver);
+        if let Some(site) = self.node.site.clone().filter(|_| self.site.is_empty()) {
+            self.site.spawn(keep_supplied(self.node.clone(), site, self.resolver.clone()));
+        }
         let own = self.node.own_target();
         if own != self.registered {
             self.registered = own;

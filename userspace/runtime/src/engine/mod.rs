@@ -1,6 +1,7 @@
 //! Workers that drive the protocol over carriers, and what they share. [`crate::Endpoint`] is one
 //! [`Application`] of them, and the daemon is another. This module may change in any version.
 
+mod access_router;
 mod addresses;
 mod advertising;
 mod bridge;
@@ -18,6 +19,7 @@ mod readiness;
 mod refusal;
 pub mod relay;
 mod relay_wire;
+pub mod site;
 mod snapshot;
 mod solver;
 mod tcp;

@@ -2,13 +2,15 @@
 
 use super::bridge::Bridge;
 use super::mailbox::{Inbox, Mailbox};
+use super::site::Site;
+use super::whereabouts::SiteState;
 use super::{
     Defence, Link, OnDatagram, Report, Whereabouts, WorkerCommand, reachable_addresses, solver,
 };
 use arc_swap::{ArcSwap, ArcSwapOption};
 use foldhash::HashMap;
 use futures_util::future::{BoxFuture, join_all};
-use minimalt_directory::{Answer, Place, Question, Route, Transport, wall_clock};
+use minimalt_directory::{Answer, HostAddress, Place, Question, Route, Transport, wall_clock};
 use minimalt_io::{Datapath, Steering, WorkerIo, now};
 use minimalt_proto::wire::boxing::Version;
 use minimalt_proto::{Config, Found, HostKeys, Identity, PuzzleJob, SharedState, Target, Time};
@@ -30,6 +32,7 @@ pub struct NodeConfig {
     /// `None` for a host that only connects.
     pub host_key: Option<SigningKey>,
     pub versions: Vec<Version>,
+    pub access_router: Option<HostAddress>,
     /// Nobody expects this host at its port, so it may take another when it moves.
     pub port_is_random: bool,
 }
@@ -48,6 +51,8 @@ pub struct Node<C> {
     pub mailboxes: Arc<[Mailbox<WorkerCommand<C>>]>,
     pub bridge: Arc<Bridge>,
     pub whereabouts: Arc<ArcSwap<Whereabouts>>,
+    /// Set behind an access router.
+    pub site: Option<Arc<Site>>,
     pub(super) host_keys: Arc<ArcSwapOption<HostKeys>>,
     pub shared_state: Arc<SharedState>,
     pub(super) solver: SyncSender<(usize, PuzzleJob)>,
@@ -66,7 +71,7 @@ impl<C: Send + 'static> Node<C> {
         datapath: Datapath,
         config: NodeConfig,
     ) -> io::Result<(Arc<Self>, Vec<WorkerParts<C>>)> {
-        let NodeConfig { mut protocol, host_key, versions, port_is_random } = config;
+        let NodeConfig { mut protocol, host_key, versions, access_router, port_is_random } = config;
         let Datapath { steering, address, bound_at, workers } = datapath;
         let count = workers.len();
         protocol.max_tunnels = protocol.max_tunnels.div_ceil(count);
@@ -74,8 +79,13 @@ impl<C: Send + 'static> Node<C> {
         let shared_state = Arc::new(SharedState::new(&protocol, count, bound_at));
         let ports = Vec::from_iter(workers.iter().map(|io| io.port.handle()));
         let bridge = Bridge::new(&ports, protocol.keepalive_interval);
-        let whereabouts =
-            Whereabouts { own: reachable_addresses(address), ..Whereabouts::default() };
+        let not_yet =
+            || SiteState { problem: Some("not reached yet".into()), ..SiteState::default() };
+        let whereabouts = Whereabouts {
+            own: reachable_addresses(address),
+            site: access_router.is_some().then(not_yet),
+            ..Whereabouts::default()
+        };
         let make_parts = |(index, io): (usize, WorkerIo)| {
             let (mailbox, inbox) = Mailbox::new(io.waker.clone());
             (mailbox, WorkerParts { index, io, inbox })
@@ -103,6 +113,7 @@ impl<C: Send + 'static> Node<C> {
             mailboxes,
             bridge,
             whereabouts: Arc::new(ArcSwap::from_pointee(whereabouts)),
+            site: access_router.map(|router| Site::new(router).into()),
             host_keys: Arc::new(host_keys.into()),
             shared_state,
             solver,
@@ -128,9 +139,11 @@ impl<C: Send + 'static> Node<C> {
         SocketAddr::new(self.bound_ip, self.steering.port())
     }
 
-    /// The `KEY@ADDRESS:PORT` to give to callers. `None` without a key.
+    /// The `KEY@ADDRESS:PORT` to give to callers. `None` without a key, and until an access router
+    /// has answered.
     pub fn public_address(&self) -> Option<String> {
-        let place = self.whereabouts.load().best().unwrap_or(Place::Address(self.address()));
+        let bound = self.site.is_none().then(|| Place::Address(self.address()));
+        let place = self.whereabouts.load().best().or(bound)?;
         Some(format!("{}@{place}", self.identity()?))
     }
 
@@ -235,7 +248,8 @@ impl<C: Send + 'static> Transport for Node<C> {
     }
 
     fn own_target(&self) -> Option<Target> {
-        Some(self.whereabouts.load().target(self.identity()?))
+        let target = self.whereabouts.load().target(self.identity()?);
+        (self.site.is_none() || !target.addresses.is_empty()).then_some(target)
     }
 
     fn is_alive(&self, target: &Arc<Target>) -> BoxFuture<'static, bool> {

@@ -37,9 +37,10 @@ impl<C: Send + 'static> Node<C> {
         self.host_keys.store(own.map(|(own, keys)| Arc::new(own.with_ephemeral_keys(keys))));
         self.steering.restore_tokens(saved.tokens)?;
         self.defence().restore(saved.defence)?;
-        let Whereabouts { advertised, relays, .. } = saved.whereabouts;
+        let Whereabouts { advertised, relays, site, .. } = saved.whereabouts;
         self.change_whereabouts(|own| {
-            (own.advertised, own.relays) = (advertised.clone(), relays.clone())
+            (own.advertised, own.relays, own.site) =
+                (advertised.clone(), relays.clone(), site.clone())
         });
         saved.streams.into_iter().try_for_each(|stream| self.bridge.restore(stream, tcp))
     }

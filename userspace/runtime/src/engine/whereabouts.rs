@@ -1,6 +1,8 @@
-//! Where this host can be reached: at its own addresses, those that it advertises, and its relays.
+//! Where this host can be reached: at its own addresses, those that it advertises, and its relays or
+//! access router.
 
 use minimalt_directory::Place;
+use minimalt_proto::wire::prefix::Prefix;
 use minimalt_proto::{Identity, Target};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
@@ -26,6 +28,15 @@ pub struct RelayState {
     pub problem: Option<String>,
 }
 
+/// What this host's access router has told it.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SiteState {
+    pub prefix: Option<Prefix>,
+    /// Where callers send first packets.
+    pub contact: Option<SocketAddr>,
+    pub problem: Option<String>,
+}
+
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Whereabouts {
     pub own: Vec<SocketAddr>,
@@ -34,6 +45,9 @@ pub struct Whereabouts {
     pub tcp_port: Option<u16>,
     /// By the number that their paths have.
     pub relays: BTreeMap<u16, RelayState>,
+    /// Set behind an access router. Its own addresses are then given to no one.
+    #[serde(default)]
+    pub site: Option<SiteState>,
 }
 
 fn without_repeats(addresses: impl Iterator<Item = SocketAddr>) -> Vec<SocketAddr> {
@@ -54,17 +68,22 @@ impl Whereabouts {
         with_problem(false).chain(with_problem(true)).filter_map(|relay| relay.lent.as_ref())
     }
 
+    /// Those that lead to it without a relay.
+    fn shown(&self) -> &[SocketAddr] {
+        self.site.as_ref().map_or(&self.own, |site| site.contact.as_slice())
+    }
+
     /// The one to give to a caller.
     pub fn best(&self) -> Option<Place> {
         let lent = self.lent().map(|lent| lent.place.clone());
         let advertised = self.advertised.iter().map(|(place, _)| place.clone());
-        lent.chain(advertised).chain(self.own.iter().copied().map(Place::Address)).next()
+        lent.chain(advertised).chain(self.shown().iter().copied().map(Place::Address)).next()
     }
 
     /// What goes in its record. A host has a relay because most callers cannot reach its own addresses.
     pub fn target(&self, identity: Identity) -> Target {
         let lent = self.lent().flat_map(|lent| &lent.addresses).copied();
-        let own = self.own.iter().copied().filter(|_| self.advertised.is_empty());
+        let own = self.shown().iter().copied().filter(|_| self.advertised.is_empty());
         let addresses = without_repeats(self.advertised_addresses().chain(lent).chain(own.clone()));
         let at_relays =
             self.lent().filter_map(|lent| lent.addresses.first().copied().zip(lent.tcp_port));

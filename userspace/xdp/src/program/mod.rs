@@ -71,11 +71,18 @@ impl Default for DeviceSettings {
 
 #[repr(transparent)]
 #[derive(Clone, Copy)]
-struct Plain<T>(T);
+pub(crate) struct Plain<T>(pub T);
 
 #[allow(unsafe_code, reason = "aya has a trait of its own for plain data")]
 // SAFETY: `bytemuck::Pod` promises all that this trait requires.
 unsafe impl<T: bytemuck::Pod> aya::Pod for Plain<T> {}
+
+pub(crate) fn take_map<T: TryFrom<Map, Error = MapError>>(
+    object: &mut Ebpf,
+    name: &str,
+) -> io::Result<T> {
+    object.take_map(name).expect("maps.h defines it").try_into().map_err(flatten)
+}
 
 /// The maps that are read and written an entry at a time, off the packet path.
 struct Maps {
@@ -110,19 +117,16 @@ impl Program {
         let program = object.program_mut(NAME).expect("gate.c defines it");
         <&mut Xdp>::try_from(program).and_then(Xdp::load).map_err(flatten)?;
 
-        fn take<T: TryFrom<Map, Error = MapError>>(object: &mut Ebpf, name: &str) -> io::Result<T> {
-            object.take_map(name).expect("maps.h defines it").try_into().map_err(flatten)
-        }
         let maps = Maps {
-            config: take(&mut object, "mlt_config")?,
-            secrets: take(&mut object, "mlt_secrets")?,
-            blocked: take(&mut object, "mlt_blocked")?,
-            sockets: take(&mut object, "mlt_xsks")?,
-            devices: take(&mut object, "mlt_devices")?,
-            delivery: take(&mut object, "mlt_delivery")?,
-            stats: take(&mut object, "mlt_stats")?,
-            load: take(&mut object, "mlt_load")?,
-            samples: take(&mut object, "mlt_sample")?,
+            config: take_map(&mut object, "mlt_config")?,
+            secrets: take_map(&mut object, "mlt_secrets")?,
+            blocked: take_map(&mut object, "mlt_blocked")?,
+            sockets: take_map(&mut object, "mlt_xsks")?,
+            devices: take_map(&mut object, "mlt_devices")?,
+            delivery: take_map(&mut object, "mlt_delivery")?,
+            stats: take_map(&mut object, "mlt_stats")?,
+            load: take_map(&mut object, "mlt_load")?,
+            samples: take_map(&mut object, "mlt_sample")?,
         };
         Ok(Self { object, maps: Mutex::new(maps) })
     }

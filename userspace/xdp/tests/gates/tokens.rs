@@ -1,6 +1,7 @@
 //! One-time tokens.
 
 use super::*;
+use minimalt_proto::wire::prefix::Prefix;
 use minimalt_proto::wire::token::{TOKEN_LEN, TokenContent, TunnelIndex};
 
 impl Gates {
@@ -104,5 +105,29 @@ fn token_outlives_one_new_key_and_a_full_map_of_indexes_keeps_no_half_claim() {
         assert!(!table.claim(table.new_tunnel_index().gate_key(), gates.peer));
         table.settle();
         assert_eq!(gates.steering.tunnel_ids(), 2);
+    });
+}
+
+#[test]
+fn any_address_and_port_of_a_peers_prefix_spends_a_token() {
+    in_both_families(|gates| {
+        let (index, mut table) = (gates.claim_index(0), gates.steering.table(0).unwrap());
+        for (length, within, beyond) in
+            [(48, "1:ffff::9", "0:ffff::9"), (64, "1:0:ffff::", "1:1::")]
+        {
+            let prefix = Prefix::new("2001:db8:1::".parse().unwrap(), length).unwrap();
+            table.update_prefix(index.gate_key(), prefix);
+            table.settle();
+            let packet = gates.by_token(index, length.into(), 100);
+            if gates.us.is_ipv4() {
+                gates.expect(gates.peer, &packet, SteeredStray);
+                continue;
+            }
+            let [within, beyond] =
+                [within, beyond].map(|rest| format!("[2001:db8:{rest}]:40000").parse().unwrap());
+            gates.expect(beyond, &packet, SteeredStray);
+            gates.expect(within, &packet, Steered);
+            gates.expect(within, &packet, DroppedTokenSpent);
+        }
     });
 }

@@ -1,5 +1,6 @@
 //! One cell: sets the guest's network up, runs the daemon there, and calls it from the host.
 
+mod router;
 mod sharing;
 mod take_over;
 
@@ -44,6 +45,9 @@ pub fn count(status: &Value, path: &str) -> u64 {
 impl Trial<'_> {
     pub fn run(&mut self) -> Result<Outcome> {
         let interface = self.set_up_network()?;
+        if self.cell.link == Link::Routed {
+            return self.route();
+        }
         self.start_daemon(interface)?;
         let outcome = self.exercise().and_then(|outcome| {
             self.take_over()?;
@@ -83,7 +87,7 @@ impl Trial<'_> {
         // QEMU's vmxnet3 filters by the address that it started with.
         let own_macs = if self.nic == Nic::Vmxnet3 { "fail_over_mac active" } else { "" };
         let (interface, commands) = match link {
-            Link::Plain => ("eth0", format!("ip link set eth0 mtu {mtu}")),
+            Link::Plain | Link::Routed => ("eth0", format!("ip link set eth0 mtu {mtu}")),
             Link::Vlan => (
                 "vlan0",
                 format!("ip link set eth1 up; ip link add vlan0 link eth1 type vlan id {VLAN}"),

@@ -17,6 +17,7 @@ use nix::net::if_::if_nametoindex;
 use socket2::Socket;
 use std::collections::BTreeMap;
 use std::io::{self, ErrorKind, Read, Write};
+use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::rc::Rc;
 use std::time::Duration;
@@ -31,6 +32,7 @@ pub(crate) struct Predecessor {
     verdict: Channel,
     has_gate: bool,
     udp_sockets: Vec<Descriptor>,
+    router_links: BTreeMap<u32, Descriptor>,
     pub listeners: BTreeMap<String, Descriptor<Socket>>,
 }
 
@@ -106,12 +108,13 @@ impl Predecessor {
             nix::unistd::dup2_stderr(&offer.log.0)?;
         }
         crate::descriptors::grow_table(offer.descriptors);
-        let Offer { has_gate, udp_sockets, listeners, verdict, .. } = offer;
+        let Offer { has_gate, udp_sockets, router_links, listeners, verdict, .. } = offer;
         Ok(Some(Self {
             channel,
             verdict: Channel::new(verdict.0, TIMEOUT)?,
             has_gate,
             udp_sockets,
+            router_links,
             listeners,
         }))
     }
@@ -133,6 +136,13 @@ impl Predecessor {
             }
             _ => Ok((datapath, xdp)),
         }
+    }
+
+    pub fn take_router_links(&mut self) -> BTreeMap<u32, OwnedFd> {
+        std::mem::take(&mut self.router_links)
+            .into_iter()
+            .map(|(index, link)| (index, link.0))
+            .collect()
     }
 
     /// `None` if it has died. It may be paused with its keys half wiped, so this waits without limit.

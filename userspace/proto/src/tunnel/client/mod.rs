@@ -93,7 +93,7 @@ impl Client {
         let first = FirstKeys { role: Role::Client, version, chain, client_key, erase_at };
         let mut core =
             Core::new(cx, key, &first, TunnelPath::new(path, cached.rtt, cx.config.congestion));
-        if record.one_time_ids && cx.config.uses_one_time_ids() && !core.start_one_time_ids(cx) {
+        if cx.config.uses_tokens_with(record) && !core.start_one_time_ids(cx) {
             core.keys.release_all(&mut cx.host);
             return Err(Failure::LocalLimit("tunnel IDs"));
         }
@@ -322,6 +322,10 @@ impl Client {
             return false;
         }
         cx.counters.rekeys += 1;
+        // An access router gives each ID an address of its own, which the server will challenge.
+        if cx.host.platform.is_routed(core.path.active()) {
+            self.keepalive.on_move();
+        }
         if let Some(exchange) = self.exchange.as_mut().filter(|_| !only_ends_exchange) {
             exchange.on_rekey(cx.now);
         }

@@ -20,7 +20,9 @@ const MIN_PROBE_DELAY: Duration = Duration::from_millis(200);
 const REKEY_AFTER_SILENCE: Duration = Duration::from_secs(1);
 
 fn probe_delay(core: &Core) -> Duration {
-    (2 * core.path.rtt.timeout()).max(MIN_PROBE_DELAY)
+    // A probe shows an address again, so it waits until it can lead to a new set-up.
+    let is_hidden = core.connections.is_established() && core.uses_one_time_addresses();
+    (2 * core.path.rtt.timeout()).max(if is_hidden { REKEY_AFTER_SILENCE } else { MIN_PROBE_DELAY })
 }
 
 impl Client {

@@ -248,7 +248,7 @@ impl Server {
             self.pose(cx, cx.config.tunnel_puzzle_bits, true);
         }
         let user = create.user.map(|(user, _)| user);
-        let holder = Holder::remote(peer.ip()).calling(user.as_ref(), &service);
+        let holder = Holder::remote(core.source()).calling(user.as_ref(), &service);
         if cx.memory.connections_in_reserve() > 0 && cx.holdings.refuses(holder) {
             refusal.get_or_insert(ResetCode::Busy);
         }
@@ -259,7 +259,7 @@ impl Server {
         (connection.stage, connection.app, connection.holder) =
             (Stage::Offered, AppRef::Held, holder);
         cx.counters.connections_opened += 1;
-        let incoming = Incoming { connection: key, service, user, peer, session };
+        let incoming = Incoming { connection: key, service, user, peer, holder, session };
         cx.events.push_back(Event::Incoming(incoming));
     }
 

@@ -51,7 +51,7 @@ impl Links {
         if let Some(failure) = endpoint.status(key).failure {
             link.end(explained_refusal(endpoint, failure, *server));
         } else if endpoint.deliver(key, Framing::Framed, |_| 0) != Delivery::Waiting {
-            link.end(Code::Refused.because("it does not speak as a relay does"));
+            link.end(Code::Refused.because("it does not speak as a relay or router does"));
         }
         if link.has_ended() {
             self.0.remove(&key);

@@ -298,6 +298,7 @@ impl<A: Application> Worker<A> {
             }
             WorkerCommand::Capture(sender) => self.capture.start(sender),
             WorkerCommand::NetworkChanged => self.on_network_changed(core),
+            WorkerCommand::RouterRestarted => core.endpoint.router_restarted(),
             WorkerCommand::Blocked(networks) => core.endpoint.close_tunnels_from(|address| {
                 networks.iter().any(|network| network.contains(&address))
             }),

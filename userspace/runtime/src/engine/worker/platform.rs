@@ -1,13 +1,15 @@
 //! The real world, as one worker's endpoint sees it.
 
+use crate::engine::site::Site;
 use crate::engine::{Node, Whereabouts};
 use arc_swap::{ArcSwap, ArcSwapOption};
 use foldhash::HashMap;
 use minimalt_io::{Routes, Steering, TunnelTable};
 use minimalt_proto::limits::MAX_PACKET;
 use minimalt_proto::wire::header::GateKey;
+use minimalt_proto::wire::prefix::Prefix;
 use minimalt_proto::wire::token::{TokenKeys, TunnelIndex};
-use minimalt_proto::{HostKeys, Path, Platform};
+use minimalt_proto::{Addresses, HostKeys, Path, Platform};
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
@@ -18,6 +20,7 @@ pub(super) struct WorkerPlatform {
     steering: Arc<Steering>,
     host_keys: Arc<ArcSwapOption<HostKeys>>,
     whereabouts: Arc<ArcSwap<Whereabouts>>,
+    site: Option<Arc<Site>>,
     /// The worker settles it once each turn's packets have left.
     pub table: TunnelTable,
     bound: IpAddr,
@@ -34,6 +37,7 @@ impl WorkerPlatform {
             steering: node.steering.clone(),
             host_keys: node.host_keys.clone(),
             whereabouts: node.whereabouts.clone(),
+            site: node.site.clone(),
             bound: node.address().ip(),
             table,
             routes,
@@ -71,6 +75,9 @@ impl Platform for WorkerPlatform {
         }
         let bound = SocketAddr::new(self.bound, self.steering.port());
         let source = self.routes.source_for(bound, remote)?;
+        // The router knows this host by one address, which need not be the kernel's choice.
+        let routed = self.site.as_ref().filter(|site| site.is_routed(Path::udp(source, remote)));
+        let source = routed.and_then(|site| site.own_address()).unwrap_or(source);
         if sources.len() >= MAX_CACHED_SOURCES {
             sources.clear();
         }
@@ -98,6 +105,10 @@ impl Platform for WorkerPlatform {
         self.table.update(key, peer, throttled);
     }
 
+    fn update_prefix(&mut self, key: GateKey, peer: Prefix) {
+        self.table.update_prefix(key, peer);
+    }
+
     fn release(&mut self, key: GateKey) {
         self.table.release(key);
     }
@@ -112,5 +123,17 @@ impl Platform for WorkerPlatform {
 
     fn new_tunnel_index(&mut self) -> Option<TunnelIndex> {
         Some(self.table.new_tunnel_index())
+    }
+
+    fn is_routed(&self, path: Path) -> bool {
+        self.site.as_ref().is_some_and(|site| site.is_routed(path))
+    }
+
+    fn has_spare_addresses(&self) -> bool {
+        self.site.as_ref().is_some_and(|site| site.has_spare())
+    }
+
+    fn take_addresses(&mut self, count: usize) -> Option<Addresses> {
+        self.site.as_ref()?.take(minimalt_io::now(), count)
     }
 }

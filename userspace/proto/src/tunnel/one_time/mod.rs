@@ -4,8 +4,9 @@
 //! first packets when the tunnel opens, moves or has lost its server; the three look alike. And an
 //! end with no tokens *recovers*: it asks for more under the ID, in packets that carry no data.
 
+mod addresses;
+
 use super::Core;
-use crate::Time;
 use crate::context::Context;
 use crate::error::{Reject, Result};
 use crate::limits::{BASE_PACKET, MAX_TOKENS};
@@ -14,7 +15,9 @@ use crate::token_pool::{MIN_POOL, TokenPool};
 use crate::wire::codec::{ELEMENT_HEADER, Writer};
 use crate::wire::frame::{Frame, MAX_SMALL_FRAME, write_tokens};
 use crate::wire::header::{GateKey, Role};
+use crate::wire::prefix::{GRANT_LEN, PREFIX_LEN, Prefix, Suffix};
 use crate::wire::token::{TOKEN_LEN, Token, TokenContent, TunnelIndex};
+use crate::{Path, Time};
 use serde::{Deserialize, Serialize};
 
 /// What a packet grants when the peer may have none, or when it has little room.
@@ -40,6 +43,12 @@ pub(super) struct OneTimeIds {
     wants_rekey: bool,
     /// The last generation in which the pool ran out of room to remember used tokens.
     exhausted_generation: Option<u64>,
+    /// The prefix of the addresses that come with the peer's tokens.
+    #[serde(default)]
+    peer_prefix: Option<Prefix>,
+    /// This end's tokens have gone out with addresses.
+    #[serde(default)]
+    grants_addresses: bool,
 }
 
 /// What the token pool allows to be sent now.
@@ -60,20 +69,32 @@ impl OneTimeIds {
         self.wanted = self.wanted.max(self.issued + count);
     }
 
-    fn issue(&mut self, cx: &Context, out: &mut Writer, most: u64, reserved_room: usize) {
-        let fitting = out.room().saturating_sub(reserved_room + ELEMENT_HEADER + 8) / TOKEN_LEN;
-        let counters = self.issued..self.issued + self.owed().min(most).min(fitting as u64);
-        if !counters.is_empty()
-            && let Some(keys) = cx.host.platform.token_keys()
-        {
-            let content = |counter| TokenContent { tunnel: self.index, counter: counter as u32 };
-            write_tokens(
-                out,
-                self.issued,
-                counters.clone().map(|n| keys.newest().seal(content(n))),
-            );
-            self.issued = counters.end;
-        }
+    /// Grants up to `most`, and leaves `reserved_room` free.
+    fn issue(
+        &mut self,
+        cx: &mut Context,
+        path: Path,
+        out: &mut Writer,
+        most: u64,
+        reserved_room: usize,
+    ) {
+        let Some(keys) = cx.host.platform.token_keys().filter(|_| self.owed() > 0) else { return };
+        self.grants_addresses = cx.host.platform.is_routed(path);
+        let (header, each) =
+            if self.grants_addresses { (PREFIX_LEN, GRANT_LEN) } else { (0, TOKEN_LEN) };
+        let fitting = out.room().saturating_sub(reserved_room + ELEMENT_HEADER + 8 + header) / each;
+        let count = (self.owed().min(most) as usize).min(fitting);
+        let (first, tunnel) = (self.issued, self.index);
+        let tokens =
+            (first..).map(|n| keys.newest().seal(TokenContent { tunnel, counter: n as u32 }));
+        self.issued += match count {
+            0 => 0,
+            _ if self.grants_addresses => addresses::grant(cx, out, first, tokens, count),
+            _ => {
+                write_tokens(out, first, tokens.take(count));
+                count
+            }
+        } as u64;
     }
 }
 
@@ -91,6 +112,8 @@ impl Core {
                 sent_at: cx.now,
                 wants_rekey: false,
                 exhausted_generation: None,
+                peer_prefix: None,
+                grants_addresses: false,
             }));
         }
         self.one_time.is_some()
@@ -138,12 +161,15 @@ impl Core {
         self.running().is_some_and(|ids| ids.pool.is_empty())
     }
 
-    pub(super) fn owes_many_tokens(&self) -> bool {
-        self.running()
-            .is_some_and(|ids| ids.owed() >= LARGE_GRANT && self.path.validated().is_some())
+    pub(super) fn owes_many_tokens(&self, cx: &Context) -> bool {
+        self.running().is_some_and(|ids| {
+            ids.owed() >= LARGE_GRANT
+                && self.path.validated().is_some()
+                && (!ids.grants_addresses || cx.host.platform.has_spare_addresses())
+        })
     }
 
-    pub(super) fn take_token(&mut self, cx: &mut Context) -> Option<Token> {
+    pub(super) fn take_token(&mut self, cx: &mut Context) -> Option<(Token, Option<Suffix>)> {
         let (now, generation) = (cx.now, self.keys.earliest());
         let (ids, mut account) = self.charged(cx)?;
         ids.pool.set_generation(generation, &mut account);
@@ -181,7 +207,7 @@ impl Core {
     }
 
     /// Asks for the tokens that this end lacks, and grants those that it owes.
-    pub(super) fn write_token_frames(&mut self, cx: &Context, out: &mut Writer) {
+    pub(super) fn write_token_frames(&mut self, cx: &mut Context, out: &mut Writer) {
         let has_room = out.room() >= 2 * MAX_SMALL_FRAME;
         let Some(ids) = self.one_time.as_mut().filter(|_| has_room) else { return };
         let (wanted, urgent) = (ids.pool.wanted(), ids.pool.is_low());
@@ -194,12 +220,14 @@ impl Core {
         }
         // Leave room in a first packet for its request, and credit for the answer.
         let extra = if ids.setting_up { 0 } else { self.path.credit().saturating_sub(BASE_PACKET) };
-        ids.issue(cx, out, SMALL_GRANT + (extra / TOKEN_LEN) as u64, RESERVED_ROOM);
+        let most = SMALL_GRANT + (extra / TOKEN_LEN) as u64;
+        ids.issue(cx, self.path.active(), out, most, RESERVED_ROOM);
     }
 
     /// Grants more in the room that would be padding.
-    pub(super) fn fill_with_tokens(&mut self, cx: &Context, out: &mut Writer) {
-        self.one_time.iter_mut().for_each(|ids| ids.issue(cx, out, u64::MAX, 0));
+    pub(super) fn fill_with_tokens(&mut self, cx: &mut Context, out: &mut Writer) {
+        let path = self.path.active();
+        self.one_time.iter_mut().for_each(|ids| ids.issue(cx, path, out, u64::MAX, 0));
     }
 
     /// A client's first token frame turns the mode on at a server that offers it.
@@ -217,7 +245,8 @@ impl Core {
         &mut self,
         cx: &mut Context,
         first: u64,
-        tokens: &[[u8; TOKEN_LEN]],
+        prefix: Option<Prefix>,
+        tokens: impl ExactSizeIterator<Item = (Token, Option<Suffix>)>,
     ) -> Result {
         self.update_pool(cx);
         // If the peer sends but never acknowledges, its earlier tokens may have expired. That
@@ -227,6 +256,10 @@ impl Core {
             && ids.pool.is_new_grant(first)
         {
             ids.pool.clear(&mut account);
+        }
+        let ids = self.on_token_frame(cx)?;
+        if ids.pool.is_new_grant(first) && ids.peer_prefix != prefix {
+            self.set_peer_prefix(cx, prefix);
         }
         self.on_token_frame(cx).map(|ids| ids.pool.on_grant(first, tokens))
     }
@@ -255,11 +288,11 @@ impl Core {
             ids.wants_rekey |= ids.pool.has_large_history();
         }
         ids.pool.set_generation(generation, &mut account);
-        self.ping_due |= is_expired;
+        self.ping_due |= ids.pool.poll_replacement(now) || is_expired;
     }
 
     pub(super) fn tokens_expire_at(&self) -> Time {
-        self.one_time.as_ref().map_or(Time::NEVER, |ids| ids.pool.expire_at())
+        self.one_time.as_ref().map_or(Time::NEVER, |ids| ids.pool.deadline())
     }
 
     /// True if the tunnel should rekey.
