@@ -19,6 +19,15 @@ struct datagram {
     struct udphdr udp;
 };
 
+/* A host ends a packet to this port with its real destination, so that it can send in batches. */
+#define TRAILER_PORT 9
+
+/* The last 10 bytes of an address, and a port. */
+struct trailer {
+    __u16 address[5];
+    __be16 port;
+} __attribute__((aligned(4)));
+
 struct icmp_error {
     struct ipv6hdr ip;
     __u8 type;
@@ -86,6 +95,27 @@ static __always_inline void translate(struct datagram *packet, struct in6_addr *
         packet->udp.check = fold(check + in_address);
     else
         packet->udp.check = (__u16)~fold((__u16)~check + in_address + in_port) ?: 0xffff;
+}
+
+/* Makes the headers those of the packet without its trailer, and to the trailer's destination. */
+static __always_inline void apply_trailer(struct datagram *packet, const struct trailer *trailer,
+                                          int is_partial) {
+    struct mlt_endpoint to = endpoint(&packet->ip.daddr, trailer->port);
+    __be16 old_length = packet->udp.len;
+    __be16 length = bpf_htons(bpf_ntohs(old_length) - sizeof(*trailer));
+    __u64 in_length = (__u16)~old_length + length;
+    const __u32 *words = (const void *)trailer;
+    __u16 removed = fold((__u64)words[0] + words[1] + words[2]), check = packet->udp.check;
+
+    /* After an odd number of bytes, it was summed with each pair swapped. */
+    if (old_length & bpf_htons(1))
+        removed = __builtin_bswap16(removed);
+    /* The length is in the pseudo-header too. */
+    packet->udp.check = is_partial ? fold(check + in_length)
+                                   : ~fold((__u16)~check + 2 * in_length + (__u16)~removed);
+    packet->udp.len = packet->ip.payload_len = length;
+    __builtin_memcpy(to.address + 6, trailer->address, sizeof(trailer->address));
+    translate(packet, &packet->ip.daddr, &packet->udp.dest, &to, is_partial);
 }
 
 /* Linux derives the flow label from the addresses and ports that the router hides. */

@@ -165,6 +165,28 @@ static __always_inline int leaves_site(struct xdp_md *ctx, const struct mlt_site
            route.ifindex == site->outside;
 }
 
+static __always_inline int has_trailer(const struct packet *packet) {
+    return packet->headers.udp.dest == bpf_htons(TRAILER_PORT) &&
+           bpf_be64_to_cpu(packet->word) >= TOKEN_MARK;
+}
+
+static __always_inline int fits_outside(const struct mlt_site *site, const struct ipv6hdr *ip) {
+    return sizeof(*ip) + bpf_ntohs(ip->payload_len) - sizeof(struct trailer) <= site->outside_mtu;
+}
+
+/* False if the packet is malformed. The kernel trims what is left beyond the new length. */
+static __always_inline int take_trailer(struct xdp_md *ctx, struct datagram *packet,
+                                        int is_partial) {
+    __u32 length = bpf_ntohs(packet->udp.len), end = ETH_HLEN + sizeof(packet->ip) + length;
+    struct trailer trailer;
+
+    if (length < sizeof(packet->udp) + SHORT_HEADER + sizeof(trailer) ||
+        bpf_xdp_load_bytes(ctx, end - sizeof(trailer), &trailer, sizeof(trailer)))
+        return 0;
+    apply_trailer(packet, &trailer, is_partial);
+    return 1;
+}
+
 SEC("xdp.frags")
 int mlt_inside(struct xdp_md *ctx) {
     struct ipv6hdr *ip = find_ipv6(ctx);
@@ -180,15 +202,19 @@ int mlt_inside(struct xdp_md *ctx) {
     int is_partial = cx.site->inside_is_virtual && has_partial_checksum(&packet->headers);
     int turns_back = is_in_prefix(cx.site, &ip->daddr);
 
-    if (host && !host->has_left) {
-        /* Hosts send with a limit of 1, so that a router without this program forwards nothing. */
-        ip->hop_limit = HOP_LIMIT;
-        if (turns_back || leaves_site(ctx, cx.site, ip)) {
-            hide_source(&cx, packet, host, is_partial);
-            return turns_back ? inward(&cx, packet, is_partial) : XDP_PASS;
-        }
+    if (!host || host->has_left)
+        return turns_back ? inward(&cx, packet, is_partial) : count(&cx.stats->passed, XDP_PASS);
+    /* Hosts send with a limit of 1, so that a router without this program forwards nothing. */
+    ip->hop_limit = HOP_LIMIT;
+    /* One with a trailer is for another site, which saves the lookup of its route. */
+    if (has_trailer(packet) && (turns_back || fits_outside(cx.site, ip))) {
+        if (!take_trailer(ctx, &packet->headers, is_partial))
+            return count(&cx.stats->dropped_malformed, XDP_DROP);
+    } else if (has_trailer(packet) || (!turns_back && !leaves_site(ctx, cx.site, ip))) {
+        return count(&cx.stats->passed, XDP_PASS);
     }
-    return turns_back ? inward(&cx, packet, is_partial) : count(&cx.stats->passed, XDP_PASS);
+    hide_source(&cx, packet, host, is_partial);
+    return turns_back ? inward(&cx, packet, is_partial) : XDP_PASS;
 }
 
 SEC("xdp.frags")

@@ -24,6 +24,7 @@ struct mlt_site {
     /* The first half of the prefix as a number, and the bits of that half that follow it. */
     __u64 network;
     __u64 subnet_mask;
+    __u64 outside_mtu;
     __u32 inside;
     __u32 outside;
     /* Whether that interface may have packets whose checksum a device has yet to finish. */

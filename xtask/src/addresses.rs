@@ -5,7 +5,7 @@ use crate::flood::replay::{MAX_PACKETS, Replay};
 use crate::table::{self, figure, percentile};
 use anyhow::{Context, Result, ensure};
 use minimalt_lab::{Daemon, Datapath, Sites, udp_frame};
-use minimalt_proto::wire::prefix::{Prefix, Suffix};
+use minimalt_proto::wire::prefix::{Prefix, Suffix, TRAILER_PORT};
 use minimalt_proto::wire::token::Token;
 use minimalt_workload::{Plain, Way, Workload};
 use minimalt_xdp::router::bindings::PURPOSE_GRANT;
@@ -68,9 +68,12 @@ fn packet_costs(rounds: usize) -> Result<()> {
     };
     let forged =
         || frame(far(), prefix.join(Suffix::of(fastrand::u128(..).into(), 40_000)), token());
-    let cases: [(_, _, _, &dyn Fn() -> Vec<u8>); 4] = [
+    let cases: [(_, _, _, &dyn Fn() -> Vec<u8>); 5] = [
         ("Other traffic", Side::Outside, "passed", &|| frame(ipv4, ipv4, token())),
-        ("Outward", Side::Inside, "translated_out", &|| {
+        ("Outward, to a site", Side::Inside, "translated_out", &|| {
+            frame(own_address(host()).into(), (far().ip(), TRAILER_PORT).into(), token())
+        }),
+        ("Outward, to any other peer", Side::Inside, "translated_out", &|| {
             frame(own_address(host()).into(), far(), token())
         }),
         ("Inward", Side::Outside, "translated_in", &|| granted(&maps)),

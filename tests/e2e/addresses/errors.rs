@@ -17,19 +17,20 @@ fn icmp_count(world: &World, name: &str) -> u64 {
 #[test]
 fn narrow_link_is_found_wherever_it_is_and_its_errors_show_no_own_address() {
     for place in ["core", "outside", "inside"] {
-        let world = World::hidden(1);
-        let [near, far] = &world.sites.sites;
-        let (namespace, route) = match place {
-            "core" => (&world.sites.core, "2001:db8:2::/48 via 2001:db8:f2::2"),
-            "outside" => (&near.router, "2001:db8::/32 via 2001:db8:f1::1"),
-            _ => (&far.router, "fd02::2 dev lan0"),
+        let sites = Sites::new(1, 1).unwrap();
+        let [near, far] = &sites.sites;
+        let (namespace, link) = match place {
+            "core" => (&sites.core, "site2"),
+            "outside" => (&near.router, "wan0"),
+            _ => (&far.router, "lan0"),
         };
-        namespace.run(&format!("ip route replace {route} mtu lock 1400")).unwrap();
+        namespace.run(&format!("ip link set {link} mtu 1400")).unwrap();
+        let world = World::start(sites, [true; 2], "");
         let (sniffer, client) =
             (Sniffer::start(&world.sites.core, "site2").unwrap(), &world.hosts[0][0]);
         let (near_side, stream) = (world.sniff(), open(client, &world.hosts[1][0]));
         transfer(&stream, 4 << 20, || {});
-        assert!((1300..=1352).contains(&mtu(client)), "{place}: {}", mtu(client));
+        assert!((1300..=1364).contains(&mtu(client)), "{place}: {}", mtu(client));
         check_no_own_address(&[sniffer.stop(), near_side.stop()].concat(), &[1, 2]);
         match place {
             "inside" => assert!(world.routed(1, "dropped_leak") > 0),

@@ -2,6 +2,8 @@
 
 use crate::{Packet, Router, SERVER_V6, Sim, client_address};
 use minimalt_proto::Placement;
+use minimalt_proto::wire::prefix::{Prefix, SUFFIX_LEN, Suffix, TRAILER_PORT};
+use std::net::IpAddr;
 
 impl Sim {
     /// Moves the client to IPv6, and gives a router to each host whose configuration has one.
@@ -16,9 +18,16 @@ impl Sim {
     }
 
     /// `None` if the sender's router drops it.
-    pub(crate) fn leave_site(&self, packet: Packet, from_server: bool) -> Option<Packet> {
+    pub(crate) fn leave_site(&self, mut packet: Packet, from_server: bool) -> Option<Packet> {
         if packet.by_tcp || packet.to.is_ipv4() {
             return Some(packet);
+        }
+        if packet.to.port() == TRAILER_PORT {
+            let suffix = packet.bytes.split_off(packet.bytes.len() - SUFFIX_LEN);
+            let IpAddr::V6(site) = packet.to.ip() else { unreachable!("it is not IPv4") };
+            let prefix =
+                Prefix::new((site.to_bits() >> 80 << 80).into(), 48).expect("it is a site");
+            packet.to = prefix.join(Suffix(suffix.try_into().expect("it has that length")));
         }
         let (sender, receiver, name) = match from_server {
             true => (&self.server, &self.client, self.client.address),

@@ -3,7 +3,7 @@
 use aya::programs::{TestRun, TestRunOptions};
 use etherparse::{SlicedPacket, TransportSlice};
 use minimalt_lab::{Sites, udp_frame};
-use minimalt_proto::wire::prefix::{Prefix, Suffix};
+use minimalt_proto::wire::prefix::{Prefix, Suffix, TRAILER_PORT};
 use minimalt_proto::wire::token::Token;
 use minimalt_sodium::siphash64;
 use minimalt_xdp::router::bindings::*;
@@ -55,7 +55,17 @@ impl Router {
         to: SocketAddr,
         start: &[u8],
     ) -> Option<[SocketAddr; 2]> {
-        let frame = udp_frame(from, to, &[start, &[7; 40]].concat());
+        self.run_whole(side, from, to, &[start, &[7; 40]].concat())
+    }
+
+    fn run_whole(
+        &self,
+        side: Side,
+        from: SocketAddr,
+        to: SocketAddr,
+        payload: &[u8],
+    ) -> Option<[SocketAddr; 2]> {
+        let frame = udp_frame(from, to, payload);
         let mut out = vec![0; frame.len()];
         let options = TestRunOptions {
             data_in: Some(&frame),
@@ -170,5 +180,32 @@ fn every_bit_after_the_prefix_is_checked() {
             assert!(!router.reaches_host(router.prefix.join(suffix), &token.0), "bit {bit}");
         }
         assert_eq!(router.count("dropped_invalid"), bits);
+    });
+}
+
+#[test]
+fn trailer_becomes_the_destination_after_any_length() {
+    with_each_length(|router| {
+        for len in 16..1500 {
+            let (token, suffix) =
+                (token(), Suffix::of(fastrand::u128(..).into(), fastrand::u16(1..)));
+            let send = |to: Ipv6Addr, suffix: Suffix| {
+                let payload = [&token.0[..], &vec![7; len - 16], &suffix.0].concat();
+                router.run_whole(Side::Inside, OWN.into(), (to, TRAILER_PORT).into(), &payload)
+            };
+            let far = Prefix::new("2001:db8:9::".parse().unwrap(), 48).unwrap();
+            match (len, send(*PEER.ip(), suffix)) {
+                (..32, passed) => assert_eq!(passed, None),
+                (..=1452, Some([from, to])) => {
+                    assert!(router.prefix.contains(from.ip()) && to == far.join(suffix))
+                }
+                // The kernel will tell the host that it is too big.
+                (_, passed) => assert!(len > 1452 && passed.unwrap()[0] == OWN.into()),
+            }
+            let SocketAddr::V6(neighbour) = router.grant(&token) else { panic!("it is IPv6") };
+            let passed =
+                send(router.prefix.network(), Suffix::of(*neighbour.ip(), neighbour.port()));
+            assert!(len < 32 || passed.unwrap()[1] == OWN.into());
+        }
     });
 }

@@ -42,6 +42,7 @@ pub(super) struct Hosts {
     pub maps: Maps,
     pub prefix: Prefix,
     key: SigningKey,
+    takes_batches: bool,
     by_key: HashMap<Identity, Host>,
     /// The longest unused first.
     free_ids: VecDeque<u16>,
@@ -52,10 +53,10 @@ pub(super) struct Hosts {
 }
 
 impl Hosts {
-    pub fn new(maps: Maps, prefix: Prefix, key: SigningKey) -> Self {
+    pub fn new(maps: Maps, prefix: Prefix, key: SigningKey, takes_batches: bool) -> Self {
         let (by_key, left, inside) = Default::default();
         let (free_ids, serials) = ((0..MAX_HOSTS as u16).collect(), vec![0; MAX_HOSTS as usize]);
-        Self { maps, prefix, key, by_key, free_ids, serials, left, inside }
+        Self { maps, prefix, key, takes_batches, by_key, free_ids, serials, left, inside }
     }
 
     /// The same after every restart, and no one else can tell it from the host's key.
@@ -132,7 +133,13 @@ impl Hosts {
         let (host, prefix) = (self.by_key.get_mut(&key).ok_or(Reason::Unknown)?, self.prefix);
         host.heard_at = now;
         let contact = Suffix::of(host.contact, CONTACT_PORT as u16);
-        let terms = Terms { prefix, contact, host: host.id, binding_key: self.maps.binding_key() };
+        let terms = Terms {
+            prefix,
+            contact,
+            host: host.id,
+            binding_key: self.maps.binding_key(),
+            takes_batches: self.takes_batches,
+        };
         let (serial, mut missing) = (&mut self.serials[usize::from(host.id)], usize::from(count));
         while BATCH_RATE.take(&mut host.batches_repaid_at, now) {
             let batch = &mut [[0; SUFFIX_LEN]; MAX_BATCH][..missing.min(MAX_BATCH)];

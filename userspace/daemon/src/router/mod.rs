@@ -49,7 +49,8 @@ impl Router {
         maps.set_site(settings.prefix, &interfaces)?;
         let router = Self {
             attachment: Attachment::new(programs, &interfaces, inherited)?,
-            hosts: Hosts::new(maps, settings.prefix, key.clone()).into(),
+            hosts: Hosts::new(maps, settings.prefix, key.clone(), interfaces[0].splits_batches())
+                .into(),
             interfaces,
             due: Mutex::new((now() + ADDRESS_KEY_PERIOD, Time::ZERO)),
         };
@@ -72,15 +73,17 @@ impl Router {
             return Ok(());
         }
         *check_at = now + CHECK_EVERY;
-        for interface in &self.interfaces {
+        let mut interfaces = self.interfaces.clone();
+        for interface in &mut interfaces {
             ensure!(
-                interface.exists(),
+                interface.refresh(),
                 "the access router's interface {} has gone",
                 interface.name
             );
         }
         let inside = network::subnets(&self.interfaces[0].name);
         let hosts = &mut *self.hosts.lock();
+        hosts.maps.set_site(hosts.prefix, &interfaces)?;
         hosts.tick(now, inside);
         if now >= *rotate_at {
             *rotate_at = now + ADDRESS_KEY_PERIOD;

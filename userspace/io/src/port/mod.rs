@@ -185,6 +185,11 @@ impl Port {
         }
     }
 
+    /// Whether this host's access router gets the packets of a GSO batch one by one.
+    pub fn set_router_takes_batches(&mut self, takes: bool) {
+        self.udp.batches_leave_subnet = takes;
+    }
+
     /// Call when a [`crate::NetworkWatcher`] reports a change.
     pub fn on_network_changed(&mut self) {
         self.udp.retry_gso();

@@ -36,7 +36,8 @@ pub struct Udp {
     max_segments: usize,
     /// GSO fails on some routes, such as those through IPsec.
     peers_without_gso: HashSet<IpAddr>,
-    is_behind_router: bool,
+    /// False while an access router would get a batch whole, and take it for one packet.
+    pub(crate) batches_leave_subnet: bool,
     closed_ports: ClosedPorts,
     counters: PortCounters,
 }
@@ -90,7 +91,7 @@ impl Udp {
         Ok(Self {
             max_segments: state.max_gso_segments(),
             peers_without_gso: HashSet::default(),
-            is_behind_router: false,
+            batches_leave_subnet: true,
             closed_ports: ClosedPorts::new(&socket),
             state,
             address: socket.local_addr()?.as_socket().ok_or(io::ErrorKind::InvalidInput)?,
@@ -109,7 +110,7 @@ impl Udp {
     /// Only the access router's program raises a hop limit of 1. While that is not running, no
     /// packet leaves the site under this host's own address.
     pub(crate) fn stay_behind_router(&mut self) -> io::Result<()> {
-        self.is_behind_router = true;
+        self.batches_leave_subnet = false;
         self.socket.set_unicast_hops_v6(1)
     }
 
@@ -239,8 +240,7 @@ impl Carrier for Udp {
         // A peer's generic XDP would take a short batch for one packet.
         let uses_gso = bytes.len() > segment_len.max(MAX_PACKET)
             && !self.peers_without_gso.contains(&path.remote.ip())
-            // A router on this machine could get the batch whole, and give it one address.
-            && !(self.is_behind_router && path.leaves_subnet());
+            && (self.batches_leave_subnet || !path.leaves_subnet());
         let gso_error = match uses_gso.then(|| self.transmit((path, ecn), bytes, Some(segment_len)))
         {
             Some(Ok(())) => return true,

@@ -52,10 +52,16 @@ impl Core {
         };
         let (header_len, trailer_len) = (kind.header_len(), self.keys.version.trailer_len());
         let (token, suffix) = self.take_token(cx).unzip();
-        let to = suffix.flatten().map_or(envelope.path, |it| self.destination(envelope.path, it));
-        let packet = cx.host.reserve(sink, to, envelope.max_len);
+        let (to, address) = suffix
+            .flatten()
+            .map_or((envelope.path, None), |it| self.destination(cx, envelope.path, it));
+        let address = address.as_ref().map_or(&[][..], |suffix| &suffix.0);
+        // Any link has room for it after a base packet. A longer one must fit the MTU with it.
+        let max_len =
+            envelope.max_len - if envelope.max_len > BASE_PACKET { address.len() } else { 0 };
+        let packet = cx.host.reserve(sink, to, max_len + address.len());
         let number = self.recovery.take_number(|| u16::from_ne_bytes(cx.host.random()));
-        let mut out = Writer::new(&mut packet[header_len..envelope.max_len - trailer_len]);
+        let mut out = Writer::new(&mut packet[header_len..max_len - trailer_len]);
         out.varint(number);
         write_frames(self, cx, &mut out);
         if envelope.padded {
@@ -75,13 +81,14 @@ impl Core {
             fields.write(packet, &knock);
         }
         self.keys.version.seal(&current.send, &mut packet[..len], header_len);
-        sink.commit(len, envelope.ecn);
+        packet[len..][..address.len()].copy_from_slice(address);
+        sink.commit(len + address.len(), envelope.ecn);
         self.path.on_sent(envelope.path, len);
         self.bytes_sent += len as u64;
         cx.counters.packets_sent += 1;
         PacketInfo {
             number,
-            size: len as u16,
+            size: (len + envelope.max_len - max_len) as u16,
             is_mtu_probe: false,
             is_ect: envelope.ecn == Ecn::Ect0,
         }

@@ -10,6 +10,8 @@ use std::ops::RangeInclusive;
 
 pub const PREFIX_LEN: usize = 9;
 pub const SUFFIX_LEN: usize = 12;
+/// A packet to this port ends with a suffix, which the sender's own router makes its destination.
+pub const TRAILER_PORT: u16 = 9;
 /// A token, and the suffix of the address that its packet goes to.
 pub const GRANT_LEN: usize = TOKEN_LEN + SUFFIX_LEN;
 
@@ -58,6 +60,14 @@ impl Prefix {
         let both = u128::from_be_bytes(padded);
         let address = self.network().to_bits() | both >> 16 & u128::MAX >> self.length;
         (Ipv6Addr::from_bits(address), both as u16).into()
+    }
+
+    /// The suffix of the address that [`Self::join`] gives.
+    pub fn confine(self, Suffix(mut bytes): Suffix) -> Suffix {
+        let own_bits = u16::MAX.unbounded_shr((self.length - 48).into());
+        let subnet = self.network as u16 | u16::from_be_bytes([bytes[0], bytes[1]]) & own_bits;
+        bytes[..2].copy_from_slice(&subnet.to_be_bytes());
+        Suffix(bytes)
     }
 
     pub fn encode(self) -> [u8; PREFIX_LEN] {
@@ -114,6 +124,8 @@ mod tests {
         fn no_suffix_leads_out_of_the_prefix(suffix: [u8; SUFFIX_LEN], length in Prefix::LENGTHS) {
             let prefix = Prefix::new("2001:db8:1::".parse().unwrap(), length).unwrap();
             prop_assert!(prefix.contains(prefix.join(Suffix(suffix)).ip()));
+            let whole = Prefix::new(prefix.network(), 48).unwrap();
+            prop_assert_eq!(whole.join(prefix.confine(Suffix(suffix))), prefix.join(Suffix(suffix)));
         }
     }
 }

@@ -98,7 +98,7 @@ fn on_datagram<C: Send + 'static>(
     Box::new(move |path, function, payload| match Message::parse(function, payload) {
         Ok(Message::Batch(terms, batch)) => {
             let before = site.add(now(), (terms, path.local), batch);
-            if before.is_none_or(|(_, own)| own != path.local) {
+            if before != Some((terms, path.local)) {
                 workers.iter().for_each(|worker| worker.send(WorkerCommand::NetworkChanged));
             }
             if before.is_some_and(|(old, _)| old != terms) {

@@ -6,6 +6,7 @@ use crate::{AttachMode, Link, syscalls};
 use aya::programs::{TcAttachType, tc};
 use aya::util::KernelVersion;
 use minimalt_io::SetupError;
+use netlink_packet_route::link::InfoKind;
 use std::collections::BTreeMap;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
@@ -14,6 +15,7 @@ use std::os::fd::{AsFd, OwnedFd};
 pub struct Interface {
     pub name: String,
     pub index: u32,
+    pub mtu: u32,
     /// Its packets may come from a sender on this machine, such as a container or a guest.
     pub is_virtual: bool,
 }
@@ -23,23 +25,32 @@ impl Interface {
         let fix =
             format!("set `router.{}` to an Ethernet interface that `ip link` shows", side.name());
         match Link::all()?.into_iter().find(|link| link.name == name) {
-            Some(Link { name, index, kind, is_ethernet: true, .. }) => {
-                Ok(Self { name, index, is_virtual: kind.is_some() })
+            Some(Link { name, index, mtu, kind, is_ethernet: true, .. }) => {
+                Ok(Self { name, index, mtu, is_virtual: kind.is_some() })
             }
             Some(_) => Err(SetupError::new(format!("{name} is not Ethernet"), fix)),
             None => Err(SetupError::new(format!("there is no interface {name:?}"), fix)),
         }
     }
 
-    /// A failure to ask, as for want of a descriptor, does not count against it.
-    pub fn exists(&self) -> bool {
-        Link::all().map_or(true, |links| links.iter().any(|link| link.index == self.index))
+    /// Reads its MTU again. False if it has gone, but not if the kernel cannot be asked.
+    pub fn refresh(&mut self) -> bool {
+        self.link().map_or(true, |link| link.map(|link| self.mtu = link.mtu).is_some())
+    }
+
+    fn link(&self) -> io::Result<Option<Link>> {
+        Ok(Link::all()?.into_iter().find(|link| link.index == self.index))
     }
 
     /// `None` if it has gone, or no longer has a program.
     pub fn mode(&self) -> Option<AttachMode> {
-        let link = Link::all().ok()?.into_iter().find(|link| link.index == self.index)?;
-        link.program.map(|(_, mode)| mode)
+        self.link().ok()??.program.map(|(_, mode)| mode)
+    }
+
+    /// Generic XDP, and a tap's, are given a local sender's GSO batch as one packet.
+    pub fn splits_batches(&self) -> bool {
+        let is_tap = |link: Link| link.kind == Some(InfoKind::Tun);
+        self.mode() == Some(AttachMode::Native) && !self.link().ok().flatten().is_none_or(is_tap)
     }
 }
 

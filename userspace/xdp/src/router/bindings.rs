@@ -18,6 +18,7 @@ pub type mlt_purpose = ::std::os::raw::c_uint;
 pub struct mlt_site {
     pub network: __u64,
     pub subnet_mask: __u64,
+    pub outside_mtu: __u64,
     pub inside: __u32,
     pub outside: __u32,
     pub inside_is_virtual: __u32,

@@ -57,6 +57,7 @@ impl Maps {
             subnet_mask: (1 << (64 - prefix.length())) - 1,
             inside: inside.index,
             outside: outside.index,
+            outside_mtu: outside.mtu.into(),
             inside_is_virtual: inside.is_virtual.into(),
             outside_is_virtual: outside.is_virtual.into(),
         };

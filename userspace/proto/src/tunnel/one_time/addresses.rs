@@ -10,7 +10,7 @@ use crate::limits::MAX_GRANTED_ADDRESSES;
 use crate::tunnel::Core;
 use crate::wire::codec::Writer;
 use crate::wire::frame::write_site_tokens;
-use crate::wire::prefix::{Prefix, Suffix};
+use crate::wire::prefix::{Prefix, Suffix, TRAILER_PORT};
 use crate::wire::token::Token;
 use crate::{Origin, Path, Via};
 use std::net::IpAddr;
@@ -71,9 +71,22 @@ impl Core {
         self.peer_prefix().map_or(self.path.peer().ip(), |prefix| prefix.network().into())
     }
 
-    /// Where a packet for `path` goes, if its token came with a suffix.
-    pub(in crate::tunnel) fn destination(&self, path: Path, suffix: Suffix) -> Path {
-        self.prefix_over(path).map_or(path, |prefix| Path { remote: prefix.join(suffix), ..path })
+    /// Where a packet for `path` goes, if its token came with `suffix`, and any trailer for it.
+    pub(in crate::tunnel) fn destination(
+        &self,
+        cx: &Context,
+        path: Path,
+        suffix: Suffix,
+    ) -> (Path, Option<Suffix>) {
+        match self.prefix_over(path) {
+            None => (path, None),
+            // Only packets with one destination can be sent as a batch, which doubles the rate.
+            Some(prefix) if cx.host.platform.is_routed(path) => {
+                let joined = prefix.confine(suffix);
+                (Path { remote: (path.remote.ip(), TRAILER_PORT).into(), ..path }, Some(joined))
+            }
+            Some(prefix) => (Path { remote: prefix.join(suffix), ..path }, None),
+        }
     }
 
     /// Counts a packet from the peer's prefix as one from the path's own address.

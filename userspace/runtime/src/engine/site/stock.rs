@@ -71,6 +71,10 @@ impl Site {
         self.stock.lock().terms.map(|(_, own)| own)
     }
 
+    pub fn takes_batches(&self) -> bool {
+        self.stock.lock().terms.is_some_and(|(terms, _)| terms.takes_batches)
+    }
+
     pub fn count(&self) -> usize {
         self.stock.lock().addresses.len()
     }
@@ -140,7 +144,13 @@ mod tests {
 
     fn fill(site: &Site, now: Time, key: u8, count: usize) {
         let prefix = Prefix::new("2001:db8::".parse().unwrap(), 64).unwrap();
-        let terms = Terms { prefix, contact: Suffix::default(), host: 0, binding_key: [key; 16] };
+        let terms = Terms {
+            prefix,
+            contact: Suffix::default(),
+            host: 0,
+            binding_key: [key; 16],
+            takes_batches: true,
+        };
         site.add(now, (terms, "fd01::2".parse().unwrap()), &vec![[key; SUFFIX_LEN]; count]);
     }
 

@@ -19,6 +19,8 @@ pub struct Terms {
     pub contact: Suffix,
     pub host: u16,
     pub binding_key: [u8; 16],
+    /// The host may send with GSO.
+    pub takes_batches: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -54,13 +56,14 @@ impl<'a> Message<'a> {
     pub fn encode(&self) -> (u16, Vec<u8>) {
         match self {
             Self::Fetch { count } => (FETCH, [&[VERSION][..], &count.to_be_bytes()].concat()),
-            Self::Batch(Terms { prefix, contact, host, binding_key }, suffixes) => {
+            Self::Batch(Terms { prefix, contact, host, binding_key, takes_batches }, suffixes) => {
                 let terms = [
                     &[VERSION][..],
                     &prefix.encode(),
                     &contact.0,
                     &host.to_be_bytes(),
                     binding_key,
+                    &[(*takes_batches).into()],
                 ];
                 (BATCH, [&terms.concat(), suffixes.as_flattened()].concat())
             }
@@ -81,6 +84,7 @@ impl<'a> Message<'a> {
                     contact: Suffix(body.array()?),
                     host: u16::from_be_bytes(body.array()?),
                     binding_key: body.array()?,
+                    takes_batches: body.byte()? != 0,
                 };
                 Ok(Self::Batch(terms, body.0.as_chunks().0))
             }

@@ -327,6 +327,9 @@ impl<A: Application> Worker<A> {
         let endpoint = &mut core.endpoint;
         endpoint.platform_mut::<WorkerPlatform>().sources.clear();
         self.port.on_network_changed();
+        if let Some(site) = &core.node.site {
+            self.port.set_router_takes_batches(site.takes_batches());
+        }
         if endpoint.network_changed(false) && core.node.may_change_port {
             self.change_port(endpoint);
         }
