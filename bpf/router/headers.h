@@ -12,6 +12,8 @@
 #define FIRST_INFORMATIONAL_ICMP 128
 /* Every translated packet leaves with the same, so that none shows where it came from. */
 #define HOP_LIMIT 64
+/* No packet from beyond the outside link has this, so a firewall can tell the translated ones. */
+#define INWARD_HOP_LIMIT 255
 #define VERSION_AND_ECN 0xf0300000
 
 struct datagram {

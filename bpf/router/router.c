@@ -63,13 +63,14 @@ static __always_inline __u32 contact_owner(const struct mlt_endpoint *contact) {
 
 /* Each address takes only the packets that it was made for. Otherwise a host's own peer could send
  * to a captured address, and learn from the answer whose it is. */
-static __always_inline __u32 receiver(const struct context *cx, const struct packet *packet) {
+static __always_inline __u32 receiver(const struct context *cx, const struct packet *packet,
+                                      int is_from_inside) {
     struct mlt_endpoint to = endpoint(&packet->headers.ip.daddr, packet->headers.udp.dest);
     __u64 word = bpf_be64_to_cpu(packet->word), message;
     int is_token = word >= TOKEN_MARK;
 
     if (to.port == bpf_htons(CONTACT_PORT))
-        return contact_owner(&to);
+        return is_from_client(word) || is_from_inside ? contact_owner(&to) : NO_HOST;
     if (is_token)
         halves(to.address)[1] ^= prf(cx->keys->binding, packet->word >> 8);
     if (is_from_client(word) || !open_address(cx->site, cx->keys, &to, &message))
@@ -93,13 +94,15 @@ static __always_inline const struct mlt_endpoint *find_host(const struct context
     return NULL;
 }
 
-static __always_inline int inward(const struct context *cx, struct packet *packet, int is_partial) {
-    const struct mlt_endpoint *host = find_host(cx, receiver(cx, packet));
+static __always_inline int inward(const struct context *cx, struct packet *packet, int is_partial,
+                                  int is_from_inside) {
+    const struct mlt_endpoint *host = find_host(cx, receiver(cx, packet, is_from_inside));
     struct datagram *headers = &packet->headers;
 
     if (!host)
         return XDP_DROP;
     translate(headers, &headers->ip.daddr, &headers->udp.dest, host, is_partial);
+    headers->ip.hop_limit = INWARD_HOP_LIMIT;
     return count(&cx->stats->translated_in, XDP_PASS);
 }
 
@@ -203,7 +206,7 @@ int mlt_inside(struct xdp_md *ctx) {
     int turns_back = is_in_prefix(cx.site, &ip->daddr);
 
     if (!host || host->has_left)
-        return turns_back ? inward(&cx, packet, is_partial) : count(&cx.stats->passed, XDP_PASS);
+        return turns_back ? inward(&cx, packet, is_partial, 1) : count(&cx.stats->passed, XDP_PASS);
     /* Hosts send with a limit of 1, so that a router without this program forwards nothing. */
     ip->hop_limit = HOP_LIMIT;
     /* One with a trailer is for another site, which saves the lookup of its route. */
@@ -214,7 +217,14 @@ int mlt_inside(struct xdp_md *ctx) {
         return count(&cx.stats->passed, XDP_PASS);
     }
     hide_source(&cx, packet, host, is_partial);
-    return turns_back ? inward(&cx, packet, is_partial) : XDP_PASS;
+    return turns_back ? inward(&cx, packet, is_partial, 1) : XDP_PASS;
+}
+
+/* An answer would confirm a guess at a host's own address. */
+static __always_inline int is_for_own_address(const struct datagram *packet) {
+    struct mlt_endpoint to = endpoint(&packet->ip.daddr, packet->udp.dest);
+
+    return bpf_map_lookup_elem(&mlt_hosts, &to) != NULL;
 }
 
 SEC("xdp.frags")
@@ -225,12 +235,15 @@ int mlt_outside(struct xdp_md *ctx) {
 
     if (!find_context(&cx))
         return XDP_PASS;
-    if (!ip || !is_in_prefix(cx.site, &ip->daddr))
+    struct packet *packet = ip ? as_packet(ctx, ip) : NULL;
+    if (!ip || !is_in_prefix(cx.site, &ip->daddr)) {
+        if (packet && is_for_own_address(&packet->headers))
+            return count(&cx.stats->dropped_leak, XDP_DROP);
         return count(&cx.stats->passed, XDP_PASS);
-    struct packet *packet = as_packet(ctx, ip);
+    }
     if (packet)
         return inward(&cx, packet,
-                      cx.site->outside_is_virtual && has_partial_checksum(&packet->headers));
+                      cx.site->outside_is_virtual && has_partial_checksum(&packet->headers), 0);
     if (ip->nexthdr == IPPROTO_ICMPV6 && (void *)(error + 1) <= (void *)(long)ctx->data_end)
         return inward_error(&cx, error);
     return count(&cx.stats->dropped_malformed, XDP_DROP);

@@ -3,7 +3,10 @@
 use crate::reach::World;
 use crate::stock::{nginx, sshd};
 use crate::support::*;
-use minimalt_lab::{INTERFACE, Lab, Namespace, Nat, Process, SERVER, Sites, output, wait_for};
+use minimalt_lab::{
+    INTERFACE, Lab, Namespace, Nat, Process, SERVER, Sites, Sniffer, output, wait_for,
+};
+use std::net::Ipv6Addr;
 use std::path::Path;
 use std::process::Command;
 
@@ -32,9 +35,13 @@ fn guide_leads_from_two_nats_and_a_relay_to_a_login() {
 }
 
 #[test]
-fn guide_hides_a_host_behind_an_access_router_with_a_firewall() {
+fn guide_hides_a_host_behind_a_router_with_a_bridge_a_firewall_and_nat() {
     let sites = Sites::new(1, 1).unwrap();
     let [site, elsewhere] = &sites.sites;
+    let bridge = "ip addr flush dev lan0; ip link set lan0 down; ip link set lan0 name port
+                  ip link add lan0 type bridge mcast_snooping 0; ip link set port master lan0 up
+                  ip link set lan0 up; ip addr add fd01::1/64 dev lan0";
+    site.router.run(bridge).unwrap();
     let lab = Lab::between(elsewhere.hosts[0].clone(), site.hosts[0].clone()).unwrap();
     let (_sshd, guide) = (sshd(&lab), include_str!("../../docs/one-time-addresses.md"));
     let namespace_of = |host: &str| match host {
@@ -47,8 +54,13 @@ fn guide_hides_a_host_behind_an_access_router_with_a_firewall() {
         chain nat { type nat hook postrouting priority 100; oifname wan0 masquerade; }
     }'";
     let again = format!("# on router\n{firewall}\n```\n```sh\n# on laptop
-        ssh -o ProxyCommand=\"minimalt connect $(cat host.address) ssh\" host echo again    # prints: again");
+        ssh -o ProxyCommand=\"minimalt connect $(cat host.address) ssh\" host echo again    # prints: again
+        minimalt status | grep path:    # prints: the peer's in 2001:db8:1::/64");
+    let sniffer = Sniffer::start(&sites.core, "site1").unwrap();
     follow(&lab, &format!("{guide}```sh\n{again}\n```"), namespace_of);
+    let routers_own = "2001:db8:f1::2".parse::<Ipv6Addr>().unwrap().octets();
+    let is_masqueraded = |frame: &Vec<u8>| frame[20] == 17 && frame[22..38] == routers_own;
+    assert!(!sniffer.stop().iter().any(is_masqueraded));
 }
 
 fn follow<'a>(lab: &Lab, guide: &str, namespace_of: impl Fn(&str) -> &'a Namespace) {

@@ -29,8 +29,12 @@ fn narrow_link_is_found_wherever_it_is_and_its_errors_show_no_own_address() {
         let (sniffer, client) =
             (Sniffer::start(&world.sites.core, "site2").unwrap(), &world.hosts[0][0]);
         let (near_side, stream) = (world.sniff(), open(client, &world.hosts[1][0]));
-        transfer(&stream, 4 << 20, || {});
-        assert!((1300..=1364).contains(&mtu(client)), "{place}: {}", mtu(client));
+        transfer(&open(client, &world.hosts[1][0]), 4 << 20, || {});
+        let is_found = || {
+            check_still_echoes(&stream);
+            (1300..=1364).contains(&mtu(client))
+        };
+        wait_for(place, is_found).unwrap();
         check_no_own_address(&[sniffer.stop(), near_side.stop()].concat(), &[1, 2]);
         match place {
             "inside" => assert!(world.routed(1, "dropped_leak") > 0),

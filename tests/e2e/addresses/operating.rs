@@ -29,6 +29,14 @@ fn other_traffic_is_routed_as_usual_and_neighbours_reach_each_other_either_way()
 }
 
 #[test]
+fn guess_at_a_hosts_own_address_gets_no_answer() {
+    let world = World::start(Sites::new(1, 1).unwrap(), [true, false], "connect_timeout = '1s'");
+    let guess = world.sites.sites[0].own_address(0, &world.hosts[0][0].key);
+    let answer = read_line(&mut world.hosts[1][0].api(format!("LOOKUP {guess}\n")).unwrap());
+    assert!(answer.starts_with("ERR timeout") && world.routed(0, "dropped_leak") > 0, "{answer}");
+}
+
+#[test]
 fn host_is_known_by_one_of_its_addresses_and_follows_a_change_of_it() {
     let sites = Sites::new(1, 1).unwrap();
     let namespace = sites.sites[0].hosts[0].clone();
@@ -86,6 +94,14 @@ fn allowed_key_gets_no_addresses_from_the_outside() {
 }
 
 #[test]
+fn reload_refuses_a_first_relay_while_the_record_offers_addresses() {
+    let pair = Pair::start(direct(), Datapath::Udp, "", "one_time_ids = true");
+    let relay = format!("relay = '{}@10.77.0.9'\n", keygen(&pair.lab, "relay.key"));
+    pair.server.edit_config(|text| relay + &text).unwrap();
+    expect_error(&mut pair.server.cli(&["reload"]), &["first `relay` needs a restart"]);
+}
+
+#[test]
 fn mistakes_in_the_configuration_are_named() {
     let sites = Sites::new(1, 1).unwrap();
     let (lab, router) = (&sites.lab, &sites.sites[0].router);
@@ -111,12 +127,19 @@ fn mistakes_in_the_configuration_are_named() {
         (good.replace("roles = 'access-router'", ""), "in `roles`"),
         (format!("interface = 'wan0'\n{good}"), "remove it from `interface`"),
         (host.clone(), "needs `key`"),
+        (
+            format!("{}key = 'own.key'", host.replace("fd01::1", "fe80::1%1")),
+            "unique local or global",
+        ),
+        (format!("listen = '0.0.0.0:7400'\n{good}"), "needs IPv6"),
         (format!("{host}key = 'own.key'\nlisten = '0.0.0.0:7400'"), "needs IPv6"),
         (format!("{host}key = 'own.key'\nlisten_tcp = '[::]:7400'"), "`listen_tcp` would show"),
     ] {
         expect_error(&mut run("daemon", &config), &[expected]);
     }
-    output(&mut run("check", &good)).unwrap();
+    assert!(!output(&mut run("check", &good)).unwrap().contains("notrack"));
+    router.run("nft 'table inet site { chain nat { type nat hook postrouting priority 100; masquerade; }; }'").unwrap();
+    assert!(output(&mut run("check", &good)).unwrap().contains("notrack"));
     router.sysctl("ipv6/conf/all/forwarding", "0").unwrap();
     let printed = run("check", &good).output().unwrap().stdout;
     assert!(contains(&printed, b"net.ipv6.conf.all.forwarding=1"));

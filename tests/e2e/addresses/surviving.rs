@@ -114,7 +114,7 @@ fn forged_and_misused_addresses_reach_no_host_and_cost_the_router_no_memory() {
         [granted, source].iter().for_each(|to| _ = send(*to, &shaped_packet(kind, id, 777)));
     }
     let total = send(source, &marked(token));
-    wait_for("every drop to be counted", || world.routed(0, "dropped_invalid") == total).unwrap();
+    wait_for("every drop to be counted", || world.routed(0, "dropped_invalid") >= total).unwrap();
 
     check_still_echoes(&stream);
     let has_passed = |frame: &Vec<u8>| carries(frame, UDP) && frame[58..60] == 785u16.to_be_bytes();

@@ -3,7 +3,7 @@
 mod client_program;
 
 use crate::support::*;
-use minimalt_lab::{Daemon, Datapath, Echo, INTERFACE, Lab, SERVER, output, wait_for};
+use minimalt_lab::{Daemon, Datapath, Echo, INTERFACE, Lab, SERVER, Sites, output, wait_for};
 use serde_json::Value;
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
@@ -56,6 +56,25 @@ fn either_build_talks_to_the_other_with_users_puzzles_rekeys_and_one_time_ids() 
             assert!(pair.server.count("gate/puzzles_solved") > 0);
         }
     }
+}
+
+#[test]
+fn released_peer_calls_a_host_behind_an_access_router_and_is_called_by_it() {
+    let ([old, new], sites) = (builds(), Sites::new(1, 1).unwrap());
+    let (router, echo) =
+        (sites.start_router(&new, 0).unwrap(), Echo::start(sites.lab.path("echo.sock")).unwrap());
+    let config = format!("{}one_time_ids = true\n{}", Datapath::Xdp.config(), echo.config());
+    let hidden = sites.start_host(&new, (0, 0), Some(&router), &config).unwrap();
+    let peer = sites.daemon(&old, &sites.lab.server, "old", &config).unwrap();
+    for (client, host) in
+        [(&peer, hidden.address()), (&hidden, sites.sites[1].own_address(0, &peer.key))]
+    {
+        let mut stream = client.api(format!("CONNECT {host} echo\n")).unwrap();
+        expect_ok(&mut stream);
+        transfer(&stream, 4 << 20, || _ = output(&mut client.cli(&["rekey"])).unwrap());
+    }
+    assert_eq!([&hidden, &peer].map(|it| it.count("counters/tokens_used")), [0; 2]);
+    assert!(router.count("router/counters/translated_out") > 1000);
 }
 
 #[test]

@@ -96,11 +96,14 @@ impl Router {
                 let unbound = Suffix::of(*v6.ip(), v6.port()).bound_to(&token, &self.binding_key);
                 Some((self.prefix.join(unbound), Purpose::Grant))
             }
-            (None, Some(Header { kind: Kind::First | Kind::ToServer, .. }) | None) => None,
+            (None, Some(Header { kind: Kind::First | Kind::ToServer, .. })) => {
+                return !self.is_down && to == self.contact;
+            }
+            (None, None) => None,
             (None, Some(header)) => Some((to, Purpose::Tunnel(header.id))),
         };
         let was_made =
             |(address, purpose)| self.made.iter().any(|it| it.get(&address) == Some(&purpose));
-        !self.is_down && (to == self.contact || wanted.is_some_and(was_made))
+        !self.is_down && wanted.is_some_and(was_made)
     }
 }

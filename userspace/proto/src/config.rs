@@ -1,7 +1,8 @@
 use crate::wire::boxing::Version;
 use crate::wire::record::Record;
-use crate::{Failure, PostQuantum, RateLimiter};
+use crate::{Failure, PostQuantum, RateLimiter, Target};
 use serde::{Deserialize, Serialize};
+use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 /// A congestion controller. Each end chooses for what it sends.
@@ -78,6 +79,16 @@ impl Config {
         let keeps_address = self.placement != Placement::BehindRouter;
         self.uses_one_time_ids()
             && (record.one_time_addresses || (record.one_time_ids && keeps_address))
+    }
+
+    /// Behind a router, IPv4 would show this host's own address. So it is no fallback for a server
+    /// that has a global IPv6 address.
+    pub(crate) fn may_call(&self, target: &Target, at: &SocketAddr) -> bool {
+        let is_global =
+            |it: &SocketAddr| matches!(it.ip(), IpAddr::V6(ip) if ip.segments()[0] >> 13 == 1);
+        self.placement != Placement::BehindRouter
+            || at.is_ipv6()
+            || !target.addresses.iter().any(is_global)
     }
 
     /// No key outlives this, counted from the earliest moment that it can have been used.

@@ -145,6 +145,10 @@ fn kernel_makes_and_opens_the_same_addresses_as_rust() {
             );
             let reaches = [0, 1, 2, 3, 4].map(|kind| router.reaches_host(by_id, &word(kind, id)));
             assert_eq!(reaches, [false, true, false, true, true]);
+            // Or a server could try each contact address for its anonymous client.
+            let reaches =
+                [0, 1, 2, 3, 4, 6].map(|kind| router.reaches_host(contact, &word(kind, id)));
+            assert_eq!(reaches, [true, false, true, false, false, false]);
             assert!(
                 !router.reaches_host(by_id, &word(1, id ^ 1))
                     && !router.reaches_host(by_id, &token.0)

@@ -2,9 +2,10 @@
 
 use minimalt_proto::wire::boxing::Version;
 use minimalt_proto::wire::frame::Frame;
+use minimalt_proto::wire::header::Kind;
 use minimalt_proto::wire::prefix::{GRANT_LEN, Prefix};
-use minimalt_proto::{Config, Placement, PostQuantum};
-use minimalt_sim::{Conditions, Outcome, Plan, Sim, Spy};
+use minimalt_proto::{Config, Failure, Placement, PostQuantum, Target};
+use minimalt_sim::{Conditions, Outcome, Packet, Plan, SERVER, Sim, Spy};
 use std::collections::HashSet;
 use std::time::Duration;
 
@@ -115,4 +116,29 @@ fn peer_cannot_aim_packets_outside_the_prefix_that_it_has_proved() {
     let from_server = || sim.network.capture.iter().filter(|packet| !packet.is_to_server());
     assert!(from_server().any(|packet| packet.token().is_some_and(|it| it.0 == [0xc0; 16])));
     assert!(from_server().all(|packet| packet.to == sim.client.address));
+}
+
+#[test]
+fn server_that_runs_out_of_addresses_shows_none_again_and_goes_on_at_the_next_keepalive() {
+    let mut sim = sites([true; 2]);
+    set_up(&mut sim);
+    sim.client.with_router(|router| router.is_dry = true);
+    let flow = sim.start(Plan::sized(10, 1 << 20));
+    sim.run_for(10 * SECOND);
+    let shows_id = |packet: &&Packet| !packet.is_to_server() && packet.token().is_none();
+    assert!(sim.network.capture.iter().filter(shows_id).all(|it| it.header().kind == Kind::Answer));
+    sim.client.with_router(|router| router.is_dry = false);
+    sim.run_for(21 * SECOND);
+    assert_eq!(sim.flows[flow].outcome, Some(Outcome::Clean));
+}
+
+#[test]
+fn hidden_client_never_falls_back_to_ipv4_for_a_server_with_global_ipv6() {
+    let mut sim = sites([true, false]);
+    sim.client.add_address([10, 1, 0, 0].into());
+    let dead = "[2001:db8::1]:7400".parse().unwrap();
+    sim.target = Target::new(sim.target.identity, vec![SERVER, dead]).into();
+    sim.client.with_router(|router| router.is_down = true);
+    assert_eq!(sim.complete(Plan::exchange()).outcome, Some(Outcome::Failed(Failure::Timeout)));
+    assert_eq!(sim.network.capture, []);
 }

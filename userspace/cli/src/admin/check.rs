@@ -192,7 +192,10 @@ async fn examine(config: &Config) -> Result<Vec<Finding>> {
     }
     found.extend(one_time_addresses(config, &running).chain(firewall::findings(config)));
     if names.is_empty() {
-        print("ok: plain UDP; set `interface` for XDP")?;
+        print(match &config.router {
+            Some(_) => "ok: an access router, whose own port is on plain UDP",
+            None => "ok: plain UDP; set `interface` for XDP",
+        })?;
         return Ok(found);
     }
     // A gate that is attached has passed these, under a user that may not be this one.

@@ -24,6 +24,21 @@ impl Ruleset<'_> {
         self.all(kind).filter(is_near)
     }
 
+    fn has_step(&self, is_it: impl Fn(&Value) -> bool) -> bool {
+        let rules = self.all("rule").filter(|rule| rule["family"] != "ip");
+        rules.filter_map(|rule| rule["expr"].as_array()).flatten().any(is_it)
+    }
+
+    /// Whether it tracks every IPv6 flow.
+    fn tracks_all(&self) -> bool {
+        let tracks = |step: &Value| {
+            let subjects = [&step["match"]["left"], &step["vmap"]["key"]];
+            subjects.iter().any(|it| it.get("ct").is_some())
+                || ["masquerade", "snat", "dnat"].iter().any(|nat| step.get(nat).is_some())
+        };
+        self.has_step(tracks) && !self.has_step(|step| step.get("notrack").is_some())
+    }
+
     /// By its policy, or by a last rule that takes every packet.
     fn drops_by_default(&self, chain: &Value) -> bool {
         let last = self.beside(chain, "rule").filter(|rule| rule["chain"] == chain["name"]).last();
@@ -133,8 +148,14 @@ pub fn findings(config: &Config) -> Vec<Finding> {
             format!("run `nft insert rule {family} {table} {name} {protocol} {field} {ports} accept`, and add it to the saved rules"),
         ))
     };
+    let has_addresses = config.router.is_some() || config.access_router.is_some();
+    let tracking = (has_addresses && rules.tracks_all()).then(|| Finding::warning(
+        "the firewall tracks connections, and with one-time addresses each packet is a new one. Its table will fill, and a NAT would undo the hiding",
+        "add the `notrack` rules in docs/one-time-addresses.md",
+    ));
     rules
         .all("chain")
         .flat_map(|chain| needs.iter().filter_map(|need| finding(chain, need)))
+        .chain(tracking)
         .collect()
 }

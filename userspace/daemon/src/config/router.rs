@@ -1,12 +1,14 @@
 //! The keys of one-time addresses: the access-router role, and a host behind one.
 
-use super::file::{File, Role};
+use super::file::{File, Parsed, Role};
 use super::{Allow, Warning};
 use anyhow::{Context, Result, bail, ensure};
 use ipnet::Ipv6Net;
+use minimalt_directory::HostAddress;
 use minimalt_proto::Placement;
 use minimalt_proto::wire::prefix::Prefix;
 use minimalt_xdp::SendMode;
+use std::net::IpAddr;
 use std::path::Path;
 
 #[derive(Clone)]
@@ -77,6 +79,15 @@ pub(super) fn placement(file: &File) -> Result<Placement> {
         file.key.is_some(),
         "an access router knows its hosts by key, so `access_router` needs `key`\n  fix: run `minimalt keygen host.key`, and set key = \"host.key\""
     );
+    if let Some(Parsed(HostAddress::Numeric(router))) = &file.access_router {
+        ensure!(
+            router
+                .addresses
+                .iter()
+                .all(|at| matches!(at.ip(), IpAddr::V6(ip) if !ip.is_unicast_link_local())),
+            "`access_router` needs the router's unique local or global IPv6 address on this link, since it knows this host by the address that calls it"
+        );
+    }
     let conflicts = [
         ("`relay`", !file.relay.is_empty()),
         ("`listen_tcp`", file.listen_tcp.is_some()),

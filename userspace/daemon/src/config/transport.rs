@@ -18,8 +18,8 @@ pub(super) fn settings(
     let placement = super::router::placement(file)?;
     let is_hidden = placement == Placement::BehindRouter;
     ensure!(
-        !is_hidden || listen.is_ipv6(),
-        "`access_router` needs IPv6\n  fix: remove `listen`, or set it to \"[::]:7400\""
+        listen.is_ipv6() || !(is_hidden || file.router.is_some()),
+        "the use of one-time addresses needs IPv6\n  fix: remove `listen`, or set it to \"[::]:7400\""
     );
     let mut protocol = minimalt_proto::Config {
         congestion: file.congestion,

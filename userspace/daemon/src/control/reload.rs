@@ -9,6 +9,7 @@ use anyhow::{Result, ensure};
 use minimalt_api::reply::Reloaded;
 use minimalt_directory::Registration;
 use minimalt_io::PuzzleMode;
+use minimalt_proto::Placement;
 use minimalt_proto::{Identity, ServiceName};
 use minimalt_rpc::{Code, Refusal};
 use minimalt_runtime::engine::WorkerCommand;
@@ -140,6 +141,13 @@ impl Reloader {
         ensure!(
             certified.is_none() || certified == self.origin.identity,
             "the certificate is for a new key, and a new key needs a restart"
+        );
+        let running = &self.node.protocol;
+        ensure!(
+            config.policy.names.relays.is_empty()
+                || !running.uses_one_time_ids()
+                || running.placement == Placement::Relayed,
+            "with one-time IDs, the first `relay` needs a restart or a take-over, since the record offers what no relay can pass"
         );
         let proxies = self.proxies.prepare(&config.policy.proxies)?;
         let puzzle = (config.puzzle.mode, config.puzzle.bits);

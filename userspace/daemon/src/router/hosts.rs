@@ -5,7 +5,7 @@ use ipnet::Ipv6Net;
 use minimalt_api::status;
 use minimalt_proto::limits::ADDRESS_KEY_PERIOD;
 use minimalt_proto::wire::prefix::{Prefix, SUFFIX_LEN, Suffix};
-use minimalt_proto::{Identity, RateLimiter, Time};
+use minimalt_proto::{Identity, Path, RateLimiter, Time, Via};
 use minimalt_rpc::Code;
 use minimalt_runtime::engine::Link;
 use minimalt_runtime::engine::site::wire::{MAX_BATCH, Message, Reason, Terms};
@@ -122,11 +122,13 @@ impl Hosts {
         &mut self,
         now: Time,
         key: Identity,
-        from: SocketAddr,
+        from: Path,
         count: u16,
         send: impl Fn(Message) -> bool,
     ) -> Result<(), Reason> {
-        let SocketAddr::V6(own) = from else { return Err(Reason::NotInside) };
+        let (SocketAddr::V6(own), Via::Udp) = (from.remote, from.via) else {
+            return Err(Reason::NotInside);
+        };
         if self.by_key.get(&key).is_none_or(|host| host.own != Some(own)) {
             self.register(now, key, own)?;
         }

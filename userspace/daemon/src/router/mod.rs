@@ -13,7 +13,7 @@ use minimalt_io::now;
 use minimalt_proto::limits::ADDRESS_KEY_PERIOD;
 use minimalt_proto::{Identity, Time};
 use minimalt_runtime::engine::site::wire::{Message, Reason};
-use minimalt_runtime::engine::{Link, OnDatagram};
+use minimalt_runtime::engine::{Link, OnDatagram, Sender};
 use minimalt_sodium::SigningKey;
 use minimalt_xdp::router::{Attachment, Interface, Programs};
 use parking_lot::Mutex;
@@ -102,15 +102,16 @@ impl Router {
     pub fn serve(self: &Arc<Self>, host: Identity) -> Result<(Link, OnDatagram), Reason> {
         let (router, link) = (self.clone(), self.hosts.lock().admit(now(), host)?);
         let replies = link.clone();
-        let on_datagram = move |path: minimalt_proto::Path, function, payload: &[u8]| {
+        let on_datagram = move |Sender { path, is_validated }, function, payload: &[u8]| {
             let Ok(Message::Fetch { count }) = Message::parse(function, payload) else { return };
             let send = |message: Message| {
                 let (function, payload) = message.encode();
                 replies.send(function, payload)
             };
-            if !replies.has_ended()
-                && let Err(reason) =
-                    router.hosts.lock().fetch(now(), host, path.remote, count, send)
+            // Or a host could have packets from outside sent to any address inside.
+            if is_validated
+                && !replies.has_ended()
+                && let Err(reason) = router.hosts.lock().fetch(now(), host, path, count, send)
             {
                 send(Message::Refusal(reason));
             }

@@ -82,6 +82,13 @@ impl Endpoint {
         Some(self.tunnels[self.cx.connections[key].tunnel?].core.path.active())
     }
 
+    /// Whether the peer has proved that it receives on that path.
+    pub fn is_validated(&self, key: ConnectionKey) -> bool {
+        self.cx.connections[key]
+            .tunnel
+            .is_some_and(|it| self.tunnels[it].core.path.validated().is_some())
+    }
+
     /// Bytes that may be written now, headers included. After a zero, an event announces more.
     pub fn poll_send_space(&mut self, key: ConnectionKey) -> usize {
         let connection = &self.cx.connections[key];

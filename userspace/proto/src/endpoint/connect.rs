@@ -78,7 +78,11 @@ impl Endpoint {
         let last_good =
             record.address.filter(|(address, _)| has_just_answered || addresses.contains(address));
         let others = addresses.iter().map(|address| (*address, Via::Udp));
-        let path = cx.host.route(last_good.into_iter().chain(others)).ok_or(Failure::NoRoute)?;
+        let usable = last_good
+            .into_iter()
+            .chain(others)
+            .filter(|(at, _)| cx.config.may_call(&request.target, at));
+        let path = cx.host.route(usable).ok_or(Failure::NoRoute)?;
         let open = |key| Client::open(cx, &mut self.key_share, key, &request, record, path);
         let key = self.tunnels.try_insert_with_key(open)?;
         if !request.own_tunnel {

@@ -307,7 +307,12 @@ impl Endpoint {
         self.note_seen(|path| is_closed(path).then_some(Seen::PortClosed));
         self.with_tunnels_where(
             |tunnel| is_closed(&tunnel.core.path.active()),
-            |tunnel, cx| tunnel.core.on_port_closed(cx.now),
+            // A peer could forge one to a captured address, and see if its own tunnel ends.
+            |tunnel, cx| {
+                if !cx.host.platform.is_routed(tunnel.core.path.active()) {
+                    tunnel.core.on_port_closed(cx.now)
+                }
+            },
         );
     }
 

@@ -31,7 +31,8 @@ pub(crate) fn all_remotes(target: &Target, config: &Config) -> Vec<Remote> {
     let own_ports = by_udp(target).take(MAX_TCP_ADDRESSES).map(|(at, _)| (at, at.port()));
     let listed = target.tcp_ports.iter().copied().take(MAX_TCP_ADDRESSES);
     let by_tcp = listed.chain(own_ports).map(|(at, port)| (at, Via::TcpClient { port }));
-    by_udp(target).chain(by_tcp.filter(|_| config.tcp_fallback)).collect()
+    let all = by_udp(target).chain(by_tcp.filter(|_| config.tcp_fallback));
+    all.filter(|(at, _)| config.may_call(target, at)).collect()
 }
 
 #[derive(Serialize, Deserialize)]

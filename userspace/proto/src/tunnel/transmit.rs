@@ -157,9 +157,13 @@ impl Tunnel {
         (0..quota).all(|_| self.send_packet(cx, sink))
     }
 
-    /// `None` without keys or credit.
+    /// `None` without keys, credit or an address to send to.
     fn envelope(&self, cx: &Context) -> Option<Envelope> {
         let (core, current) = (&self.core, self.core.keys.current.as_ref()?);
+        // The client's router would pass nothing, and the packet would show the set-up's address.
+        if self.client().is_none() && core.is_out_of_tokens() && core.peer_prefix().is_some() {
+            return None;
+        }
         let timed_out = core.recovery.owes_timeout_packet();
         // After a timeout the path's MTU may have fallen, and the server may be short of credit.
         let max_len =

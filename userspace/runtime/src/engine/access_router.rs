@@ -3,7 +3,7 @@
 use super::site::wire::{Message, Terms};
 use super::site::{SERVICE, Site};
 use super::whereabouts::SiteState;
-use super::{Link, Node, OnDatagram, WorkerCommand};
+use super::{Link, Node, OnDatagram, Sender, WorkerCommand};
 use minimalt_directory::{Host, Resolver};
 use minimalt_io::now;
 use minimalt_rpc::{Code, Refusal};
@@ -15,6 +15,8 @@ use tokio::time::sleep;
 
 /// It also bounds how long this host takes to notice that the router has restarted.
 const TOP_UP_EVERY: Duration = Duration::from_millis(500);
+/// The router ignores those that come before this host has proved its address.
+const FIRST_FETCH_EVERY: Duration = Duration::from_millis(20);
 const SILENT_AFTER: Duration = Duration::from_secs(3);
 const RETRY_AFTER: Duration = Duration::from_millis(500);
 
@@ -76,7 +78,12 @@ async fn keep_tunnel<C: Send + 'static>(
     loop {
         tokio::select! {
             refusal = link.ended() => return Err(refusal),
-            _ = top_ups.tick() => site.top_up(now()),
+            _ = top_ups.tick() => {
+                site.top_up(now());
+                if answer.borrow().is_none() && now() - heard_at < TOP_UP_EVERY {
+                    top_ups.reset_after(FIRST_FETCH_EVERY);
+                }
+            }
             // Later answers wait for a tick, since a busy host gets thousands a second.
             Ok(()) = answer.changed(), if answer.borrow().is_none() => answer.mark_changed(),
         }
@@ -95,20 +102,22 @@ fn on_datagram<C: Send + 'static>(
     answers: watch::Sender<Option<Answer>>,
 ) -> OnDatagram {
     let workers = node.mailboxes.clone();
-    Box::new(move |path, function, payload| match Message::parse(function, payload) {
-        Ok(Message::Batch(terms, batch)) => {
-            let before = site.add(now(), (terms, path.local), batch);
-            if before != Some((terms, path.local)) {
-                workers.iter().for_each(|worker| worker.send(WorkerCommand::NetworkChanged));
+    Box::new(move |Sender { path, .. }, function, payload| {
+        match Message::parse(function, payload) {
+            Ok(Message::Batch(terms, batch)) => {
+                let before = site.add(now(), (terms, path.local), batch);
+                if before != Some((terms, path.local)) {
+                    workers.iter().for_each(|worker| worker.send(WorkerCommand::NetworkChanged));
+                }
+                if before.is_some_and(|(old, _)| old != terms) {
+                    workers.iter().for_each(|worker| worker.send(WorkerCommand::RouterRestarted));
+                }
+                answers.send_replace(Some(Ok(terms)));
             }
-            if before.is_some_and(|(old, _)| old != terms) {
-                workers.iter().for_each(|worker| worker.send(WorkerCommand::RouterRestarted));
+            Ok(Message::Refusal(reason)) => {
+                _ = answers.send_replace(Some(Err(reason.explain().into())))
             }
-            answers.send_replace(Some(Ok(terms)));
+            _ => {}
         }
-        Ok(Message::Refusal(reason)) => {
-            _ = answers.send_replace(Some(Err(reason.explain().into())))
-        }
-        _ => {}
     })
 }

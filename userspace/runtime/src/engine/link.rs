@@ -9,8 +9,15 @@ use tokio::sync::SetOnce;
 
 const MAX_WAITING_BYTES: usize = 1024 * MAX_PACKET;
 
-/// It runs on the worker's thread, with the tunnel's path and each datagram's function and payload.
-pub type OnDatagram = Box<dyn FnMut(Path, u16, &[u8]) + Send>;
+/// A tunnel's path, and whether the peer has proved that it receives there.
+#[derive(Clone, Copy)]
+pub struct Sender {
+    pub path: Path,
+    pub is_validated: bool,
+}
+
+/// It runs on the worker's thread, with each datagram's function and payload.
+pub type OnDatagram = Box<dyn FnMut(Sender, u16, &[u8]) + Send>;
 
 #[derive(Default)]
 struct Outbox {

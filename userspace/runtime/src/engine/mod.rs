@@ -31,7 +31,7 @@ pub use command::{Captured, Report, WorkerCommand};
 pub use defence::Defence;
 pub use exchanges::{ExchangeError, Exchanges, send_last};
 pub use frames::FrameWriter;
-pub use link::{Link, OnDatagram};
+pub use link::{Link, OnDatagram, Sender};
 pub use maintenance::Maintenance;
 pub use node::{Node, NodeConfig, WorkerParts};
 pub use plaintext::Plaintext;

@@ -283,7 +283,9 @@ impl Tunnel {
     pub fn reroute(&mut self, cx: &mut Context, new_port: bool) -> bool {
         let (core, Side::Client(client)) = (&mut self.core, &mut self.side) else { return false };
         let old = core.path.active();
-        let others = client.latest.addresses.iter().map(|address| (*address, Via::Udp));
+        let usable =
+            client.latest.addresses.iter().filter(|at| cx.config.may_call(&client.latest, at));
+        let others = usable.map(|address| (*address, Via::Udp));
         let path = cx.host.route([(old.remote, old.via)].into_iter().chain(others)).unwrap_or(old);
         let moves = (new_port && old.via == Via::Udp) || path != old;
         if moves {

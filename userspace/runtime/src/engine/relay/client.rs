@@ -4,7 +4,7 @@ use super::SERVICE;
 use crate::engine::relay_wire::{Message, Terms};
 use crate::engine::tcp::Terminal;
 use crate::engine::whereabouts::{Lent, RelayState};
-use crate::engine::{Link, Node, OnDatagram};
+use crate::engine::{Link, Node, OnDatagram, Sender};
 use foldhash::HashMap;
 use minimalt_directory::{Host, HostAddress, Place, Resolver};
 use minimalt_proto::wire::address::is_remote;
@@ -180,13 +180,15 @@ impl<C: Send + 'static> Client<C> {
 
     fn on_datagram(&self, leases: watch::Sender<Option<(Path, Terms)>>) -> OnDatagram {
         let (bridge, link) = (self.node.bridge.clone(), self.number);
-        Box::new(move |path, function, payload| match Message::parse(function, payload) {
-            Ok(Message::Packet { caller, by_tcp, packet }) => {
-                let (local, via) = (Ipv4Addr::UNSPECIFIED.into(), Via::Relay { link, by_tcp });
-                bridge.deliver(Path { local, remote: caller, via }, packet);
+        Box::new(move |Sender { path, .. }, function, payload| {
+            match Message::parse(function, payload) {
+                Ok(Message::Packet { caller, by_tcp, packet }) => {
+                    let (local, via) = (Ipv4Addr::UNSPECIFIED.into(), Via::Relay { link, by_tcp });
+                    bridge.deliver(Path { local, remote: caller, via }, packet);
+                }
+                Ok(Message::Lease(terms)) => _ = leases.send_replace(Some((path, terms))),
+                _ => {}
             }
-            Ok(Message::Lease(terms)) => _ = leases.send_replace(Some((path, terms))),
-            _ => {}
         })
     }
 

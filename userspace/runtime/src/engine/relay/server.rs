@@ -4,7 +4,7 @@ use super::callers::Callers;
 use super::lease::{Lease, SavedLease, Totals};
 use crate::engine::relay_wire::{MAX_PUBLIC_ADDRESSES, Message, Terms};
 use crate::engine::tcp::{TcpAcceptor, Terminal, bind_tcp};
-use crate::engine::{Link, OnDatagram, Whereabouts};
+use crate::engine::{Link, OnDatagram, Sender, Whereabouts};
 use arc_swap::ArcSwap;
 use foldhash::HashMap;
 use minimalt_io::Udp;
@@ -181,20 +181,19 @@ impl Relay {
         let (lease, link) = (leases[&host].clone(), Link::default());
         lease.set_link(link.clone()).end(Code::Busy.because("its host has called again"));
         let (relay, replies) = (self.clone(), link.clone());
-        let on_datagram =
-            move |path: minimalt_proto::Path, function, payload: &[u8]| match Message::parse(
-                function, payload,
-            ) {
-                Ok(Message::Packet { caller, by_tcp, packet }) => {
-                    lease.pass_to_caller(caller, by_tcp, packet)
-                }
-                Ok(Message::Hello) => {
-                    let (function, payload) =
-                        Message::Lease(relay.terms(lease.port, path.remote)).encode();
-                    replies.send(function, payload);
-                }
-                _ => _ = relay.totals.dropped.fetch_add(1, Relaxed),
-            };
+        let on_datagram = move |Sender { path, .. }, function, payload: &[u8]| match Message::parse(
+            function, payload,
+        ) {
+            Ok(Message::Packet { caller, by_tcp, packet }) => {
+                lease.pass_to_caller(caller, by_tcp, packet)
+            }
+            Ok(Message::Hello) => {
+                let (function, payload) =
+                    Message::Lease(relay.terms(lease.port, path.remote)).encode();
+                replies.send(function, payload);
+            }
+            _ => _ = relay.totals.dropped.fetch_add(1, Relaxed),
+        };
         Ok((link, Box::new(on_datagram)))
     }
 

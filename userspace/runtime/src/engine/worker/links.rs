@@ -1,6 +1,6 @@
 //! The connections that a worker holds for [`Link`]s.
 
-use crate::engine::{Link, OnDatagram, explained_refusal};
+use crate::engine::{Link, OnDatagram, Sender, explained_refusal};
 use foldhash::HashMap;
 use minimalt_proto::{ConnectionKey, Delivery, Endpoint, Framing, Identity};
 use minimalt_rpc::Code;
@@ -39,8 +39,9 @@ impl Links {
     pub fn poll(&mut self, endpoint: &mut Endpoint, key: ConnectionKey) {
         let Some(Held { link, on_datagram, server }) = self.0.get_mut(&key) else { return };
         if let Some(path) = endpoint.path_of(key) {
+            let sender = Sender { path, is_validated: endpoint.is_validated(key) };
             endpoint.take_datagrams(key, |function, payload| {
-                on_datagram(path, function, payload);
+                on_datagram(sender, function, payload);
                 true
             });
         }

@@ -114,6 +114,10 @@ impl Platform for WorkerPlatform {
     }
 
     fn max_packet(&mut self, path: Path) -> usize {
+        // The route's MTU could tell a peer that an error it forged was for this host.
+        if self.is_routed(path) {
+            return MAX_PACKET;
+        }
         Routes::max_packet(path).unwrap_or(MAX_PACKET).min(self.steering.max_packet())
     }
 
