@@ -7,7 +7,7 @@ use minimalt_proto::{
     Request, ResetCode, SendState, SessionId, Time,
 };
 use std::collections::{BTreeMap, BTreeSet};
-use std::ops::Index;
+use std::ops::{Index, Range};
 use std::time::Duration;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -120,20 +120,22 @@ pub struct Flows {
     alarms: Vec<(Time, ConnectionKey)>,
 }
 
-fn content(flow: usize, from_server: bool, offset: usize) -> u8 {
-    if !from_server && offset < TAG_LEN {
-        return flow.to_le_bytes()[offset];
+/// A request starts with its flow's number.
+fn content(flow: usize, from_server: bool, offsets: Range<usize>) -> Vec<u8> {
+    const STEP: u64 = 0x9e37_79b9_7f4a_7c15;
+    let first = offsets.start as u64 + ((flow as u64) << 33) + (u64::from(from_server) << 32);
+    let (mut bytes, mut mixed) = (vec![0; offsets.len()], first.wrapping_mul(STEP));
+    for byte in &mut bytes {
+        (*byte, mixed) = ((mixed >> 56) as u8, mixed.wrapping_add(STEP));
     }
-    let mixed = (offset as u64 + ((flow as u64) << 33) + (u64::from(from_server) << 32))
-        .wrapping_mul(0x9e37_79b9_7f4a_7c15);
-    (mixed >> 56) as u8
+    let tag = &flow.to_le_bytes()[..if from_server { 0 } else { TAG_LEN }];
+    bytes.iter_mut().zip(tag.iter().skip(offsets.start)).for_each(|(byte, tag)| *byte = *tag);
+    bytes
 }
 
 fn datagram(flow: usize, from_server: bool, plan: &Plan, number: u16) -> Vec<u8> {
     let (start, len) = (TAG_LEN + usize::from(number), plan.datagram_len);
-    (start..start + len.saturating_sub(usize::from(number % 8)))
-        .map(|at| content(flow, from_server, at))
-        .collect()
+    content(flow, from_server, start..start + len.saturating_sub(usize::from(number % 8)))
 }
 
 impl Index<FlowId> for Flows {
@@ -333,14 +335,17 @@ impl End {
                 .map(|slice| slice.len())
                 .sum()
         });
-        for byte in arrived {
-            match (self.flow, self.incoming) {
-                (Some(id), incoming) => {
-                    assert_eq!(byte, content(id, incoming.is_none(), self.read), "a wrong byte");
-                }
-                (None, incoming) => self.learn_flow(byte, incoming.expect("a server end"), flows),
-            }
-            self.read += 1;
+        let mut rest = &arrived[..];
+        while self.flow.is_none()
+            && let Some((byte, after)) = rest.split_first()
+        {
+            self.learn_flow(*byte, self.incoming.expect("a server end"), flows);
+            (self.read, rest) = (self.read + 1, after);
+        }
+        if let Some(id) = self.flow {
+            let sent = content(id, self.incoming.is_none(), self.read..self.read + rest.len());
+            assert!(rest == sent, "a wrong byte");
+            self.read += rest.len();
         }
         self.saw_end = delivery == Delivery::End;
         let mut flow = self.flow.map(|id| &mut flows[id]);
@@ -402,8 +407,7 @@ impl End {
             let Some(room) = endpoint.poll_send_space(key).checked_sub(7) else { return };
             let len =
                 room.min(total - self.written).min(1 + (id * 7919 + self.written) % 30_000 + 1200);
-            let bytes: Vec<_> =
-                (self.written..self.written + len).map(|at| content(id, is_server, at)).collect();
+            let bytes = content(id, is_server, self.written..self.written + len);
             endpoint.begin_message(key, 0, len);
             endpoint.write(key, &bytes);
             self.written += len;
