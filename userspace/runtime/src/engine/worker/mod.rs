@@ -14,6 +14,7 @@ mod spin;
 pub use self::core::Core;
 pub use application::Application;
 pub use snapshot::SavedWorker;
+pub(crate) use spin::Spin;
 
 use super::command::LookupReply;
 use super::mailbox::Inbox;
@@ -26,7 +27,6 @@ use minimalt_proto::{Endpoint, Event, Identity, LookupId, MoveHint, PuzzleJob, T
 use mio::{Events, Poll};
 use platform::WorkerPlatform;
 use slab::Slab;
-use spin::Spin;
 use std::io;
 use std::sync::Arc;
 use std::time::Duration;
@@ -75,8 +75,8 @@ enum State {
 pub(crate) struct Turn {
     /// Another is needed at once.
     pub more: bool,
-    received_bytes: usize,
-    woke_others: bool,
+    pub received_bytes: usize,
+    pub woke_others: bool,
 }
 
 impl<A: Application> Worker<A> {

@@ -18,14 +18,15 @@ const STREAM_BYTES: usize = 8 * 1024;
 /// While a stream comes, and for this long after, each sleep begins with the kernel polling the driver.
 /// That moves the receive work to this core, from one that may be busier.
 const STREAM_MEMORY: Duration = Duration::from_millis(5);
-/// Waits that must have been short, of late, for the next to be expected short.
-const MAX_CONFIDENCE: u8 = 4;
+/// It polls once work has kept coming for this many windows. The steps of one request follow each
+/// other quickly too, and say nothing of when the next will come.
+const BUSY_WINDOWS: u32 = 4;
 
-pub(super) struct Spin {
+pub(crate) struct Spin {
     window: Duration,
     worked_at: Time,
-    waited: bool,
-    confidence: u8,
+    /// How long work has kept coming, less the pauses since.
+    busy_for: Duration,
     rests_until: Time,
     streams_until: Time,
     polls_driver: bool,
@@ -36,8 +37,7 @@ impl Spin {
         Self {
             window,
             worked_at: Time::ZERO,
-            waited: false,
-            confidence: 0,
+            busy_for: Duration::ZERO,
             rests_until: Time::ZERO,
             streams_until: Time::ZERO,
             polls_driver: false,
@@ -46,13 +46,12 @@ impl Spin {
 
     /// After a turn that had something to do.
     pub fn on_work(&mut self, began: Time, ended: Time, received: usize) {
-        if std::mem::take(&mut self.waited) {
-            let short = began - self.worked_at < self.window;
-            self.confidence =
-                if short { (self.confidence + 1).min(MAX_CONFIDENCE) } else { self.confidence / 2 };
-        }
+        self.busy_for = match began - self.worked_at {
+            pause if pause >= self.window => self.busy_for.saturating_sub(pause),
+            _ => (self.busy_for + (ended - self.worked_at)).min(2 * BUSY_WINDOWS * self.window),
+        };
         if received >= STREAM_BYTES {
-            (self.confidence, self.streams_until) = (0, ended + STREAM_MEMORY);
+            (self.busy_for, self.streams_until) = (Duration::ZERO, ended + STREAM_MEMORY);
         }
         self.worked_at = ended;
     }
@@ -66,8 +65,7 @@ impl Spin {
 
     /// With nothing to do: lets other threads run and returns true, or returns false to sleep.
     pub fn pause(&mut self, since: Time) -> bool {
-        self.waited = true;
-        self.confidence >= MAX_CONFIDENCE / 2
+        self.busy_for >= BUSY_WINDOWS * self.window
             && since - self.worked_at < self.window
             && self.yield_core(since)
     }
@@ -90,21 +88,33 @@ impl Spin {
 mod tests {
     use super::*;
 
+    const WINDOW: Duration = Duration::from_micros(200);
+
+    /// The share of these pauses, in microseconds, that begin with polling once they have gone on a while.
+    fn share_polled(pauses: &[u64]) -> f64 {
+        // Far ahead of the real clock, so that no yield seems long.
+        let (mut spin, mut time) = (Spin::new(WINDOW), now() + Duration::from_secs(3600));
+        let mut polled = Vec::new();
+        for pause in pauses.repeat(200) {
+            polled.push(spin.pause(time));
+            assert!(!spin.pause(time + WINDOW));
+            time = time + Duration::from_micros(pause);
+            spin.on_work(time, time, 0);
+        }
+        let later = &polled[polled.len() / 2..];
+        later.iter().filter(|polled| **polled).count() as f64 / later.len() as f64
+    }
+
     #[test]
-    fn worker_sleeps_unless_work_has_been_coming_quickly() {
-        let micros = Duration::from_micros;
-        for (gap, spins) in [(50, true), (5000, false)] {
-            // Far ahead of the real clock, so that no yield seems long.
-            let (mut spin, mut time) = (Spin::new(micros(200)), now() + Duration::from_secs(3600));
-            for _ in 0..10 {
-                spin.pause(time);
-                time = time + micros(gap);
-                spin.on_work(time, time, 0);
-            }
-            assert_eq!(
-                (spin.pause(time + micros(1)), spin.pause(time + micros(200))),
-                (spins, false)
-            );
+    fn worker_polls_while_work_keeps_coming() {
+        assert_eq!(share_polled(&[50]), 1.0);
+        assert_eq!(share_polled(&[[50; 40].as_slice(), &[500]].concat()), 1.0);
+    }
+
+    #[test]
+    fn worker_sleeps_between_requests_at_a_modest_rate() {
+        for pauses in [&[5000][..], &[30, 970], &[30, 30, 30, 30, 30, 850], &[50, 50, 400]] {
+            assert_eq!(share_polled(pauses), 0.0, "{pauses:?}");
         }
     }
 }
