@@ -4,6 +4,7 @@ use crate::{Name, Place};
 use minimalt_proto::wire::address::is_unicast;
 use minimalt_proto::{Identity, Target};
 use serde::{Deserialize, Serialize};
+use std::borrow::Cow;
 use std::fmt;
 use std::str::FromStr;
 use std::sync::Arc;
@@ -45,12 +46,12 @@ pub struct NamedHost {
 }
 
 /// Turns `fe80::1%eth0`, as ssh and ping take it, into `[fe80::1%2]:7400`.
-fn with_numeric_zone(place: &str) -> String {
+fn with_numeric_zone(place: &str) -> Cow<'_, str> {
     let Some((address, rest)) = place.split_once('%') else { return place.into() };
     let (zone, port) = rest.split_once("]:").unwrap_or((rest.trim_end_matches(']'), ""));
     let zone = nix::net::if_::if_nametoindex(zone).map_or(zone.into(), |index| index.to_string());
     let port = if port.is_empty() { DEFAULT_PORT.to_string() } else { port.into() };
-    format!("[{}%{zone}]:{port}", address.trim_start_matches('['))
+    format!("[{}%{zone}]:{port}", address.trim_start_matches('[')).into()
 }
 
 impl FromStr for HostAddress {

@@ -40,8 +40,12 @@ impl FromStr for Identity {
         if length != 52 {
             return Err(IdentityError::Length(length));
         }
-        let bytes = BASE32_NOPAD.decode(text.to_ascii_uppercase().as_bytes()).ok();
-        bytes.and_then(|bytes| bytes.try_into().ok()).map(Self).ok_or(IdentityError::Alphabet)
+        let mut letters: [u8; 52] =
+            text.as_bytes().try_into().map_err(|_| IdentityError::Alphabet)?;
+        letters.make_ascii_uppercase();
+        let mut key = [0; 32];
+        BASE32_NOPAD.decode_mut(&letters, &mut key).map_err(|_| IdentityError::Alphabet)?;
+        Ok(Self(key))
     }
 }
 

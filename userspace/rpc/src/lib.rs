@@ -8,6 +8,7 @@ pub mod frame;
 mod receiver;
 mod reply;
 mod sender;
+mod source;
 pub mod typed;
 
 pub use connection::Connection;
@@ -16,3 +17,4 @@ pub use error::Error;
 pub use receiver::{Message, Receiver};
 pub use reply::{Code, Fields, MAX_LINE, Refusal};
 pub use sender::{FrameSink, Sender};
+pub use source::FrameSource;

@@ -1,15 +1,14 @@
 use crate::frame::{HEADER_LEN, Header, Kind};
-use crate::{Error, Fields, MAX_LINE, Refusal};
+use crate::source::{FrameSource, SocketSource};
+use crate::{Error, Fields, Refusal};
+use std::future::poll_fn;
 use std::io;
 use std::pin::{Pin, pin};
 use std::task::{Context, Poll};
-use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, BufReader, ReadBuf};
+use tokio::io::{AsyncRead, AsyncReadExt, ReadBuf};
 
-const READ_BUFFER: usize = 8 * 1024;
 /// A header alone reserves no more than this, so that a peer cannot claim memory that it never fills.
 const FIRST_RESERVATION: usize = 64 * 1024;
-
-type Source = BufReader<Box<dyn AsyncRead + Send + Sync + Unpin>>;
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Message {
@@ -22,11 +21,12 @@ pub struct Message {
 /// The receiving half of a connection. As an [`AsyncRead`] it gives the payloads of messages, and
 /// drops datagrams. A call that is cancelled loses nothing.
 pub struct Receiver {
-    source: Source,
-    reply: Option<Result<Fields, Refusal>>,
+    source: Box<dyn FrameSource>,
+    verdict: Option<Result<(), Refusal>>,
+    fields: Option<Fields>,
     /// The frame being read. Its `len` counts only what the caller has not been given.
     frame: Option<Header>,
-    /// What has been read of the first line, a header or a payload.
+    /// What has been read of a header or a payload.
     partial: Vec<u8>,
     /// The first end frame is the peer's. The second confirms that the peer has all that we sent.
     ends: u8,
@@ -35,26 +35,25 @@ pub struct Receiver {
 impl Receiver {
     /// `source` gives an `OK` or `ERR` line, and then frames.
     pub fn new(source: impl AsyncRead + Send + Sync + Unpin + 'static) -> Self {
-        let source = Source::with_capacity(READ_BUFFER, Box::new(source));
-        Self { source, reply: None, frame: None, partial: Vec::new(), ends: 0 }
+        Self::from_source(SocketSource::new(source))
+    }
+
+    pub fn from_source(source: impl FrameSource + 'static) -> Self {
+        let source = Box::new(source);
+        Self { source, verdict: None, fields: None, frame: None, partial: Vec::new(), ends: 0 }
     }
 
     /// Waits until the service has accepted. The fields are `server` and `session`.
     pub async fn accepted(&mut self) -> Result<&Fields, Error> {
-        let reply = match &mut self.reply {
-            Some(reply) => reply,
-            unread => {
-                let mut source = (&mut self.source).take((MAX_LINE - self.partial.len()) as u64);
-                // A line that is cut short has no newline, whatever cut it.
-                let _ = source.read_until(b'\n', &mut self.partial).await;
-                let line = std::mem::take(&mut self.partial);
-                unread.insert(match str::from_utf8(&line) {
-                    Ok(line) if line.ends_with('\n') => Fields::parse(line),
-                    _ => Err(Refusal::unanswered()),
-                })
-            }
-        };
-        reply.as_ref().map_err(|refusal| refusal.clone().into())
+        self.verdict().await?;
+        Ok(self.fields.get_or_insert_with(|| self.source.fields()))
+    }
+
+    async fn verdict(&mut self) -> Result<(), Refusal> {
+        match &mut self.verdict {
+            Some(verdict) => verdict.clone(),
+            unread => unread.insert(poll_fn(|cx| self.source.poll_verdict(cx)).await).clone(),
+        }
     }
 
     /// The next whole message or datagram, or `None` after a clean end.
@@ -100,7 +99,7 @@ impl Receiver {
 
     /// The message or datagram that is being read, or `None` once `ends` end frames have come.
     async fn next_frame(&mut self, ends: u8) -> Result<Option<Header>, Error> {
-        self.accepted().await?;
+        self.verdict().await?;
         while self.ends < ends {
             match self.frame {
                 None => {

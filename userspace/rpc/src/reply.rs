@@ -1,9 +1,10 @@
 //! The line that answers a request.
 
-use std::fmt::{self, Display};
+use std::fmt::{self, Display, Write};
 
 /// With its newline.
 pub const MAX_LINE: usize = 4096;
+const USUAL_FIELDS_LEN: usize = 192;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
@@ -78,15 +79,20 @@ pub struct Fields(String);
 impl Fields {
     /// What a caller learns once the service has accepted.
     pub fn connected(server: impl Display, session: impl Display) -> Self {
-        Self(format!("server={server} session={session}"))
+        Self::from_words(format_args!("server={server} session={session}"))
     }
 
     /// What a service learns of its caller.
     pub fn accepted(user: Option<impl Display>, session: impl Display, peer: impl Display) -> Self {
-        Self(match user {
-            Some(user) => format!("user={user} session={session} peer={peer}"),
-            None => format!("user=- session={session} peer={peer}"),
-        })
+        let user = user.as_ref().map_or(&"-" as &dyn Display, |user| user);
+        Self::from_words(format_args!("user={user} session={session} peer={peer}"))
+    }
+
+    /// `format!` would grow the string three times for each connection.
+    fn from_words(words: fmt::Arguments) -> Self {
+        let mut text = String::with_capacity(USUAL_FIELDS_LEN);
+        text.write_fmt(words).expect("a string takes any text");
+        Self(text)
     }
 
     pub fn to_line(&self) -> String {

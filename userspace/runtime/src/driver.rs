@@ -1,30 +1,44 @@
 //! The task that runs an endpoint's worker, and the lock through which other tasks reach it.
 
-use crate::engine::{Core, Maintenance, Readiness, Worker, WorkerCommand};
+use crate::alarm::Alarm;
+use crate::engine::{Core, Maintenance, Readiness, Spin, Worker, WorkerCommand};
 use crate::handles::{Handles, LINGER};
 use minimalt_io::now;
 use minimalt_proto::{Counters, Time};
 use mio::Events;
 use parking_lot::Mutex;
 use std::convert::Infallible;
+use std::future::poll_fn;
 use std::io;
 use std::sync::Arc;
+use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 use tokio::runtime::{Handle, RuntimeFlavor};
 use tokio::sync::{Notify, SetOnce};
 
 const FLUSH_CHECK: Duration = Duration::from_millis(5);
+/// A turn that only a task has asked for skips the sockets if they were checked this recently. After
+/// longer, timers could fire for want of packets that have arrived.
+const SOCKETS_FRESH_FOR: Duration = Duration::from_micros(200);
 
 struct State {
     core: Core<Infallible>,
     handles: Handles,
     /// When the driver will take its next turn unless it is woken.
     wake_at: Time,
+    /// The driver's, while it sleeps.
+    sleeper: Option<Waker>,
+}
+
+impl State {
+    fn wake(&mut self) {
+        self.wake_at = Time::ZERO;
+        self.sleeper.take().into_iter().for_each(Waker::wake);
+    }
 }
 
 pub(crate) struct Shared {
     state: Mutex<State>,
-    wake: Notify,
     closing: Notify,
     pub stopped: SetOnce<()>,
 }
@@ -36,6 +50,10 @@ pub(crate) struct Driver(pub Arc<Shared>);
 struct Task {
     worker: Worker<Handles>,
     epoll: Readiness,
+    events: Events,
+    checked_at: Time,
+    spin: Spin,
+    changes_threads: bool,
     /// Last, so that the port is free before anyone hears that the endpoint has stopped.
     shared: StopNotice,
 }
@@ -48,16 +66,24 @@ impl Driver {
         core: Core<Infallible>,
         handles: Handles,
         mut maintenance: Maintenance<Infallible>,
+        spin: Duration,
     ) -> io::Result<Self> {
         let epoll = Readiness::new(&core.registry)?;
         let shared = Arc::new(Shared {
-            state: State { core, handles, wake_at: Time::ZERO }.into(),
-            wake: Notify::new(),
+            state: State { core, handles, wake_at: Time::ZERO, sleeper: None }.into(),
             closing: Notify::new(),
             stopped: SetOnce::new(),
         });
-        let (mut task, for_closing) =
-            (Task { worker, epoll, shared: StopNotice(shared.clone()) }, shared.clone());
+        let mut task = Task {
+            worker,
+            epoll,
+            events: Events::with_capacity(64),
+            checked_at: Time::ZERO,
+            spin: Spin::new(spin),
+            changes_threads: Handle::current().runtime_flavor() != RuntimeFlavor::CurrentThread,
+            shared: StopNotice(shared.clone()),
+        };
+        let for_closing = shared.clone();
         let (for_lists, mut lists) = (shared.clone(), maintenance.revocations.subscribe());
         let maintain = async move {
             loop {
@@ -68,25 +94,33 @@ impl Driver {
                 }
             }
         };
-        tokio::spawn(async move {
+        // A task of its own, so that the worker's many wake-ups do not poll these.
+        let chores = async move {
             let Err(error): io::Result<Infallible> = tokio::select! {
-                failed = task.run() => failed,
                 failed = maintain => failed,
                 () = for_closing.until_closed() => return,
+                () = for_closing.stopped.wait() => return,
             };
             tracing::error!("the endpoint has stopped: {error}");
+        };
+        let chores = tokio::spawn(chores);
+        tokio::spawn(async move {
+            tokio::select! {
+                biased;
+                _ = chores => {}
+                Err(error) = task.run() => tracing::error!("the endpoint has stopped: {error}"),
+            }
         });
         Ok(Self(shared))
     }
 
     /// Acts on the worker from the calling task, and wakes the driver if that makes work for it.
     pub fn with<T>(&self, act: impl FnOnce(&mut Handles, &mut Core<Infallible>) -> T) -> T {
-        let State { core, handles, wake_at } = &mut *self.0.state.lock();
-        core.read_clock();
-        let result = act(handles, core);
-        if core.endpoint.deadline() < *wake_at {
-            *wake_at = Time::ZERO;
-            self.0.wake.notify_one();
+        let state = &mut *self.0.state.lock();
+        state.core.read_clock();
+        let result = act(&mut state.handles, &mut state.core);
+        if state.core.endpoint.deadline() < state.wake_at {
+            state.wake();
         }
         result
     }
@@ -113,9 +147,9 @@ impl Shared {
     ) {
         let names = Arc::new(revocations.applied_to(&resolver.settings()));
         resolver.configure(names.clone(), None);
-        let State { core, handles, .. } = &mut *self.state.lock();
-        handles.set_names(core, names);
-        self.wake.notify_one();
+        let state = &mut *self.state.lock();
+        state.handles.set_names(&mut state.core, names);
+        state.wake();
     }
 
     async fn until_closed(&self) {
@@ -137,33 +171,63 @@ fn keys_derived(counters: Counters) -> u64 {
 }
 
 impl Task {
-    /// Returns how long it may sleep.
-    fn turn(&mut self, events: &mut Events, changes_threads: bool) -> io::Result<Duration> {
-        let State { core, handles, wake_at } = &mut *self.shared.0.state.lock();
+    /// Returns when the next turn is due, or `None` if at once.
+    fn turn(&mut self, has_news: bool) -> io::Result<Option<Time>> {
+        let State { core, handles, wake_at, .. } = &mut *self.shared.0.state.lock();
         let derived = keys_derived(core.endpoint.counters());
-        self.worker.wait(core, events, Duration::ZERO)?;
-        let more = self.worker.turn(core, handles, events).more;
+        if has_news || core.now - self.checked_at > SOCKETS_FRESH_FOR {
+            self.worker.wait(core, &mut self.events, Duration::ZERO)?;
+            self.checked_at = core.now;
+        } else {
+            self.events.clear();
+            core.read_clock();
+        }
+        let began = core.now;
+        if self.events.is_empty() && began < *wake_at {
+            return Ok((!self.spin.pause(began)).then_some(*wake_at));
+        }
+        let turn = self.worker.turn(core, handles, &self.events);
+        self.spin.on_work(began, core.now, turn.received_bytes);
+        let has_precomputed = !turn.more && !turn.woke_others && core.endpoint.precompute();
         // The worker wipes its stack only once a second, and by then may be on another thread.
-        if changes_threads && keys_derived(core.endpoint.counters()) != derived {
+        if self.changes_threads
+            && (has_precomputed || keys_derived(core.endpoint.counters()) != derived)
+        {
             minimalt_sodium::wipe_stack();
         }
-        *wake_at = if more { Time::ZERO } else { self.worker.wake_at(core) };
-        Ok(*wake_at - core.now)
+        *wake_at = if turn.more { Time::ZERO } else { self.worker.wake_at(core) };
+        // The tasks that it has woken run first, and will probably wake it.
+        let stays_awake = turn.more || (!turn.woke_others && self.spin.pause(core.now));
+        Ok((!stays_awake).then_some(*wake_at))
+    }
+
+    /// Ready with false if only a task has work for the worker.
+    fn poll_news(&self, cx: &mut Context, alarm: &mut Alarm) -> Poll<io::Result<bool>> {
+        if self.epoll.poll_changed(cx)?.is_ready() || alarm.poll(cx).is_ready() {
+            return Poll::Ready(Ok(true));
+        }
+        let state = &mut *self.shared.0.state.lock();
+        if state.wake_at == Time::ZERO {
+            return Poll::Ready(Ok(false));
+        }
+        state.sleeper = Some(cx.waker().clone());
+        Poll::Pending
     }
 
     async fn run(&mut self) -> io::Result<Infallible> {
-        let changes_threads = Handle::current().runtime_flavor() != RuntimeFlavor::CurrentThread;
-        let mut events = Events::with_capacity(64);
+        let (mut alarm, mut has_news) = (Alarm::new(), true);
         loop {
-            match self.turn(&mut events, changes_threads)? {
-                Duration::ZERO => tokio::task::yield_now().await,
-                idle_for => tokio::select! {
-                    biased;
-                    ready = self.epoll.changed() => ready?,
-                    () = self.shared.0.wake.notified() => {}
-                    () = tokio::time::sleep(idle_for) => {}
-                },
-            }
+            has_news = match self.turn(has_news)? {
+                Some(due) => {
+                    alarm.ring_by(due);
+                    let (task, alarm) = (&mut *self, &mut alarm);
+                    poll_fn(move |cx| task.poll_news(cx, alarm)).await?
+                }
+                None => {
+                    tokio::task::yield_now().await;
+                    true
+                }
+            };
         }
     }
 }
@@ -187,6 +251,6 @@ impl Drop for Task {
 impl Drop for StopNotice {
     fn drop(&mut self) {
         let _ = self.0.stopped.set(());
-        self.0.state.lock().handles.connections.values_mut().for_each(|handle| handle.wake());
+        self.0.state.lock().handles.connections.values_mut().for_each(|handle| _ = handle.wake());
     }
 }

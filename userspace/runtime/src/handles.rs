@@ -49,8 +49,9 @@ pub(crate) struct Handle {
 }
 
 impl Handle {
-    pub fn wake(&mut self) {
-        [self.reader.take(), self.writer.take()].into_iter().flatten().for_each(Waker::wake);
+    /// Returns how many tasks were waiting.
+    pub fn wake(&mut self) -> usize {
+        [self.reader.take(), self.writer.take()].into_iter().flatten().map(Waker::wake).count()
     }
 }
 
@@ -59,6 +60,8 @@ pub(crate) struct Handles {
     pub connections: HashMap<ConnectionKey, Handle>,
     pub services: HashMap<ServiceName, Service>,
     pub names: Arc<Settings>,
+    /// Tasks that this turn has given work to.
+    pub woken: usize,
 }
 
 /// Until the service has accepted, a reset would take the acknowledged bytes with it.
@@ -126,6 +129,7 @@ impl Handles {
         }
         service.backlog.push_back(incoming);
         service.arrived.notify_waiters();
+        self.woken += 1;
         Ok(())
     }
 }
@@ -161,8 +165,16 @@ impl Application for Handles {
         if !handle.takes_datagrams || handle.receiver_dropped {
             core.endpoint.take_datagrams(key, |_, _| true);
         }
-        handle.wake();
+        self.woken += handle.wake();
         self.close_if_done(core, key);
+    }
+
+    fn queued(&self) -> usize {
+        self.woken
+    }
+
+    fn after_send(&mut self, _: &mut Core<Infallible>) {
+        self.woken = 0;
     }
 
     fn maintain(&mut self, core: &mut Core<Infallible>) {

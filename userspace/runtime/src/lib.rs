@@ -36,6 +36,7 @@
 //! A [`Connection`] is also a pair of halves that carry messages and datagrams, and [`rpc`] makes
 //! typed calls over it. [`Builder`] adds users, certified names and XDP. The peer may be a daemon.
 
+mod alarm;
 mod driver;
 mod endpoint;
 pub mod engine;

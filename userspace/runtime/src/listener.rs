@@ -61,9 +61,9 @@ impl Listener {
     pub async fn accept(&self) -> Result<(Connection, Fields), Error> {
         loop {
             let arrived = self.arrived.notified();
-            if let Some(Incoming { connection: key, user, session, peer, .. }) = self.take_next() {
-                let caller = Fields::accepted(user, session, peer);
-                let opening = Opening::Accepted(caller.clone());
+            if let Some(incoming) = self.take_next() {
+                let (key, opening) = (incoming.connection, Opening::Accepted(incoming));
+                let caller = opening.fields();
                 return Ok((pipe::connection(&self.driver, key, opening, self.datagrams), caller));
             }
             tokio::select! {

@@ -3,24 +3,42 @@
 use crate::driver::Driver;
 use crate::engine::{Core, FrameWriter, Plaintext, explained_refusal, refusal_for};
 use crate::handles::{Handle, Handles};
-use minimalt_proto::{ConnectionKey, Delivery, Endpoint, Framing, Identity, ResetCode, SendState};
+use minimalt_proto::{
+    ConnectionKey, Delivery, Endpoint, Framing, Identity, Incoming, ResetCode, SendState, SessionId,
+};
 use minimalt_rpc::frame::{HEADER_LEN, Header, Kind, MAX_PAYLOAD};
-use minimalt_rpc::{Code, Connection, Error, Fields, FrameSink, Receiver, Sender};
+use minimalt_rpc::{
+    Code, Connection, Error, Fields, FrameSink, FrameSource, Receiver, Refusal, Sender,
+};
 use std::convert::Infallible;
 use std::io::{self, IoSlice};
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
-use tokio::io::{AsyncRead, ReadBuf};
+use tokio::io::{AsyncRead, BufReader, ReadBuf};
 
+/// Each connection zeroes one. Longer reads bypass it.
+const READ_BUFFER: usize = 1024;
 /// Bytes of datagrams that leave the worker's queue at once.
 const DATAGRAM_BATCH: usize = 64 * 1024;
 
 /// What a connection's receiver is told first.
 pub(crate) enum Opening {
-    Calling(Identity),
-    Accepted(Fields),
+    /// With the session, once the server has accepted.
+    Calling(Identity, SessionId),
+    Accepted(Incoming),
+}
+
+impl Opening {
+    pub fn fields(&self) -> Fields {
+        match self {
+            Self::Calling(server, session) => Fields::connected(server, session),
+            Self::Accepted(Incoming { user, session, peer, .. }) => {
+                Fields::accepted(*user, session, peer)
+            }
+        }
+    }
 }
 
 struct Sink {
@@ -32,13 +50,13 @@ struct Sink {
 struct Source {
     driver: Arc<Driver>,
     key: ConnectionKey,
+    opening: Opening,
     output: Output,
 }
 
+#[derive(Default)]
 struct Output {
-    /// The server, until it has answered.
-    calling: Option<Identity>,
-    /// The first line, datagrams and end frames, which are not in the stream.
+    /// Datagrams and end frames, which are not in the stream.
     pending: Plaintext,
     ends_given: u8,
 }
@@ -67,18 +85,14 @@ pub(crate) fn connection(
     opening: Opening,
     datagrams: bool,
 ) -> Connection {
-    let (calling, line) = match opening {
-        Opening::Calling(server) => (Some(server), String::new()),
-        Opening::Accepted(caller) => (None, caller.to_line()),
-    };
-    let output = Output { calling, pending: line.into_bytes().into(), ends_given: 0 };
+    let source = Source { driver: driver.clone(), key, opening, output: Output::default() };
     Connection {
         sender: Sender::new(Sink {
             driver: driver.clone(),
             key,
             frames: FrameWriter::new(datagrams),
         }),
-        receiver: Receiver::new(Source { driver: driver.clone(), key, output }),
+        receiver: Receiver::from_source(BufReader::with_capacity(READ_BUFFER, source)),
     }
 }
 
@@ -171,22 +185,11 @@ impl Output {
         key: ConnectionKey,
         out: &mut ReadBuf,
     ) {
-        let status = endpoint.status(key);
-        if let Some(server) = self.calling {
-            let accepted =
-                status.session.map(|session| Fields::connected(server, session).to_line());
-            if let Some(line) = accepted.or_else(|| {
-                Some(explained_refusal(endpoint, status.failure?, Some(server)).to_line())
-            }) {
-                (self.calling, self.pending) = (None, line.into_bytes().into());
-            }
-            return;
-        }
         let ends = match self.ends_given {
             0 => self.deliver(handle, endpoint, key, out),
             1 => {
                 handle.finished
-                    && status.failure.is_none()
+                    && endpoint.status(key).failure.is_none()
                     && endpoint.poll_flush(key) == SendState::Flushed
             }
             _ => false,
@@ -229,13 +232,38 @@ impl Output {
     }
 }
 
+impl FrameSource for Source {
+    fn poll_verdict(&mut self, cx: &mut Context) -> Poll<Result<(), Refusal>> {
+        let Self { driver, key, opening: Opening::Calling(server, session), .. } = self else {
+            return Poll::Ready(Ok(()));
+        };
+        driver.with(|handles, Core { endpoint, .. }| {
+            let status = endpoint.status(*key);
+            match (status.session, status.failure) {
+                (Some(accepted), _) => *session = accepted,
+                (None, Some(why)) => Err(explained_refusal(endpoint, why, Some(*server)))?,
+                (None, None) if driver.has_stopped() => Err(Refusal::unanswered())?,
+                (None, None) => {
+                    handles.get(*key).reader = Some(cx.waker().clone());
+                    return Poll::Pending;
+                }
+            }
+            Poll::Ready(Ok(()))
+        })
+    }
+
+    fn fields(&self) -> Fields {
+        self.opening.fields()
+    }
+}
+
 impl AsyncRead for Source {
     fn poll_read(
         mut self: Pin<&mut Self>,
         cx: &mut Context,
         out: &mut ReadBuf,
     ) -> Poll<io::Result<()>> {
-        let (Self { driver, key, output }, room) = (&mut *self, out.remaining());
+        let (Self { driver, key, output, .. }, room) = (&mut *self, out.remaining());
         if output.pending.is_empty() {
             ready!(driver.with(|handles, Core { endpoint, .. }| {
                 let handle = handles.get(*key);

@@ -5,6 +5,7 @@ use minimalt_runtime::rpc::{Caller, Function, Service};
 use minimalt_runtime::{
     Allow, Code, Connection, Dial, Endpoint, Error, Identity, Listener, keyfile,
 };
+use std::collections::HashSet;
 use std::io::ErrorKind;
 use std::sync::Arc;
 use std::time::Duration;
@@ -275,4 +276,26 @@ async fn connection_that_is_aborted_before_it_is_sent_does_not_blame_the_server(
 #[test]
 fn endpoint_outside_a_runtime_is_an_error() {
     assert!(Endpoint::client().is_err_and(|error| error.problem.contains("tokio")));
+}
+
+#[tokio::test]
+async fn polling_endpoints_give_each_tunnel_new_keys_and_sleep_once_idle() {
+    let polling = || Endpoint::builder().spin(Duration::from_millis(2));
+    let (server, client) = (endpoint(polling().key(keyfile::generate())), endpoint(polling()));
+    let listener = server.listen("test", Allow::Anyone).unwrap();
+    let dial = Dial { own_tunnel: true, ..Dial::new(server.address().unwrap(), "test") };
+    let (mut sessions, mut held) = (HashSet::new(), Vec::new());
+    for _ in 0..100 {
+        let mut ours = client.connect_with(&dial, 0, b"?").await.unwrap();
+        let (theirs, caller) = listener.accept().await.unwrap();
+        let session = ours.receiver.accepted().await.unwrap().get("session");
+        assert_eq!(session, caller.get("session"));
+        assert!(sessions.insert(session.unwrap().to_owned()), "a key share was used twice");
+        held.push((ours, theirs));
+    }
+    // A runtime that has a task ready never parks.
+    let parks = || tokio::runtime::Handle::current().metrics().worker_park_count(0);
+    let before = parks();
+    tokio::time::sleep(Duration::from_secs(1)).await;
+    assert!(parks() > before);
 }

@@ -11,6 +11,7 @@ use minimalt_sodium::SigningKey;
 use std::collections::HashMap;
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::time::Duration;
 
 /// What an [`Endpoint`] starts with. Finish it inside a tokio runtime that has I/O and time enabled.
 #[derive(Default)]
@@ -21,6 +22,7 @@ pub struct Builder {
     directories: Vec<String>,
     relays: Vec<String>,
     names: Settings,
+    spin: Duration,
 }
 
 impl Builder {
@@ -32,6 +34,12 @@ impl Builder {
     /// Timeouts, limits and privacy settings.
     pub fn config(self, config: Config) -> Self {
         Self { config, ..self }
+    }
+
+    /// While work keeps coming more often than this, the endpoint keeps its runtime polling for it.
+    /// That cuts latency, and can keep a core busy. By default it never polls.
+    pub fn spin(self, spin: Duration) -> Self {
+        Self { spin, ..self }
     }
 
     /// A key to call with, when [`crate::Dial::user`] has this name, in any letter case.
@@ -104,7 +112,7 @@ impl Builder {
         resolver.configure(names.clone(), None);
         let handles = Handles { names, ..Handles::default() };
         let (worker, core) = Worker::new(node.clone(), parts)?;
-        let driver = Driver::spawn(worker, core, handles, maintenance)?;
+        let driver = Driver::spawn(worker, core, handles, maintenance, self.spin)?;
         minimalt_sodium::wipe_stack();
         Ok((
             Endpoint { driver: Arc::new(driver), node, resolver, users: Arc::new(self.users) },

@@ -4,7 +4,7 @@ use crate::pipe::{self, Opening};
 use crate::{Allow, Listener};
 use minimalt_directory::{Host, Resolver};
 use minimalt_io::SetupError;
-use minimalt_proto::Identity;
+use minimalt_proto::{Identity, SessionId};
 use minimalt_rpc::frame::{HEADER_LEN, Header};
 use minimalt_rpc::typed::Connector;
 use minimalt_rpc::{Code, Connection, Dial, Error, MAX_DELAY};
@@ -130,7 +130,8 @@ impl Endpoint {
             }
             Ok::<_, Error>((key, first.is_some()))
         })?;
-        Ok((pipe::connection(&self.driver, key, Opening::Calling(server), dial.datagrams), sent))
+        let opening = Opening::Calling(server, SessionId::default());
+        Ok((pipe::connection(&self.driver, key, opening, dial.datagrams), sent))
     }
 
     /// Takes no more connections, and ends every tunnel. First it waits, for up to a minute, until

@@ -40,4 +40,5 @@ pub use refusal::{explained_refusal, parse_service, refusal_for};
 pub use snapshot::SavedNode;
 pub use tcp::{TcpAcceptor, Terminal, bind_tcp};
 pub use whereabouts::Whereabouts;
+pub(crate) use worker::Spin;
 pub use worker::{Application, Core, SavedWorker, Worker};

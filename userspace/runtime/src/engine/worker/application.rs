@@ -31,7 +31,7 @@ pub trait Application {
     /// The connection may be one that it does not hold.
     fn on_changed(&mut self, core: &mut Core<Self::Command>, connection: ConnectionKey);
 
-    /// How many connections wait for [`Self::before_send`] to wake another process.
+    /// How many connections it has been given and has yet to serve.
     fn queued(&self) -> usize {
         0
     }
