@@ -43,7 +43,7 @@ enum Task {
     Names(names::Options),
     /// Run daemons through churn, rekeys, reloads and link flaps
     Soak(soak::Options),
-    /// Build the Debian package
+    /// Build the Debian packages, for this machine and for arm64
     Dist(dist::Options),
     /// The part of `dist --check` that needs root
     #[command(hide = true)]
@@ -81,7 +81,7 @@ fn main() -> Result<()> {
         Task::Dist(options) => dist::run(&options),
         Task::TryInstalled { way } => dist::check::run(&daemon_as_root()?, way),
         Task::Vm(options) => {
-            let package = dist::package()?;
+            let package = dist::package(dist::Target::Host)?;
             vm::run(&daemon_as_root()?, &package, &options)
         }
         Task::Drivers(options) => drivers::run(&daemon_as_root()?, &options),

@@ -50,6 +50,12 @@ pub fn check_echo(client: &Daemon, host: &str, len: usize) -> Result<()> {
     Ok(())
 }
 
+/// Makes a script that runs `program` with the script's arguments.
+pub(super) fn write_script(path: &Path, program: &str) -> Result<()> {
+    fs::write(path, format!("#!/bin/sh\nexec {program} \"$@\"\n"))?;
+    Ok(fs::set_permissions(path, Permissions::from_mode(0o755))?)
+}
+
 fn transfer(lab: &Lab, binary: &Path) -> Result<()> {
     let (echo, xdp) = (Echo::start(lab.path("echo.sock"))?, Datapath::Xdp.config());
     fs::set_permissions(lab.path("echo.sock"), Permissions::from_mode(0o666))?;
@@ -111,15 +117,14 @@ fn try_package(lab: &Lab, package: &Path) -> Result<()> {
     let granted = UNIT.lines().find_map(|line| line.strip_prefix("AmbientCapabilities="));
     let granted = granted.context("the unit grants no capabilities")?;
     let caps = granted.to_lowercase().replace("cap_", "+").replace(' ', ",");
-    let script = format!(
-        "#!/bin/sh\nexec {} setpriv --reuid minimalt --regid minimalt --init-groups --no-new-privs \
+    let program = format!(
+        "{} setpriv --reuid minimalt --regid minimalt --init-groups --no-new-privs \
          --bounding-set -all,{caps} --inh-caps {caps} --ambient-caps {caps} --pdeathsig KILL \
-         /usr/bin/minimalt \"$@\"\n",
+         /usr/bin/minimalt",
         system.inside()
     );
     let wrapper = lab.path("as-the-unit");
-    fs::write(&wrapper, script)?;
-    fs::set_permissions(&wrapper, Permissions::from_mode(0o755))?;
+    write_script(&wrapper, &program)?;
     let account = system.run("echo $(id -u minimalt):$(id -g minimalt)")?;
     output(Command::new("chown").arg(account.trim()).arg(lab.path("")))?;
     transfer(lab, &wrapper)?;

@@ -23,11 +23,12 @@ fn notices_in(folder: &Path) -> Result<Vec<String>> {
     Ok(notices)
 }
 
-pub fn notices() -> Result<String> {
+pub fn notices(tuple: &str) -> Result<String> {
     let tree = "tree --locked --package minimalt --edges normal,no-proc-macro --prefix none";
-    let linked = output(cargo().args(tree.split(' ')))?;
-    let metadata = "metadata --locked --format-version 1 --filter-platform host-tuple";
-    let metadata: Value = serde_json::from_str(&output(cargo().args(metadata.split(' ')))?)?;
+    let linked = output(cargo().args(tree.split(' ')).args(["--target", tuple]))?;
+    let metadata = "metadata --locked --format-version 1 --filter-platform";
+    let metadata: Value =
+        serde_json::from_str(&output(cargo().args(metadata.split(' ')).arg(tuple))?)?;
 
     let mut holders = BTreeMap::<String, Vec<String>>::new();
     for package in metadata["packages"].as_array().context("cargo lists no packages")? {

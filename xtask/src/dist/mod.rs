@@ -1,7 +1,11 @@
 //! Builds the Debian package, and tries each way of installing.
 
 pub mod check;
+mod emulated;
 mod licences;
+mod target;
+
+pub use target::Target;
 
 use crate::{BINARY_VARIABLE, build_helper, cargo, has_started_over, repository};
 use anyhow::{Context, Result, ensure};
@@ -23,7 +27,10 @@ pub enum Way {
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// Then install in these ways, and carry a transfer with each
+    /// Build only for these [default: host, and arm64 if its toolchain is installed]
+    #[arg(long, value_delimiter = ',')]
+    arch: Vec<Target>,
+    /// Then install in these ways, and carry a transfer with each. arm64 runs under qemu-user
     #[arg(long, num_args = 0..=1, value_delimiter = ',', default_missing_value = "deb,git")]
     check: Vec<Way>,
 }
@@ -39,18 +46,10 @@ pub fn copy(from: impl AsRef<Path>, to: impl AsRef<Path>) -> Result<()> {
     fs::copy(from, to).map(drop).with_context(|| format!("cannot copy {}", from.display()))
 }
 
-/// By itself, so that it has the features that `cargo install` gives it and no others.
-fn build_daemon_alone() -> Result<PathBuf> {
-    if let Some(binary) = env::var_os(BINARY_VARIABLE) {
-        return Ok(binary.into());
-    }
-    let arguments = ["build", "--quiet", "--locked", "--release", "--package", "minimalt"];
-    ensure!(cargo().args(arguments).status()?.success(), "the daemon does not build");
-    Ok(env::current_exe()?.with_file_name("minimalt"))
-}
-
-fn stage(root: &Path) -> Result<()> {
-    let multiarch = shell(root, "dpkg-architecture -qDEB_HOST_MULTIARCH")?;
+fn stage(root: &Path, target: Target) -> Result<()> {
+    let architecture = target.architecture()?;
+    let multiarch =
+        shell(root, &format!("dpkg-architecture -a{architecture} -qDEB_HOST_MULTIARCH"))?;
     for (from, to) in [
         ("minimalt.toml", "etc/minimalt/minimalt.toml"),
         ("minimalt.service", "lib/systemd/system/minimalt.service"),
@@ -64,15 +63,16 @@ fn stage(root: &Path) -> Result<()> {
     for page in shell(repository(), pages)?.lines() {
         copy(repository().join(page), root.join(DOC).join(page))?;
     }
-    fs::write(root.join(DOC).join("copyright"), licences::notices()?)?;
-    copy(build_daemon_alone()?, root.join("usr/bin/minimalt"))?;
+    fs::write(root.join(DOC).join("copyright"), licences::notices(target.tuple())?)?;
+    copy(target.build_daemon()?, root.join("usr/bin/minimalt"))?;
     output(Command::new(build_helper("minimalt-manuals")?).arg(root.join("usr/share")))?;
     // Debian's bash-completion looks for the bare name. Symbols stay, for panics and profilers.
     let finish = "mv usr/share/bash-completion/completions/minimalt.bash \
             usr/share/bash-completion/completions/minimalt
         gzip -9n usr/share/man/man1/*
-        strip --strip-debug usr/bin/minimalt";
-    shell(root, finish).map(drop)
+";
+    shell(root, &format!("{finish}{} --strip-debug usr/bin/minimalt", target.tool("strip")))
+        .map(drop)
 }
 
 fn describe(work: &Path, root: &Path, architecture: &str) -> Result<()> {
@@ -82,13 +82,15 @@ fn describe(work: &Path, root: &Path, architecture: &str) -> Result<()> {
         copy(file.path(), root.join("DEBIAN").join(file.file_name()))?;
     }
     // dpkg-shlibdeps insists on a source package's folder.
-    let libraries = "mkdir debian; touch debian/control
-        dpkg-shlibdeps -O root/usr/bin/minimalt | sed 's/^shlibs:Depends=//'; rm -r debian";
+    let libraries = format!(
+        "mkdir debian; touch debian/control; export DEB_HOST_ARCH={architecture}
+        dpkg-shlibdeps -O root/usr/bin/minimalt > depends; sed 's/^shlibs:Depends=//' depends"
+    );
     let control = fs::read_to_string(root.join("DEBIAN/control"))?
         .replace("@VERSION@", VERSION)
         .replace("@ARCHITECTURE@", architecture)
         .replace("@SIZE@", &size)
-        .replace("@LIBRARIES@", &shell(work, libraries)?);
+        .replace("@LIBRARIES@", &shell(work, &libraries)?);
     fs::write(root.join("DEBIAN/control"), control)?;
     let sums = "find lib usr -type f | LC_ALL=C sort | xargs md5sum > DEBIAN/md5sums
         chmod -R u=rwX,go=rX .";
@@ -96,10 +98,9 @@ fn describe(work: &Path, root: &Path, architecture: &str) -> Result<()> {
 }
 
 /// Builds it, unless the run before sudo has.
-pub fn package() -> Result<PathBuf> {
-    let folder = repository().join("target/dist");
+pub fn package(target: Target) -> Result<PathBuf> {
+    let (folder, architecture) = (target.folder(), target.architecture()?);
     fs::create_dir_all(&folder)?;
-    let architecture = shell(&folder, "dpkg --print-architecture")?;
     let package = folder.join(format!("minimalt_{VERSION}_{architecture}.deb"));
     if has_started_over() {
         return Ok(package);
@@ -107,7 +108,7 @@ pub fn package() -> Result<PathBuf> {
     let work = tempfile::tempdir_in(folder)?;
     let root = work.path().join("root");
     fs::create_dir(&root)?;
-    stage(&root)?;
+    stage(&root, target)?;
     describe(work.path(), &root, &architecture)?;
     let mut build = Command::new("dpkg-deb");
     build.env("SOURCE_DATE_EPOCH", shell(repository(), "git log -1 --format=%ct")?);
@@ -123,11 +124,34 @@ fn try_installed(way: &str, file: &Path) -> Result<()> {
     Ok(())
 }
 
+/// Host first, so that a failure of the cross build leaves its package.
+fn default_targets() -> Result<Vec<Target>> {
+    if Target::Host.architecture()? == Target::Arm64.architecture()? {
+        return Ok(vec![Target::Host]);
+    }
+    let toolchain =
+        Target::Arm64.check_toolchain().inspect_err(|why| eprintln!("NOT BUILT: {why}"));
+    Ok([Target::Host].into_iter().chain(toolchain.ok().map(|()| Target::Arm64)).collect())
+}
+
 pub fn run(options: &Options) -> Result<()> {
-    let package = package()?;
-    println!("{}", package.display());
+    let targets = if options.arch.is_empty() { default_targets()? } else { options.arch.clone() };
+    targets.iter().try_for_each(|target| target.check_toolchain())?;
+    for target in targets {
+        let package = package(target)?;
+        println!("{}", package.display());
+        match target {
+            Target::Host => check_on_host(options, &package)?,
+            Target::Arm64 if options.check.is_empty() => {}
+            Target::Arm64 => emulated::run(&package, &Target::Host.build_daemon()?)?,
+        }
+    }
+    Ok(())
+}
+
+fn check_on_host(options: &Options, package: &Path) -> Result<()> {
     if options.check.contains(&Way::Deb) {
-        try_installed("deb", &package)?;
+        try_installed("deb", package)?;
     }
     if options.check.contains(&Way::Git) {
         let (root, url) = (tempfile::tempdir()?, format!("file://{}", repository().display()));
