@@ -1,62 +1,55 @@
-//! The benchmark's two ends over rustls and quinn. It is a program of its own so that neither the
-//! daemon nor `xtask` is built with them.
+//! The benchmark's two ends over transports that an application links. It is a program of its own so
+//! that neither the daemon nor `xtask` is built with the peers.
 //!
-//! `minimalt-peers serve|load tls|quic full|resumed ADDRESS FOLDER`, where the folder holds
-//! `cert.pem` and `key.pem`. The load reads lines of `WORKLOAD SECONDS`, and answers each with the
-//! number of full handshakes, that of resumed ones, and a sample. For `xtask path`, `upload` sends
-//! until it is killed, and `count` serves and prints the bytes that have come. For `xtask flood`, `retry`
-//! serves only proven addresses, and `bridge` carries each caller of `FOLDER/quic.sock`.
+//! `minimalt-peers ROLE PROTOCOL OPTIONS ADDRESS FOLDER`, where the folder holds `cert.pem` and
+//! `key.pem`. The roles are `serve` and `load`. For `xtask path`, quinn's `upload` sends until it is
+//! killed, and `count` serves and prints the bytes that have come. For `xtask flood`, `retry` serves
+//! only proven addresses, and `bridge` carries each caller of `FOLDER/quic.sock`.
 
+mod grpc;
+mod library;
+mod message;
+mod orders;
 mod quic;
 mod settings;
+mod setup;
+mod sockets;
+mod tasks;
 mod tls;
+mod typed;
 
-use anyhow::{Context, Result, bail};
-use minimalt_workload::{Sample, Workload};
-use std::path::Path;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::time::Duration;
-
-/// Full handshakes and resumed ones since the last report. In QUIC, resumed means accepted 0-RTT.
-static HANDSHAKES: [AtomicU64; 2] = [const { AtomicU64::new(0) }; 2];
-
-fn count_handshake(resumed: bool) {
-    HANDSHAKES[usize::from(resumed)].fetch_add(1, Relaxed);
-}
-
-fn orders() -> impl Iterator<Item = Result<(Workload, Duration)>> {
-    std::io::stdin().lines().map(|line| {
-        let line = line?;
-        let (name, seconds) = line.split_once(' ').context("expected WORKLOAD SECONDS")?;
-        let workload = Workload::named(name).context("no such workload")?;
-        Ok((workload, Duration::try_from_secs_f64(seconds.parse()?)?))
-    })
-}
-
-fn report(sample: Sample) {
-    let [full, resumed] = HANDSHAKES.each_ref().map(|count| count.swap(0, Relaxed));
-    println!("{full} {resumed} {sample}");
-}
+use anyhow::{Result, bail};
+use minimalt_xdp::{HELPER_COMMAND, serve_helper};
+use setup::Setup;
 
 fn main() -> Result<()> {
-    let arguments: Vec<_> = std::env::args().skip(1).collect();
-    let [role, protocol, handshake, address, folder] = &arguments[..] else {
-        bail!("`cargo xtask bench` runs this program");
+    let arguments = Vec::from_iter(std::env::args().skip(1));
+    let (role, protocol, setup) = match &arguments[..] {
+        [command, _, interfaces @ ..] if command == HELPER_COMMAND => {
+            return Ok(serve_helper(interfaces, |_| Ok(()))?);
+        }
+        [role, protocol, options, address, folder] => {
+            (role, protocol, Setup::new(options, address.parse()?, folder.into())?)
+        }
+        _ => bail!("`cargo xtask bench` runs this program"),
     };
-    let (address, folder, resume) = (address.parse()?, Path::new(folder), handshake == "resumed");
     match (role.as_str(), protocol.as_str()) {
-        ("serve", "tls") => tls::serve(address, settings::server(folder, resume)?),
-        ("load", "tls") => tls::load(address, settings::client(folder, resume)?),
-        ("serve", "quic") => quic::run(quic::serve(address, settings::server(folder, resume)?)),
-        ("load", "quic") => quic::run(quic::load(address, settings::client(folder, resume)?)),
-        ("count", "quic") => quic::run(quic::count(address, settings::server(folder, resume)?)),
-        ("upload", "quic") => quic::run(quic::upload(address, settings::client(folder, resume)?)),
-        ("retry", "quic") => quic::run(quic::retry(address, settings::server(folder, resume)?)),
-        ("bridge", "quic") => quic::run(quic::bridge(
-            &folder.join("quic.sock"),
-            address,
-            settings::client(folder, resume)?,
-        )),
+        ("serve", "tcp") => sockets::serve(&setup, &minimalt_workload::Plain),
+        ("load", "tcp") => sockets::load(&setup, minimalt_workload::Plain),
+        ("serve", "tls") => sockets::serve(&setup, &tls::End::server(&setup)?),
+        ("load", "tls") => sockets::load(&setup, tls::End::client(&setup)?),
+        ("serve", "quic") => tasks::run(quic::serve(setup)),
+        ("load", "quic") => tasks::run(quic::load(setup)),
+        ("count", "quic") => tasks::run(quic::count(setup)),
+        ("upload", "quic") => tasks::run(quic::upload(setup)),
+        ("retry", "quic") => tasks::run(quic::retry(setup)),
+        ("bridge", "quic") => tasks::run(quic::bridge(setup)),
+        ("serve", "minimalt") => tasks::run(library::serve(setup)),
+        ("load", "minimalt") => tasks::run(library::load(setup)),
+        ("serve", "rpc") => tasks::run(typed::serve(setup)),
+        ("load", "rpc") => tasks::run(typed::load(setup)),
+        ("serve", "grpc") => tasks::run(grpc::serve(setup)),
+        ("load", "grpc") => tasks::run(grpc::load(setup)),
         _ => bail!("cannot {role} {protocol}"),
     }
 }

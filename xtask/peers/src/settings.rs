@@ -1,5 +1,6 @@
 //! TLS 1.3 at its fastest with forward secrecy: ring, X25519, a P-256 certificate, AES-128-GCM.
 
+use crate::setup::Setup;
 use anyhow::Result;
 use rustls::client::{
     ClientSessionStore, Resumption, Tls12ClientSessionValue, Tls13ClientSessionValue,
@@ -10,14 +11,13 @@ use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
 use rustls::server::ServerSessionMemoryCache;
 use rustls::{ClientConfig, NamedGroup, RootCertStore, ServerConfig};
 use std::collections::VecDeque;
-use std::path::Path;
 use std::sync::{Arc, Mutex};
 
 pub const SERVER_NAME: &str = "bench.test";
 const SESSIONS: usize = 4096;
 
 #[allow(deprecated, reason = "ring has no post-quantum groups, and those would slow the peer")]
-fn provider() -> Arc<CryptoProvider> {
+pub fn provider() -> Arc<CryptoProvider> {
     Arc::new(CryptoProvider {
         cipher_suites: vec![ring::cipher_suite::TLS13_AES_128_GCM_SHA256],
         kx_groups: vec![ring::kx_group::X25519],
@@ -25,7 +25,7 @@ fn provider() -> Arc<CryptoProvider> {
     })
 }
 
-pub fn server(folder: &Path, resume: bool) -> Result<ServerConfig> {
+pub fn server(&Setup { ref folder, resumes, .. }: &Setup) -> Result<ServerConfig> {
     let mut config = ServerConfig::builder_with_provider(provider())
         .with_safe_default_protocol_versions()?
         .with_no_client_auth()
@@ -33,21 +33,21 @@ pub fn server(folder: &Path, resume: bool) -> Result<ServerConfig> {
             vec![CertificateDer::from_pem_file(folder.join("cert.pem"))?],
             PrivateKeyDer::from_pem_file(folder.join("key.pem"))?,
         )?;
-    config.send_tls13_tickets = resume.into();
+    config.send_tls13_tickets = resumes.into();
     config.session_storage = ServerSessionMemoryCache::new(SESSIONS);
     Ok(config)
 }
 
-pub fn client(folder: &Path, resume: bool) -> Result<ClientConfig> {
+pub fn client(&Setup { ref folder, resumes, .. }: &Setup) -> Result<ClientConfig> {
     let mut roots = RootCertStore::empty();
     roots.add(CertificateDer::from_pem_file(folder.join("cert.pem"))?)?;
     let mut config = ClientConfig::builder_with_provider(provider())
         .with_safe_default_protocol_versions()?
         .with_root_certificates(roots)
         .with_no_client_auth();
-    config.enable_early_data = resume;
+    config.enable_early_data = resumes;
     config.resumption =
-        if resume { Resumption::store(Arc::<Tickets>::default()) } else { Resumption::disabled() };
+        if resumes { Resumption::store(Arc::<Tickets>::default()) } else { Resumption::disabled() };
     Ok(config)
 }
 

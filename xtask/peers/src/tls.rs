@@ -1,37 +1,34 @@
 //! rustls as a layer under the shared load and service.
 
-use crate::settings::SERVER_NAME;
+use crate::settings::{self, SERVER_NAME};
+use crate::setup::Setup;
 use anyhow::Result;
-use minimalt_workload::{Layer, Way, server};
+use minimalt_workload::Layer;
 use rustls::{
     ClientConfig, ClientConnection, Connection, HandshakeKind, ServerConfig, ServerConnection,
 };
 use socket2::Socket;
 use std::io::{self, BufReader, ErrorKind, Read, Write};
-use std::net::{SocketAddr, TcpStream};
+use std::net::TcpStream;
 use std::os::fd::{AsRawFd, RawFd};
 use std::sync::Arc;
 
 /// By itself rustls reads 4 KiB a call. This is just under the size at which malloc maps pages.
 const READ_BUFFER: usize = 120 * 1024;
 
-pub fn serve(address: SocketAddr, config: ServerConfig) -> Result<()> {
-    let listener = server::listen(&address.into())?;
-    println!("listening");
-    Ok(server::serve(mio::Poll::new()?, &listener, &End::Server(config.into()))?)
-}
-
-pub fn load(address: SocketAddr, config: ClientConfig) -> Result<()> {
-    let (way, end) = (Way::tcp(address), End::Client(config.into()));
-    crate::orders().try_for_each(|order| {
-        let (workload, span) = order?;
-        way.run(&end, workload, span).map(crate::report)
-    })
-}
-
-enum End {
+pub enum End {
     Client(Arc<ClientConfig>),
     Server(Arc<ServerConfig>),
+}
+
+impl End {
+    pub fn client(setup: &Setup) -> Result<Self> {
+        Ok(Self::Client(settings::client(setup)?.into()))
+    }
+
+    pub fn server(setup: &Setup) -> Result<Self> {
+        Ok(Self::Server(settings::server(setup)?.into()))
+    }
 }
 
 impl Layer for End {
@@ -53,7 +50,7 @@ impl Layer for End {
 }
 
 /// Unlike rustls's own stream, it sends a request together with the end of the handshake.
-struct Tls {
+pub struct Tls {
     tls: Connection,
     socket: BufReader<TcpStream>,
 }
@@ -98,6 +95,6 @@ impl AsRawFd for Tls {
 
 impl Drop for Tls {
     fn drop(&mut self) {
-        crate::count_handshake(self.tls.handshake_kind() == Some(HandshakeKind::Resumed));
+        crate::orders::count_handshake(self.tls.handshake_kind() == Some(HandshakeKind::Resumed));
     }
 }

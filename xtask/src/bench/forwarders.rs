@@ -1,11 +1,11 @@
 //! The stock programs that carry an unchanged application's TCP.
 
+use super::driver::{Driver, Sockets};
 use super::libraries::make_certificate;
 use super::service::{LOCAL, Service, TCP_PORT};
-use super::transports::{Driver, Sockets};
 use crate::wireguard::Device;
 use anyhow::Result;
-use minimalt_lab::{CLIENT, Lab, Namespace, Process, SERVER};
+use minimalt_lab::{CLIENT, Lab, Namespace, Process, SERVER, wait_for};
 use minimalt_workload::Way;
 use std::fs;
 use std::net::Ipv4Addr;
@@ -64,6 +64,20 @@ pub(super) fn spiped(lab: &Lab, handshake: &str) -> Result<Box<dyn Driver>> {
         proxies(lab, "spiped", [&end("-e", &local, &outer), &end("-d", &outer, &local)])?;
     driver.at_once = SPIPED_BACKLOG;
     Ok(Box::new(driver))
+}
+
+/// Without encryption. Each end serves one connection, in one process.
+pub(super) fn socat(lab: &Lab) -> Result<([Process; 2], Service)> {
+    let start = |namespace: &Namespace, port, to, log| {
+        let (from, to) = (format!("TCP-LISTEN:{port},nodelay"), format!("TCP:{to},nodelay"));
+        let log = lab.path(log);
+        let socat =
+            Process::spawn(namespace.command("socat").args(["-d", "-d", &from, &to]), &log)?;
+        wait_for("socat", || socat.log().contains("listening on")).map(|()| socat)
+    };
+    let service = Service::start(&lab.server, &LOCAL.into())?;
+    let far = start(&lab.server, OUTER_PORT, LOCAL, "far.log")?;
+    Ok(([start(&lab.client, TCP_PORT, (SERVER, OUTER_PORT).into(), "near.log")?, far], service))
 }
 
 pub(super) fn wireguard(lab: &Lab, program: &Path) -> Result<Box<dyn Driver>> {

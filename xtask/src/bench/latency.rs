@@ -1,9 +1,10 @@
 //! Target 1 and the paper's Figure 6: one request's time on a path with delay.
 
+use super::driver::Driver;
 use super::figure::{self, Curve};
 use super::report::{self, Report, Series};
 use super::targets::{Bound, Verdict};
-use super::transports::{self, Driver};
+use super::transports::{self, SLEEPING};
 use super::{Bench, Tunnelled, libraries, pinned};
 use crate::table;
 use anyhow::{Context, Result};
@@ -72,10 +73,12 @@ fn measure(
 
 pub(super) fn run(bench: &Bench, report: &mut Report) -> Result<()> {
     let lab = pinned(Lab::routed(1)?)?;
-    let pair = Tunnelled::for_bench(bench, &lab, Datapath::Xdp, "", "")?;
-    let mut drivers = vec![Box::new(pair.driver(&lab)?), transports::tcp(bench, &lab)?];
-    for (protocol, resume) in [("tls", false), ("tls", true), ("quic", false), ("quic", true)] {
-        drivers.push(libraries::start(bench, &lab, protocol, resume)?);
+    let pair = Tunnelled::for_bench(bench, &lab, Datapath::Xdp, SLEEPING, "")?;
+    let mut drivers = vec![Box::new(pair.driver(&lab)?), transports::tcp(&lab)?];
+    for protocol in ["tls", "quic"] {
+        for handshake in ["full", "resumed"] {
+            drivers.push(libraries::start(bench, &lab, protocol, handshake)?);
+        }
     }
     // This also earns the tickets.
     CASES.iter().try_for_each(|(_, driver, workload)| {

@@ -1,9 +1,9 @@
-//! rustls and quinn, which `xtask/peers` runs at both ends.
+//! The transports that an application links, which `xtask/peers` runs at both ends.
 
 use super::Bench;
-use super::transports::Driver;
+use super::driver::Driver;
 use anyhow::{Context, Result, ensure};
-use minimalt_lab::{Lab, Namespace, Process, SERVER, output, wait_for};
+use minimalt_lab::{INTERFACE, Lab, Namespace, Process, SERVER, output, wait_for};
 use minimalt_workload::{Sample, Workload};
 use std::io::{BufRead, BufReader, Write};
 use std::process::{Child, ChildStdin, ChildStdout, Command, Stdio};
@@ -33,27 +33,31 @@ struct Library {
     resume: bool,
 }
 
+/// `options` are those of `xtask/peers`.
 pub(super) fn start(
     bench: &Bench,
     lab: &Lab,
     protocol: &str,
-    resume: bool,
+    options: &str,
 ) -> Result<Box<dyn Driver>> {
     make_certificate(lab)?;
-    let handshake = if resume { "resumed" } else { "full" };
+    let (resume, log) = (options == "resumed", lab.path(&format!("{protocol}-{options}.log")));
+    let mtu = lab.client.run(&format!("ip -o link show {INTERFACE} | grep -Po 'mtu \\K[0-9]+'"))?;
+    let options = format!("{options},mtu={}", mtu.trim());
     let address = format!("{SERVER}:{}", PORT + u16::from(resume));
     let end = |namespace: &Namespace, role| {
         let mut command = namespace.command(bench.peers);
-        command.args([role, protocol, handshake, &address]).arg(lab.path(""));
+        command.args([role, protocol, &options, &address]).arg(lab.path(""));
         command
     };
-    let log = lab.path(&format!("{protocol}-{handshake}.log"));
     let mut server = Process::spawn(&mut end(&lab.server, "serve"), &log)?;
     wait_for("a peer's server", || server.has_exited() || server.log().contains("listening"))?;
     ensure!(!server.has_exited(), "the server exited: {}", server.log());
     let mut load = end(&lab.client, "load").stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
     let (orders, answers) = load.stdin.take().zip(load.stdout.take()).expect("both are piped");
-    Ok(Box::new(Library { load, orders, answers: BufReader::new(answers), server, resume }))
+    let mut library = Library { load, orders, answers: BufReader::new(answers), server, resume };
+    ensure!(library.answers.read_line(&mut String::new())? > 0, "the load does not start");
+    Ok(Box::new(library))
 }
 
 impl Library {

@@ -1,13 +1,16 @@
 //! Measures us and the peers in turn, on the same link and cores, and judges the targets.
 
 mod crowd;
+mod driver;
 mod figure;
 mod forwarders;
 mod handshakes;
 mod idle;
 mod latency;
 mod libraries;
+mod link;
 mod matrix;
+mod modest;
 mod options;
 mod ours;
 mod report;
@@ -56,26 +59,19 @@ fn wire_lab() -> Result<Lab> {
     pinned(Lab::direct(Offloads::Wire, 1)?)
 }
 
-/// TCP is faster here with CUBIC than with BBR, the default on some hosts. This covers the routes that
-/// exist now, loopback's too.
-fn use_cubic(lab: &Lab) -> Result<()> {
-    let line = "ip -4 route show table all | grep -v ^broadcast |
-        while read -r route; do ip route change $route congctl cubic; done";
-    lab.client.run(line).and_then(|_| lab.server.run(line)).map(drop)
-}
-
 pub fn run(daemon: &Path, peers: &Path, options: &Options) -> Result<()> {
     let (_, descriptors) = getrlimit(Resource::RLIMIT_NOFILE)?;
     setrlimit(Resource::RLIMIT_NOFILE, descriptors, descriptors)?;
     let bench = Bench { daemon, peers, options, started: Instant::now() };
     let mut report = Report::new(&bench)?;
     type Part = fn(&Bench, &mut Report) -> Result<()>;
-    let items: [(u8, Part); 5] = [
+    let items: [(u8, Part); 6] = [
         (1, latency::run),
         (3, handshakes::rate),
         (7, idle::run),
         (8, handshakes::spread),
         (9, take_over::run),
+        (14, modest::run),
     ];
     let outcome = matrix::run(&bench, &mut report).and_then(|()| {
         let mut wanted = items.iter().filter(|(item, _)| options.wants_item(*item));

@@ -1,18 +1,11 @@
 //! What to measure, and for how long.
 
+use super::link::Link;
 use super::transports::TRANSPORTS;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use minimalt_workload::Workload;
 use std::path::PathBuf;
 use std::time::Duration;
-
-#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
-pub enum Link {
-    /// Packets are split to the MTU, as on a real wire
-    Wire,
-    /// veth's default, which passes 64 KiB packets whole
-    Veth,
-}
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -20,7 +13,7 @@ pub struct Options {
     #[arg(long)]
     pub quick: bool,
     /// Only what these targets need
-    #[arg(long, value_delimiter = ',', value_parser = clap::value_parser!(u8).range(1..=9))]
+    #[arg(long, value_delimiter = ',', value_parser = clap::value_parser!(u8).range(1..=14))]
     pub item: Vec<u8>,
     /// Only these rows of the side-by-side table
     #[arg(long, value_delimiter = ',', value_parser = PossibleValuesParser::new(TRANSPORTS.iter().map(|t| t.name)))]
@@ -29,7 +22,7 @@ pub struct Options {
     #[arg(long, value_delimiter = ',', value_parser = PossibleValuesParser::new(Workload::ALL.map(Workload::name))
         .map(|name| Workload::named(&name).expect("it is one of the names")))]
     pub workload: Vec<Workload>,
-    /// By default both in a full run, else the wire link
+    /// By default all in a full run, else the wire link
     #[arg(long, value_delimiter = ',')]
     link: Vec<Link>,
     /// The length of each measurement
@@ -65,7 +58,7 @@ pub struct Options {
 }
 
 impl Options {
-    fn names_cells(&self) -> bool {
+    pub fn names_cells(&self) -> bool {
         !self.transport.is_empty() || !self.workload.is_empty()
     }
 
@@ -76,8 +69,8 @@ impl Options {
 
     pub fn links(&self) -> &[Link] {
         match &self.link[..] {
-            [] if self.quick || self.names_cells() || !self.item.is_empty() => &[Link::Wire],
-            [] => &[Link::Wire, Link::Veth],
+            [] if self.quick || self.names_cells() => &[Link::Wire],
+            [] => &[Link::Wire, Link::Jumbo, Link::Queues, Link::Veth],
             chosen => chosen,
         }
     }
@@ -88,11 +81,6 @@ impl Options {
 
     pub fn rounds(&self) -> u32 {
         self.rounds.unwrap_or(if self.quick { 3 } else { 11 })
-    }
-
-    /// No target rests on veth's default, so it gets fewer.
-    pub fn rounds_on(&self, link: Link) -> u32 {
-        self.rounds.unwrap_or(if link == Link::Veth { 3 } else { self.rounds() })
     }
 
     pub fn round_trips_ms(&self) -> &[f64] {

@@ -1,8 +1,8 @@
 //! Our own daemons, reached as users reach them.
 
 use super::Bench;
+use super::driver::{Driver, Sockets};
 use super::service::{LOCAL, Service};
-use super::transports::{Driver, Sockets};
 use anyhow::{Context, Result};
 use minimalt_lab::{Daemon, Datapath, Lab};
 use minimalt_workload::Way;
@@ -96,14 +96,24 @@ impl Tunnelled {
 }
 
 /// TCP into `minimalt forward`, and TCP out of the server's daemon.
-pub(super) fn forward(bench: &Bench, lab: &Lab, datapath: Datapath) -> Result<Box<dyn Driver>> {
+pub(super) fn forward(
+    bench: &Bench,
+    lab: &Lab,
+    datapath: Datapath,
+    config: &str,
+) -> Result<Sockets> {
     let (service, local) = (Service::start(&lab.server, &LOCAL.into())?, format!("tcp:{LOCAL}"));
-    let pair =
-        Tunnelled::for_bench(bench, lab, datapath, "", &format!("service.bench.to = '{local}'"))?;
+    let pair = Tunnelled::for_bench(
+        bench,
+        lab,
+        datapath,
+        config,
+        &format!("service.bench.to = '{local}'"),
+    )?;
     let forward =
         pair.client.background(&["forward", &local, &pair.server.host(), "bench"], "forwarding")?;
     let processes = vec![pair.client.process.id(), pair.server.process.id(), forward.id()];
     let mut driver = Sockets::new(lab, Way::tcp(LOCAL), (forward, pair, service))?;
     driver.processes = processes;
-    Ok(Box::new(driver))
+    Ok(driver)
 }

@@ -55,8 +55,6 @@ impl fmt::Display for Series {
 pub(super) struct Report {
     json: Map<String, Value>,
     pub verdicts: Vec<Verdict>,
-    /// Where a peer wins, or UDP beats XDP.
-    pub upsets: Vec<String>,
 }
 
 /// The first line of what the program says that holds `marker`.
@@ -83,8 +81,10 @@ fn setting(bench: &Bench) -> Result<Value> {
         "minimalt": version(bench.daemon, "--version", "minimalt"),
         "rustls": locked("rustls"),
         "quinn": locked("quinn"),
+        "tonic": locked("tonic"),
         "ring": locked("ring"),
         "stunnel": version("stunnel", "-version", " on "),
+        "socat": version("socat", "-V", "socat version"),
         "spiped": version("spiped", "-v", "spiped"),
         "wireguard-go": wireguard("wireguard-go".as_ref()),
         "wireguard-go-new": bench.options.wireguard_go.as_deref().map(wireguard),
@@ -106,7 +106,7 @@ impl Report {
             value.as_str().into_iter().for_each(|value| println!("{name}: {value}"));
         }
         let json = Map::from_iter([("setting".into(), setting)]);
-        Ok(Self { json, verdicts: Vec::new(), upsets: Vec::new() })
+        Ok(Self { json, verdicts: Vec::new() })
     }
 
     pub fn record(&mut self, list: &str, entry: Value) {
@@ -118,13 +118,10 @@ impl Report {
         let mut verdicts = std::mem::take(&mut self.verdicts);
         verdicts.sort_by_key(|verdict| verdict.item);
         if !verdicts.is_empty() {
-            println!("\nTargets, on the wire link");
+            println!("\nTargets");
             let headings = ["", "", "ours", "against", "ratio", "target", ""].map(String::from);
             let rows = [headings.to_vec()].into_iter().chain(verdicts.iter().map(Verdict::row));
             table::print(&rows.collect::<Vec<_>>());
-        }
-        if !self.upsets.is_empty() {
-            println!("\nWhere a peer wins, or UDP beats XDP:\n- {}", self.upsets.join("\n- "));
         }
         for verdict in verdicts {
             let entry = json!({
@@ -135,7 +132,6 @@ impl Report {
             });
             self.record("targets", entry);
         }
-        self.json.insert("upsets".into(), self.upsets.into());
         save(&bench.options.json, "bench.json", &format!("{:#}\n", Value::Object(self.json)))
     }
 }

@@ -1,10 +1,12 @@
 //! The benchmark's load and service. Every transport that is a byte stream runs this same code.
 
 pub mod load;
+mod polling;
 mod sample;
 pub mod server;
 
 pub use load::Way;
+pub use polling::Polling;
 pub use sample::{Sample, Stopwatch};
 
 use socket2::Socket;
@@ -21,6 +23,10 @@ pub const BULK: u8 = b'B';
 pub const BULK_END: u8 = b'E';
 pub const BLOCK: usize = 256 * 1024;
 pub const AT_ONCE: usize = 32;
+pub const PEERS: usize = 64;
+/// A server that polls does so for this long after its last work, so that it leaves its core to the
+/// next transport.
+pub const POLL_FOR: Duration = Duration::from_millis(1);
 /// A load that waits this long for a reply fails.
 pub const PATIENCE: Duration = Duration::from_secs(20);
 
@@ -34,12 +40,20 @@ pub enum Workload {
     Parallel,
     /// Exchanges on one connection.
     Exchanges,
+    /// Exchanges by [`PEERS`] callers at once, each with a tunnel or connection of its own.
+    Peers,
     Bulk,
 }
 
 impl Workload {
-    pub const ALL: [Self; 5] =
-        [Self::Tunnels, Self::Connections, Self::Parallel, Self::Exchanges, Self::Bulk];
+    pub const ALL: [Self; 6] = [
+        Self::Tunnels,
+        Self::Connections,
+        Self::Parallel,
+        Self::Exchanges,
+        Self::Peers,
+        Self::Bulk,
+    ];
 
     pub fn name(self) -> &'static str {
         match self {
@@ -47,6 +61,7 @@ impl Workload {
             Self::Connections => "connections",
             Self::Parallel => "parallel",
             Self::Exchanges => "exchanges",
+            Self::Peers => "peers",
             Self::Bulk => "bulk",
         }
     }
@@ -64,6 +79,8 @@ pub fn warm_up(span: Duration) -> Duration {
 /// What the application puts on top of its socket.
 pub trait Layer {
     type Stream: Read + Write + AsRawFd;
+    /// It never sleeps in the kernel.
+    const POLLS: bool = false;
 
     fn wrap(&self, socket: Socket) -> io::Result<Self::Stream>;
 }

@@ -1,14 +1,15 @@
 //! The workloads' client side.
 
 use crate::server::watch;
-use crate::{AT_ONCE, BLOCK, BULK, BULK_END, Layer, PATIENCE, Plain, REPLY, REQUEST};
+use crate::{AT_ONCE, BLOCK, BULK, BULK_END, Layer, PATIENCE, PEERS, Plain, REPLY, REQUEST};
 use crate::{Sample, Stopwatch, Workload, warm_up};
 use anyhow::{Result, ensure};
 use mio::{Events, Interest, Poll, Token};
 use socket2::{SockAddr, Socket, Type};
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::{Shutdown, SocketAddr};
-use std::time::Duration;
+use std::os::fd::AsRawFd;
+use std::time::{Duration, Instant};
 
 /// How to reach the service.
 #[derive(Clone)]
@@ -31,6 +32,14 @@ impl Way {
         Ok(socket)
     }
 
+    fn start_connecting(&self) -> io::Result<Socket> {
+        let socket = self.socket(Type::STREAM.nonblocking())?;
+        match socket.connect(&self.address) {
+            Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => Err(error),
+            _ => Ok(socket),
+        }
+    }
+
     fn opening(&self) -> Vec<u8> {
         [self.line.as_bytes(), &REQUEST].concat()
     }
@@ -46,12 +55,21 @@ impl Way {
         to_read: Duration,
         to_write: Option<Duration>,
     ) -> Result<L::Stream> {
+        let socket =
+            if L::POLLS { self.start_connecting()? } else { self.connect(to_read, to_write)? };
+        self.greet(layer, socket)
+    }
+
+    fn connect(&self, to_read: Duration, to_write: Option<Duration>) -> io::Result<Socket> {
         let socket = self.socket(Type::STREAM)?;
         socket.set_read_timeout(Some(to_read))?;
         if to_write.is_some() {
             socket.set_write_timeout(to_write)?;
         }
-        socket.connect(&self.address)?;
+        socket.connect(&self.address).map(|()| socket)
+    }
+
+    fn greet<L: Layer>(&self, layer: &L, socket: Socket) -> Result<L::Stream> {
         let (mut stream, mut reply) = (layer.wrap(socket)?, Reply::new());
         stream.write_all(&self.opening())?;
         while !reply.read(&mut stream)? {}
@@ -69,6 +87,15 @@ impl Way {
             Workload::Exchanges => {
                 let mut stream = lasting()?;
                 repeat(span, || Ok(exchange(&mut stream)?))
+            }
+            Workload::Peers => {
+                let open = |_| {
+                    let socket = self.connect(PATIENCE, None)?;
+                    let same = socket.try_clone()?;
+                    let stream = self.greet(layer, socket)?;
+                    anyhow::Ok(same.set_nonblocking(true).map(|()| stream)?)
+                };
+                exchange_at_once((0..PEERS).map(open).collect::<Result<_>>()?, span)
             }
             Workload::Bulk => {
                 // A tunnel's congestion window is warm, so a new TCP connection's should be too.
@@ -111,12 +138,14 @@ pub fn exchange(mut stream: impl Read + Write) -> io::Result<()> {
 }
 
 fn repeat(span: Duration, mut step: impl FnMut() -> Result<()>) -> Result<Sample> {
-    let (watch, mut count) = (Stopwatch::start()?, 0);
-    while count == 0 || watch.started.elapsed() < span {
+    let (watch, mut times) = (Stopwatch::start()?, Vec::new());
+    let mut now = watch.started;
+    while times.is_empty() || now - watch.started < span {
         step()?;
-        count += 1;
+        let began = std::mem::replace(&mut now, Instant::now());
+        times.push(now - began);
     }
-    watch.stop(count)
+    watch.stop_with(times)
 }
 
 /// The service closes when it has read the last byte of a bulk transfer.
@@ -148,6 +177,7 @@ fn bulk(mut stream: impl Read + Write, span: Duration) -> Result<Sample> {
 
 struct Call<S> {
     stream: S,
+    began: Instant,
     asked: bool,
     reply: Reply,
 }
@@ -164,23 +194,19 @@ pub fn parallel<L: Layer>(way: &Way, layer: &L, at_once: usize, span: Duration) 
     let (mut poll, mut events) = (Poll::new()?, Events::with_capacity(at_once));
     let opening = way.opening();
     let start = |poll: &Poll, index| -> io::Result<_> {
-        let socket = way.socket(Type::STREAM.nonblocking())?;
-        match socket.connect(&way.address) {
-            Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => return Err(error),
-            _ => {}
-        }
-        let mut stream = layer.wrap(socket)?;
-        // On a veth a TCP handshake is over when connect returns. Through a VPN it is not.
+        let began = Instant::now();
+        let mut stream = layer.wrap(way.start_connecting()?)?;
+        // On loopback a TCP handshake is over when connect returns. On a link it is not.
         let asked = attempt(stream.write_all(&opening))?.is_some();
         let interest =
             if asked { Interest::READABLE } else { Interest::READABLE | Interest::WRITABLE };
         watch(poll, &stream, Token(index), interest)?;
-        Ok(Some(Call { stream, asked, reply: Reply::new() }))
+        Ok(Some(Call { stream, began, asked, reply: Reply::new() }))
     };
-    let (stopwatch, mut started, mut finished) = (Stopwatch::start()?, at_once, 0);
+    let (stopwatch, mut started, mut times) = (Stopwatch::start()?, at_once, Vec::new());
     let mut calls: Vec<_> =
         (0..at_once).map(|index| start(&poll, index)).collect::<Result<_, _>>()?;
-    while finished < started {
+    while times.len() < started {
         poll.poll(&mut events, Some(PATIENCE))?;
         ensure!(!events.is_empty(), "no connection gets a reply");
         let go_on = stopwatch.started.elapsed() < span;
@@ -189,8 +215,8 @@ pub fn parallel<L: Layer>(way: &Way, layer: &L, at_once: usize, span: Duration) 
             if !call.asked {
                 call.asked = attempt(call.stream.write_all(&opening))?.is_some();
             } else if attempt(call.reply.read(&mut call.stream))? == Some(true) {
+                times.push(call.began.elapsed());
                 calls[index] = None;
-                finished += 1;
                 if go_on {
                     calls[index] = start(&poll, index)?;
                     started += 1;
@@ -198,5 +224,38 @@ pub fn parallel<L: Layer>(way: &Way, layer: &L, at_once: usize, span: Duration) 
             }
         }
     }
-    stopwatch.stop(finished)
+    stopwatch.stop_with(times)
+}
+
+/// Each stream has made an exchange, and has just become non-blocking.
+fn exchange_at_once(
+    mut streams: Vec<impl Read + Write + AsRawFd>,
+    span: Duration,
+) -> Result<Sample> {
+    let (mut poll, mut events) = (Poll::new()?, Events::with_capacity(streams.len()));
+    for (index, stream) in streams.iter().enumerate() {
+        watch(&poll, stream, Token(index), Interest::READABLE)?;
+    }
+    let (stopwatch, mut started, mut times) = (Stopwatch::start()?, streams.len(), Vec::new());
+    let ask = |stream: &mut dyn Write| {
+        let began = Instant::now();
+        stream.write_all(&REQUEST).map(|()| (began, Reply::new()))
+    };
+    let mut calls: Vec<_> = streams.iter_mut().map(|it| ask(it)).collect::<Result<_, _>>()?;
+    while times.len() < started {
+        poll.poll(&mut events, Some(PATIENCE))?;
+        ensure!(!events.is_empty(), "no caller gets a reply");
+        let go_on = stopwatch.started.elapsed() < span;
+        for Token(index) in events.iter().map(mio::event::Event::token) {
+            let (stream, (began, reply)) = (&mut streams[index], &mut calls[index]);
+            if attempt(reply.read(stream))? == Some(true) {
+                times.push(began.elapsed());
+                if go_on {
+                    calls[index] = ask(stream)?;
+                    started += 1;
+                }
+            }
+        }
+    }
+    stopwatch.stop_with(times)
 }

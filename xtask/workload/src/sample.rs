@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, bail};
 use std::fmt;
 use std::str::FromStr;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 /// The unit of `/proc/stat`.
 const TICKS_PER_SECOND: f64 = 100.0;
@@ -16,6 +16,8 @@ pub struct Sample {
     /// Busy seconds of the client's core and the server's. Whole cores are counted, so that no
     /// transport hides work in the kernel or in another process.
     pub busy: [f64; 2],
+    /// The seconds within which 99% of the operations ended, or zero if they were not timed.
+    pub p99: f64,
 }
 
 impl Sample {
@@ -26,7 +28,8 @@ impl Sample {
 
 impl fmt::Display for Sample {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "{} {} {} {}", self.count, self.seconds, self.busy[0], self.busy[1])
+        let Self { count, seconds, busy: [client, server], p99 } = self;
+        write!(f, "{count} {seconds} {client} {server} {p99}")
     }
 }
 
@@ -35,7 +38,9 @@ impl FromStr for Sample {
 
     fn from_str(text: &str) -> Result<Self> {
         match text.split_whitespace().map(str::parse).collect::<Result<Vec<_>, _>>()?[..] {
-            [count, seconds, client, server] => Ok(Self { count, seconds, busy: [client, server] }),
+            [count, seconds, client, server, p99] => {
+                Ok(Self { count, seconds, busy: [client, server], p99 })
+            }
             _ => bail!("{text:?} is not a sample"),
         }
     }
@@ -66,6 +71,13 @@ impl Stopwatch {
     pub fn stop(&self, count: usize) -> Result<Sample> {
         let (seconds, idle) = (self.started.elapsed().as_secs_f64(), idle_seconds()?);
         let busy = [0, 1].map(|cpu| (seconds - (idle[cpu] - self.idle[cpu])).max(0.0));
-        Ok(Sample { count: count as f64, seconds, busy })
+        Ok(Sample { count: count as f64, seconds, busy, p99: 0.0 })
+    }
+
+    /// With the time of each operation, of which there is at least one.
+    pub fn stop_with(&self, mut times: Vec<Duration>) -> Result<Sample> {
+        let sample = self.stop(times.len())?;
+        let rank = (times.len() * 99).div_ceil(100) - 1;
+        Ok(Sample { p99: times.select_nth_unstable(rank).1.as_secs_f64(), ..sample })
     }
 }

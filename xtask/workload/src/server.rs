@@ -1,12 +1,13 @@
 //! The workloads' service: one thread, and one `epoll`.
 
-use crate::{BLOCK, BULK, BULK_END, Layer, REPLY};
+use crate::{BLOCK, BULK, BULK_END, Layer, POLL_FOR, REPLY};
 use mio::unix::SourceFd;
 use mio::{Events, Interest, Poll, Token};
 use slab::Slab;
 use socket2::{SockAddr, Socket, Type};
 use std::io::{self, Read, Write};
 use std::os::fd::AsRawFd;
+use std::time::{Duration, Instant};
 
 const LISTENER: Token = Token(usize::MAX - 1);
 /// Wake the poll with this to end [`serve`].
@@ -55,14 +56,28 @@ impl Responder {
     }
 }
 
-pub fn serve(mut poll: Poll, listener: &Socket, layer: &impl Layer) -> io::Result<()> {
+pub fn serve(poll: Poll, listener: &Socket, layer: &impl Layer) -> io::Result<()> {
+    run(poll, listener, layer, Duration::ZERO)
+}
+
+pub fn serve_polling(poll: Poll, listener: &Socket, layer: &impl Layer) -> io::Result<()> {
+    run(poll, listener, layer, POLL_FOR)
+}
+
+fn run(mut poll: Poll, listener: &Socket, layer: &impl Layer, spin: Duration) -> io::Result<()> {
+    let mut worked_at = Instant::now();
     let (mut events, mut callers, mut buffer) =
         (Events::with_capacity(256), Slab::new(), vec![0; BLOCK]);
     watch(&poll, listener, LISTENER, Interest::READABLE)?;
     loop {
-        poll.poll(&mut events, None).or_else(|error| {
+        let timeout = (worked_at.elapsed() < spin).then_some(Duration::ZERO);
+        poll.poll(&mut events, timeout).or_else(|error| {
             if error.kind() == io::ErrorKind::Interrupted { Ok(()) } else { Err(error) }
         })?;
+        match events.is_empty() {
+            true => std::thread::yield_now(),
+            false => worked_at = Instant::now(),
+        }
         for event in &events {
             match event.token() {
                 STOP => return Ok(()),
