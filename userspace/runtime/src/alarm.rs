@@ -19,9 +19,11 @@ impl Alarm {
     }
 
     pub fn ring_by(&mut self, due: Time) {
-        if due < self.set_for {
+        let now = now();
+        // tokio's clock stops during a suspend, and so may not have rung for a time that is past.
+        if due < self.set_for || self.set_for <= now {
             self.set_for = due;
-            self.sleep.as_mut().reset(Instant::now() + (due - now()));
+            self.sleep.as_mut().reset(Instant::now() + (due - now));
         }
     }
 
@@ -30,5 +32,18 @@ impl Alarm {
         ready!(self.sleep.as_mut().poll(cx));
         self.set_for = Time::NEVER;
         Poll::Ready(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use std::future::poll_fn;
+
+    #[tokio::test]
+    async fn rings_on_time_after_a_suspend() {
+        let mut alarm = Alarm { sleep: Box::pin(sleep(Duration::MAX)), set_for: now() };
+        alarm.ring_by(now() + Duration::from_millis(1));
+        tokio::time::timeout(Duration::from_secs(20), poll_fn(|cx| alarm.poll(cx))).await.unwrap();
     }
 }

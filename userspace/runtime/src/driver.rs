@@ -3,6 +3,7 @@
 use crate::alarm::Alarm;
 use crate::engine::{Core, Maintenance, Readiness, Spin, Worker, WorkerCommand};
 use crate::handles::{Handles, LINGER};
+use futures_util::FutureExt;
 use minimalt_io::now;
 use minimalt_proto::{Counters, Time};
 use mio::Events;
@@ -15,6 +16,7 @@ use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 use tokio::runtime::{Handle, RuntimeFlavor};
 use tokio::sync::{Notify, SetOnce};
+use tokio::task::yield_now;
 
 const FLUSH_CHECK: Duration = Duration::from_millis(5);
 /// A turn that only a task has asked for skips the sockets if they were checked this recently. After
@@ -59,6 +61,15 @@ struct Task {
 }
 
 struct StopNotice(Arc<Shared>);
+
+/// What follows a turn. The time is when the next is due at the latest.
+enum Next {
+    Turn,
+    /// It may poll.
+    Idle(Time),
+    /// The tasks that it has woken run first, and will probably wake it.
+    Sleep(Time),
+}
 
 impl Driver {
     pub fn spawn(
@@ -171,11 +182,10 @@ fn keys_derived(counters: Counters) -> u64 {
 }
 
 impl Task {
-    /// Returns when the next turn is due, or `None` if at once.
-    fn turn(&mut self, has_news: bool) -> io::Result<Option<Time>> {
+    fn turn(&mut self, has_news: bool) -> io::Result<Next> {
         let State { core, handles, wake_at, .. } = &mut *self.shared.0.state.lock();
         let derived = keys_derived(core.endpoint.counters());
-        if has_news || core.now - self.checked_at > SOCKETS_FRESH_FOR {
+        if has_news || now() - self.checked_at > SOCKETS_FRESH_FOR {
             self.worker.wait(core, &mut self.events, Duration::ZERO)?;
             self.checked_at = core.now;
         } else {
@@ -184,21 +194,23 @@ impl Task {
         }
         let began = core.now;
         if self.events.is_empty() && began < *wake_at {
-            return Ok((!self.spin.pause(began)).then_some(*wake_at));
+            return Ok(Next::Idle(*wake_at));
         }
         let turn = self.worker.turn(core, handles, &self.events);
         self.spin.on_work(began, core.now, turn.received_bytes);
-        let has_precomputed = !turn.more && !turn.woke_others && core.endpoint.precompute();
         // The worker wipes its stack only once a second, and by then may be on another thread.
-        if self.changes_threads
-            && (has_precomputed || keys_derived(core.endpoint.counters()) != derived)
-        {
+        if self.changes_threads && keys_derived(core.endpoint.counters()) != derived {
             minimalt_sodium::wipe_stack();
         }
         *wake_at = if turn.more { Time::ZERO } else { self.worker.wake_at(core) };
-        // The tasks that it has woken run first, and will probably wake it.
-        let stays_awake = turn.more || (!turn.woke_others && self.spin.pause(core.now));
-        Ok((!stays_awake).then_some(*wake_at))
+        Ok(if turn.more {
+            Next::Turn
+        } else if turn.woke_others {
+            Next::Sleep(*wake_at)
+        } else {
+            core.precompute();
+            Next::Idle(*wake_at)
+        })
     }
 
     /// Ready with false if only a task has work for the worker.
@@ -218,14 +230,12 @@ impl Task {
         let (mut alarm, mut has_news) = (Alarm::new(), true);
         loop {
             has_news = match self.turn(has_news)? {
-                Some(due) => {
+                Next::Turn => yield_now().map(|()| true).await,
+                Next::Idle(_) if self.spin.pause(now()) => yield_now().map(|()| true).await,
+                Next::Idle(due) | Next::Sleep(due) => {
                     alarm.ring_by(due);
                     let (task, alarm) = (&mut *self, &mut alarm);
                     poll_fn(move |cx| task.poll_news(cx, alarm)).await?
-                }
-                None => {
-                    tokio::task::yield_now().await;
-                    true
                 }
             };
         }

@@ -280,7 +280,7 @@ fn endpoint_outside_a_runtime_is_an_error() {
 
 #[tokio::test]
 async fn polling_endpoints_give_each_tunnel_new_keys_and_sleep_once_idle() {
-    let polling = || Endpoint::builder().spin(Duration::from_millis(2));
+    let polling = || Endpoint::builder().spin(Duration::MAX);
     let (server, client) = (endpoint(polling().key(keyfile::generate())), endpoint(polling()));
     let listener = server.listen("test", Allow::Anyone).unwrap();
     let dial = Dial { own_tunnel: true, ..Dial::new(server.address().unwrap(), "test") };

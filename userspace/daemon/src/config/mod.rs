@@ -267,7 +267,7 @@ fn check_ranges(file: &File) -> Result<()> {
     ensure!(file.format == 0, "this minimalt reads format 0, not {}\n  fix: upgrade", file.format);
     let first_packets = file.puzzle.first_packets_per_second.unwrap_or(1);
     check_time("register_interval", file.register_interval, SECOND, 60 * SECOND)?;
-    check_time("spin", file.spin, Duration::ZERO, SECOND / 100)?;
+    check_time("spin", file.spin, Duration::ZERO, minimalt_runtime::engine::MAX_SPIN)?;
     check_time("drain_timeout", file.drain_timeout, Duration::ZERO, DAY)?;
     check_number("workers", file.workers.unwrap_or(1), 1, MAX_WORKERS)?;
     check_number("puzzle.bits", file.puzzle.bits, 0, MAX_BITS)?;

@@ -1,6 +1,6 @@
 use super::Endpoint;
 use crate::driver::Driver;
-use crate::engine::{Maintenance, Node, NodeConfig, Worker, ranges, wildcard};
+use crate::engine::{MAX_SPIN, Maintenance, Node, NodeConfig, Worker, ranges, wildcard};
 use crate::handles::Handles;
 use minimalt_directory::{Certificate, Place, Settings, Trust};
 use minimalt_io::{Datapath, Options, SetupError};
@@ -37,9 +37,9 @@ impl Builder {
     }
 
     /// While work keeps coming more often than this, the endpoint keeps its runtime polling for it.
-    /// That cuts latency, and can keep a core busy. By default it never polls.
+    /// That cuts latency, and can keep a core busy. By default it never polls. It is cut to 10 ms.
     pub fn spin(self, spin: Duration) -> Self {
-        Self { spin, ..self }
+        Self { spin: spin.min(MAX_SPIN), ..self }
     }
 
     /// A key to call with, when [`crate::Dial::user`] has this name, in any letter case.

@@ -130,10 +130,10 @@ impl<C: Send + 'static> Maintenance<C> {
     }
 
     fn rotate_keys(&self) {
-        let keys = &self.node.host_keys;
-        let rotated =
-            keys.load().as_ref().map(|old| old.rotated(Secret::random(), now(), wall_clock()));
-        keys.store(rotated.map(Arc::new));
+        // Not a plain store, which could bring back keys that another thread has just erased.
+        self.node.host_keys.rcu(|old| {
+            old.as_ref().map(|old| Arc::new(old.rotated(Secret::random(), now(), wall_clock())))
+        });
         minimalt_sodium::wipe_stack();
         self.node.broadcast(|| WorkerCommand::KeysRotated);
         self.registration.renew_soon();

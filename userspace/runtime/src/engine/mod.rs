@@ -41,4 +41,4 @@ pub use snapshot::SavedNode;
 pub use tcp::{TcpAcceptor, Terminal, bind_tcp};
 pub use whereabouts::Whereabouts;
 pub(crate) use worker::Spin;
-pub use worker::{Application, Core, SavedWorker, Worker};
+pub use worker::{Application, Core, MAX_SPIN, SavedWorker, Worker};

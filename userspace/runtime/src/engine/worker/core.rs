@@ -36,6 +36,11 @@ impl<C: Send + 'static> Core<C> {
         self.endpoint.set_time(self.now);
     }
 
+    /// Call when idle. True if it did work.
+    pub(crate) fn precompute(&mut self) -> bool {
+        self.endpoint.precompute().then(minimalt_sodium::wipe_stack).is_some()
+    }
+
     /// Limits the log lines that peers can cause.
     pub fn may_log(&mut self) -> bool {
         LOG_RATE.take(&mut self.log_repaid_at, self.now)

@@ -14,6 +14,7 @@ mod spin;
 pub use self::core::Core;
 pub use application::Application;
 pub use snapshot::SavedWorker;
+pub use spin::MAX_SPIN;
 pub(crate) use spin::Spin;
 
 use super::command::LookupReply;
@@ -132,7 +133,7 @@ impl<A: Application> Worker<A> {
         let (mut events, mut busy, mut spin) = (Events::with_capacity(1024), true, Spin::new(spin));
         self.state = State::Running;
         while self.state == State::Running || (self.state == State::Stopping && busy) {
-            let awake = busy || core.endpoint.precompute() || spin.pause(core.now);
+            let awake = busy || core.precompute() || spin.pause(core.now);
             let wake_at = self.wake_at(core);
             self.wait(core, &mut events, if awake { Duration::ZERO } else { wake_at - core.now })?;
             let began = core.now;

@@ -6,6 +6,8 @@ use minimalt_proto::Time;
 use mio::Poll;
 use std::time::Duration;
 
+/// Far below the time between chores, which would otherwise keep an idle worker polling.
+pub const MAX_SPIN: Duration = Duration::from_millis(10);
 /// A yield that lasts longer has gone to a program that keeps its core. A sleeping thread would have
 /// been woken ahead of it.
 const HOGGED: Duration = Duration::from_millis(2);
