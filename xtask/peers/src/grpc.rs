@@ -48,7 +48,8 @@ pub async fn load(Setup { address, folder, .. }: Setup) -> Result<()> {
     let root = Certificate::from_pem(fs::read(folder.join("cert.pem"))?);
     let tls = ClientTlsConfig::new().ca_certificate(root).domain_name(SERVER_NAME);
     let endpoint = Endpoint::from_shared(format!("https://{address}"))?.tls_config(tls)?;
-    tasks::load(Client { shared: endpoint.connect().await?, endpoint }).await
+    // Lazily, so that it gets the congestion control that the benchmark sets once it is up.
+    tasks::load(Client { shared: endpoint.connect_lazy(), endpoint }).await
 }
 
 #[derive(Clone)]

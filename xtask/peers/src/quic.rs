@@ -21,6 +21,7 @@ use tokio::sync::Notify;
 const SOCKET_BUFFER: usize = 8 << 20;
 const WINDOW: u32 = 16 << 20;
 const PACKETS_PER_ACK: u32 = 10;
+const CHUNKS_PER_READ: usize = 16;
 const COUNT_EVERY: Duration = Duration::from_millis(20);
 const LONGEST_UPLOAD: Duration = Duration::from_secs(600);
 
@@ -118,13 +119,20 @@ async fn attend(incoming: Incoming) -> Result<()> {
     let (connection, _) = incoming.accept()?.into_0rtt().ok().context("a server always may")?;
     loop {
         let (mut send, mut receive) = connection.accept_bi().await?;
+        // A stream's place is free only once its reply is acknowledged.
+        if send.id().index() == AT_ONCE as u64 {
+            connection.set_max_concurrent_bi_streams((8 * AT_ONCE as u32).into());
+        }
         tokio::spawn(async move {
             let mut responder = Responder::default();
-            while let Some(chunk) = receive.read_chunk(usize::MAX, true).await? {
+            let mut chunks: [_; CHUNKS_PER_READ] = Default::default();
+            while let Some(count) = receive.read_chunks(&mut chunks).await? {
                 WORKED.notify_one();
-                RECEIVED.fetch_add(chunk.bytes.len(), Relaxed);
-                if let Some(reply) = responder.answer(&chunk.bytes) {
-                    send.write_all(reply).await?;
+                for chunk in chunks[..count].iter_mut().map(std::mem::take) {
+                    RECEIVED.fetch_add(chunk.len(), Relaxed);
+                    if let Some(reply) = responder.answer(&chunk) {
+                        send.write_all(reply).await?;
+                    }
                 }
             }
             anyhow::Ok(())
