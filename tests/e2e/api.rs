@@ -153,12 +153,9 @@ fn tcp_peers_see_half_closes_and_resets_as_they_were(datapath: Datapath) {
         .client
         .background(&["forward", "tcp:127.0.0.1:91", &pair.server.host(), "tcp"], "forwarding")
         .unwrap();
-    // The listener may be changing hands, which takes a socket at each end, and itself.
     let descriptors = || {
         [&forward, &pair.client.process, &pair.server.process].map(|process| process.descriptors())
     };
-    let [in_forward, in_client, in_server] = descriptors();
-    let idle = [in_forward + 1, in_client + 2, in_server];
     let namespace = pair.lab.client.clone();
     let open = || {
         let mut caller = namespace.enter(|| TcpStream::connect("127.0.0.1:91")).unwrap();
@@ -170,6 +167,9 @@ fn tcp_peers_see_half_closes_and_resets_as_they_were(datapath: Datapath) {
     let is_reset = |mut stream: &TcpStream| {
         stream.read(&mut [0]).is_err_and(|error| error.kind() == ErrorKind::ConnectionReset)
     };
+    // Once this is open, the listener has changed hands.
+    let kept = open();
+    let idle = descriptors();
     for first in [0, 1] {
         let ends = open();
         ends[first].shutdown(Shutdown::Write).unwrap();
@@ -191,10 +191,9 @@ fn tcp_peers_see_half_closes_and_resets_as_they_were(datapath: Datapath) {
     })
     .unwrap();
 
-    let ends = open();
     pair.server.process.kill();
     pair.client.process.kill();
-    assert!(ends.iter().all(is_reset));
+    assert!(kept.iter().all(is_reset));
 }
 
 #[test]

@@ -73,12 +73,14 @@ fn capture_shows_no_address_twice_and_none_that_is_a_hosts_own() {
     assert!(shown > 0 || [0, 1].map(|site| world.routed(site, "dropped_invalid")) == [0; 2]);
 }
 
-/// Each field of the IPv6, UDP and MinimaLT headers except the lengths, and an address's sum.
+/// Each field of the IPv6, UDP and MinimaLT headers except the lengths, an address's sum, and the
+/// two addresses' last bytes together.
 fn fields(frame: &[u8]) -> Vec<u64> {
     let ranges =
         [14..18, 21..22, 22..30, 30..38, 38..46, 46..54, 54..56, 56..58, 60..62, 62..70, 70..78];
     let sums = addresses(frame).map(|it| it.segments().map(u64::from).iter().sum::<u64>() % 0xffff);
-    ranges.into_iter().map(|range| number(&frame[range])).chain(sums).collect()
+    let pair = number(&[&frame[34..38], &frame[50..54]].concat());
+    ranges.into_iter().map(|range| number(&frame[range])).chain(sums).chain([pair]).collect()
 }
 
 /// The same number of outward packets from each of nine flows, in no order. A flow's class is
