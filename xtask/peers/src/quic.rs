@@ -21,6 +21,8 @@ use tokio::sync::Notify;
 const SOCKET_BUFFER: usize = 8 << 20;
 const WINDOW: u32 = 16 << 20;
 const PACKETS_PER_ACK: u32 = 10;
+/// quinn sends ten packets at once, and loses them all if they exceed 64 KB.
+const LONGEST_PACKET: u16 = 6500;
 const CHUNKS_PER_READ: usize = 16;
 const COUNT_EVERY: Duration = Duration::from_millis(20);
 const LONGEST_UPLOAD: Duration = Duration::from_secs(600);
@@ -51,7 +53,7 @@ fn transport(setup: &Setup) -> Arc<TransportConfig> {
     acks.ack_eliciting_threshold(PACKETS_PER_ACK.into());
     config
         // The link's, so that nothing is lost to finding it.
-        .initial_mtu(setup.udp_payload)
+        .initial_mtu(setup.udp_payload.min(LONGEST_PACKET))
         .mtu_discovery_config(None)
         .ack_frequency_config(Some(acks))
         .stream_receive_window(WINDOW.into())

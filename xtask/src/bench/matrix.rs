@@ -160,8 +160,10 @@ pub(super) fn run(bench: &Bench, report: &mut Report) -> Result<()> {
             let ratio = |tcp: Series| format!(" ({:.2}×)", rates.ratio_to(&tcp));
             Some(format!("{rates}{}", cells.rates("tcp", workload).map(ratio).unwrap_or_default()))
         });
-        println!("\nµs within which 99% of the operations end");
-        cells.print(bench, |name, workload| Some(figure(cells.p99(name, workload)?.median())));
+        if cells.0.keys().any(|(_, workload)| *workload != Workload::Bulk) {
+            println!("\nµs within which 99% of the operations end");
+            cells.print(bench, |name, workload| Some(figure(cells.p99(name, workload)?.median())));
+        }
         println!("\nµs of CPU for an operation, or a MB in bulk: client's core + server's");
         cells.print(bench, |name, workload| {
             Some(cells.cpu(name, workload)?.map(figure).join(" + "))
