@@ -13,6 +13,7 @@ use minimalt_lab::output;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
+use target::ARM64_ROOT;
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 const DOC: &str = "usr/share/doc/minimalt";
@@ -81,10 +82,11 @@ fn describe(work: &Path, root: &Path, architecture: &str) -> Result<()> {
         let file = file?;
         copy(file.path(), root.join("DEBIAN").join(file.file_name()))?;
     }
-    // dpkg-shlibdeps insists on a source package's folder.
+    // dpkg-shlibdeps insists on a source package's folder, and names a cross toolchain's own packages.
     let libraries = format!(
         "mkdir debian; touch debian/control; export DEB_HOST_ARCH={architecture}
-        dpkg-shlibdeps -O root/usr/bin/minimalt > depends; sed 's/^shlibs:Depends=//' depends"
+        dpkg-shlibdeps -l{ARM64_ROOT}/lib -O root/usr/bin/minimalt > depends
+        sed 's/^shlibs:Depends=//; s/:arm64//g; s/-arm64-cross//g' depends"
     );
     let control = fs::read_to_string(root.join("DEBIAN/control"))?
         .replace("@VERSION@", VERSION)

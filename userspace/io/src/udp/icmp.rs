@@ -5,6 +5,7 @@ use nix::sys::socket::{
     ControlMessageOwned, MsgFlags, SockaddrStorage, recvmsg, setsockopt, sockopt,
 };
 use socket2::Socket;
+use std::io::IoSliceMut;
 use std::net::SocketAddr;
 use std::os::fd::AsRawFd;
 
@@ -24,10 +25,11 @@ fn set_reporting(socket: &Socket, is_on: bool) {
 
 /// The destination of the packet that caused the next error, if the error is that its port is closed.
 fn next_error(socket: &Socket) -> nix::Result<Option<SocketAddr>> {
-    let mut control = [0u8; 256];
+    // qemu-user makes no call if there is no buffer, and reports success.
+    let (mut control, mut buffers) = ([0u8; 256], [IoSliceMut::new(&mut [])]);
     let flags = MsgFlags::MSG_ERRQUEUE;
     let message =
-        recvmsg::<SockaddrStorage>(socket.as_raw_fd(), &mut [], Some(&mut control), flags)?;
+        recvmsg::<SockaddrStorage>(socket.as_raw_fd(), &mut buffers, Some(&mut control), flags)?;
     let is_refusal = |part| {
         matches!(part, ControlMessageOwned::Ipv4RecvErr(error, _) | ControlMessageOwned::Ipv6RecvErr(error, _)
             if error.ee_errno == libc::ECONNREFUSED as u32)

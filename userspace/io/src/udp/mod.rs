@@ -87,7 +87,8 @@ impl Udp {
     pub fn from_socket(socket: Socket) -> io::Result<Self> {
         let state = UdpSocketState::new((&socket).into())?;
         // quinn-udp asks for timestamps, which leave no room for the ECN field of merged datagrams.
-        setsockopt(&socket, sockopt::ReceiveTimestampns, &false)?;
+        // This fails only where there is no such option, as under qemu-user.
+        let _ = setsockopt(&socket, sockopt::ReceiveTimestampns, &false);
         Ok(Self {
             max_segments: state.max_gso_segments(),
             peers_without_gso: HashSet::default(),
