@@ -16,13 +16,19 @@ use std::time::Duration;
 
 /// A probe costs the server a key agreement, so ordinary loss must not cause one.
 const MIN_PROBE_DELAY: Duration = Duration::from_millis(200);
+/// A new tunnel's round trip is a cached one, which one late answer can inflate. Its probe must still
+/// leave before its requests time out, or a record that a restart has outdated is never replaced.
+const MAX_OPENING_PROBE_DELAY: Duration = Duration::from_secs(4);
 /// If the server is alive and has still not been heard after this, the ID may be at fault.
 const REKEY_AFTER_SILENCE: Duration = Duration::from_secs(1);
 
 fn probe_delay(core: &Core) -> Duration {
+    let delay = 2 * core.path.rtt.timeout();
+    if !core.connections.is_established() {
+        return delay.clamp(MIN_PROBE_DELAY, MAX_OPENING_PROBE_DELAY);
+    }
     // A probe shows an address again, so it waits until it can lead to a new set-up.
-    let is_hidden = core.connections.is_established() && core.uses_one_time_addresses();
-    (2 * core.path.rtt.timeout()).max(if is_hidden { REKEY_AFTER_SILENCE } else { MIN_PROBE_DELAY })
+    delay.max(if core.uses_one_time_addresses() { REKEY_AFTER_SILENCE } else { MIN_PROBE_DELAY })
 }
 
 impl Client {
